@@ -1,0 +1,1 @@
+"""Records torch calls on typed values as an fx graph."""

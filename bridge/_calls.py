@@ -1,0 +1,207 @@
+"""The arguments of `bridge::lstm` and `bridge::gru`, as every implementation receives them.
+
+Sizes: T steps, B rows, I inputs, H cells, O outputs (H without a projection), D directions and
+G gates. A list holds one tensor per direction. docs/recurrent-ops.md has the equations.
+"""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bridge._errors import BridgeError
+
+# How many of (alpha, beta) each function takes.
+ACTIVATION_ARITY = {
+    "sigmoid": 0,
+    "tanh": 0,
+    "relu": 0,
+    "softsign": 0,
+    "softplus": 0,
+    "elu": 1,
+    "leaky_relu": 1,
+    "thresholded_relu": 1,  # x if x > alpha, else 0
+    "affine": 2,  # alpha x + beta
+    "hard_sigmoid": 2,  # clip(alpha x + beta, 0, 1)
+    "scaled_tanh": 2,  # alpha tanh(beta x)
+    "clip": 2,  # clip(x, alpha, beta)
+}
+_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+Tensors = Sequence[Tensor] | None
+
+
+class Activation(NamedTuple):
+    name: str
+    alpha: float = 0.0
+    beta: float = 0.0
+
+    def __str__(self) -> str:
+        numbers = ",".join(map(repr, (self.alpha, self.beta)[: ACTIVATION_ARITY[self.name]]))
+        return f"{self.name}({numbers})" if numbers else self.name
+
+
+@lru_cache(maxsize=256)
+def parse_activations(text: str, count: int, directions: int) -> tuple[tuple[Activation, ...], ...]:
+    """Each direction's `count` functions, from text such as "hard_sigmoid(0.2,0.5) tanh tanh"."""
+    functions = []
+    for word in text.split():
+        name, *numbers = re.split(r"[(,]", word.removesuffix(")"))
+        if ACTIVATION_ARITY.get(name) != len(numbers):
+            raise BridgeError(f"unknown activation {word!r}; the choices are {', '.join(ACTIVATION_ARITY)}")
+        functions.append(Activation(name, *map(float, numbers)))
+    if len(functions) == count:
+        functions *= directions
+    if len(functions) != count * directions:
+        raise BridgeError(f"expected {count} activations, or {count} per direction, got {text!r}")
+    return tuple(tuple(functions[d * count : (d + 1) * count]) for d in range(directions))
+
+
+class LstmCall(NamedTuple):
+    """The fields are the op's schema, in order. Saved modules embed it: only add defaulted fields."""
+
+    x: Tensor  # [T, B, I]
+    w_ih: Sequence[Tensor]  # [G*H, I], float or int8
+    w_hh: Sequence[Tensor]  # [G*H, O], float or int8
+    bias: Tensors = None  # [G*H]
+    h0: Tensor | None = None  # [D, B, O]
+    c0: Tensor | None = None  # [D, B, H]
+    lengths: Tensor | None = None  # [B], int32 or int64: step t of a row runs if t < length
+    mask: Tensor | None = None  # [T, B], bool: a step runs if true
+    w_ih_scale: Tensors = None  # [G*H] or [1], given exactly when the weight is int8
+    w_hh_scale: Tensors = None
+    peephole: Tensors = None  # [(G-1)*H], in the order of `gates` without g
+    w_proj: Tensors = None  # [O, H], float or int8
+    w_proj_scale: Tensors = None  # [O] or [1]
+    proj_bias: Tensors = None  # [O]
+    norm_gain: Tensors = None  # [G*H]: turns on layer norm
+    w_ih_zero: Tensors = None  # int8 zero points, [G*H] or [1]
+    w_hh_zero: Tensors = None
+    # The rest are keyword-only in the schema.
+    reverse: bool = False  # for one direction; of two, the second runs in reverse
+    gates: str = "ifgo"  # row order; "igo" couples f = 1 - i, and "fgo" couples i = 1 - f
+    activations: str = "sigmoid tanh tanh"  # for the gates, the candidate and the cell's output
+    gate_clip: float = 0.0  # a clip of 0 is off
+    cell_clip: float = 0.0
+    proj_clip: float = 0.0
+    norm_eps: float = 1e-8
+    repeat_output: bool = False  # a skipped step repeats the last output instead of giving zeros
+    compute: str = "float"  # "int8" rounds each row that meets an int8 weight
+
+    @property
+    def hidden_size(self) -> int:
+        return self.w_hh[0].shape[0] // len(self.gates)
+
+    @property
+    def functions(self) -> tuple[tuple[Activation, ...], ...]:
+        return parse_activations(self.activations, 3, len(self.w_hh))
+
+    def check(self) -> None:
+        """Kernels index by these sizes without looking again."""
+        if self.gates not in ("ifgo", "igo", "fgo"):
+            raise BridgeError(f"gates must be 'ifgo', 'igo' or 'fgo', not {self.gates!r}")
+        _check_sequence(self)
+        x, directions, hidden = self.x, len(self.w_hh), self.hidden_size
+        rows, out = hidden * len(self.gates), self.w_hh[0].shape[1] if self.w_proj else hidden
+        _check_weight(self, "w_ih", (rows, x.shape[2]))
+        _check_weight(self, "w_hh", (rows, out))
+        _check_weight(self, "w_proj", (out, hidden))
+        _check_list(self, "bias", (rows,))
+        _check_list(self, "peephole", (rows - hidden,))
+        _check_list(self, "proj_bias", (out,))
+        _check_list(self, "norm_gain", (rows,))
+        _check_tensor("h0", self.h0, x, (directions, x.shape[1], out))
+        _check_tensor("c0", self.c0, x, (directions, x.shape[1], hidden))
+        if not self.w_proj and (self.proj_bias or self.proj_clip):
+            raise BridgeError("proj_bias and proj_clip need w_proj")
+
+
+class GruCall(NamedTuple):
+    """As `LstmCall`, with rows in the order reset, update, candidate."""
+
+    x: Tensor  # [T, B, I]
+    w_ih: Sequence[Tensor]  # [3H, I], float or int8
+    w_hh: Sequence[Tensor]  # [3H, H], float or int8
+    bias_ih: Tensors = None  # [3H]
+    bias_hh: Tensors = None  # [3H]
+    h0: Tensor | None = None  # [D, B, H]
+    lengths: Tensor | None = None
+    mask: Tensor | None = None
+    w_ih_scale: Tensors = None
+    w_hh_scale: Tensors = None
+    # The rest are keyword-only in the schema.
+    reverse: bool = False
+    reset_after: bool = True  # the reset gate scales w_hh h + bias_hh, rather than h
+    activations: str = "sigmoid tanh"  # for the gates and the candidate
+    gate_clip: float = 0.0
+    repeat_output: bool = False
+    compute: str = "float"
+
+    @property
+    def hidden_size(self) -> int:
+        return self.w_hh[0].shape[1]
+
+    @property
+    def functions(self) -> tuple[tuple[Activation, ...], ...]:
+        return parse_activations(self.activations, 2, len(self.w_hh))
+
+    def check(self) -> None:
+        _check_sequence(self)
+        x, hidden = self.x, self.hidden_size
+        _check_weight(self, "w_ih", (3 * hidden, x.shape[2]))
+        _check_weight(self, "w_hh", (3 * hidden, hidden))
+        _check_list(self, "bias_ih", (3 * hidden,))
+        _check_list(self, "bias_hh", (3 * hidden,))
+        _check_tensor("h0", self.h0, x, (len(self.w_hh), x.shape[1], hidden))
+
+
+def _check_sequence(call: LstmCall | GruCall) -> None:
+    x = call.x
+    if x.ndim != 3 or x.dtype not in _FLOATS:
+        raise BridgeError(f"x must be a float tensor of [steps, batch, inputs], not {_describe(x)}")
+    if len(call.w_hh) not in (1, 2) or len(call.w_ih) != len(call.w_hh) or call.w_hh[0].ndim != 2:
+        raise BridgeError("w_ih and w_hh must each hold one matrix per direction, for one or two directions")
+    if call.reverse and len(call.w_hh) == 2:
+        raise BridgeError("reverse applies to a single direction")
+    if call.compute not in ("float", "int8"):
+        raise BridgeError(f"compute must be 'float' or 'int8', not {call.compute!r}")
+    if call.lengths is not None:
+        dtype = torch.int32 if call.lengths.dtype == torch.int32 else torch.int64
+        _check_tensor("lengths", call.lengths, x, x.shape[1:2], dtype)
+    _check_tensor("mask", call.mask, x, x.shape[:2], torch.bool)
+
+
+def _check_weight(call: LstmCall | GruCall, name: str, shape: tuple[int, int]) -> None:
+    scales, zeros = getattr(call, f"{name}_scale"), getattr(call, f"{name}_zero", None)
+    _check_list(call, name, shape, torch.int8 if scales else None)
+    for suffix, tensors, dtype in (("scale", scales, None), ("zero", zeros, torch.int8)):
+        if tensors:
+            per_tensor = tensors[0].shape == (1,)
+            _check_list(call, f"{name}_{suffix}", (1,) if per_tensor else shape[:1], dtype)
+    if (zeros and not scales) or (scales and not getattr(call, name)):
+        raise BridgeError(f"{name} has zero points without scales, or scales without a weight")
+
+
+def _check_list(
+    call: LstmCall | GruCall, name: str, shape: Sequence[int], dtype: torch.dtype | None = None
+) -> None:
+    tensors = getattr(call, name)
+    if tensors and len(tensors) != len(call.w_hh):
+        raise BridgeError(f"{name} must hold one tensor per direction")
+    for tensor in tensors or ():
+        _check_tensor(name, tensor, call.x, shape, dtype)
+
+
+def _check_tensor(
+    name: str, tensor: Tensor | None, x: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None
+) -> None:
+    dtype = dtype or x.dtype
+    if tensor is not None and (tensor.shape != shape or tensor.dtype != dtype or tensor.device != x.device):
+        raise BridgeError(f"{name} must be {dtype} {list(shape)} on {x.device}, not {_describe(tensor)}")
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"

@@ -1,0 +1,11 @@
+"""The errors that bridge raises."""
+
+
+class BridgeError(Exception):
+    """Base of every error about a model or its use."""
+
+    __module__ = "bridge"
+
+
+class Unsupported(BridgeError):
+    """One operation cannot be converted exactly. The caller adds which node it was."""

@@ -1,0 +1,1 @@
+"""All that a converted module needs in order to run."""

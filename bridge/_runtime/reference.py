@@ -1,0 +1,147 @@
+"""Every variant of the recurrent ops in plain torch. It defines what the kernels must compute."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bridge._calls import Activation, GruCall, LstmCall, Tensors
+from bridge._runtime.int8 import dequantize, round_rows
+
+_State = tuple[Tensor, ...]  # h first
+_Step = Callable[[Tensor, _State], _State]
+
+_ACTIVATIONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
+    "sigmoid": lambda x, alpha, beta: torch.sigmoid(x),
+    "tanh": lambda x, alpha, beta: torch.tanh(x),
+    "relu": lambda x, alpha, beta: torch.relu(x),
+    "softsign": lambda x, alpha, beta: F.softsign(x),
+    "softplus": lambda x, alpha, beta: F.softplus(x),
+    "elu": lambda x, alpha, beta: F.elu(x, alpha),
+    "leaky_relu": lambda x, alpha, beta: F.leaky_relu(x, alpha),
+    "thresholded_relu": lambda x, alpha, beta: F.threshold(x, alpha, 0.0),
+    "affine": lambda x, alpha, beta: x * alpha + beta,
+    "hard_sigmoid": lambda x, alpha, beta: torch.clamp(x * alpha + beta, 0.0, 1.0),
+    "scaled_tanh": lambda x, alpha, beta: torch.tanh(x * beta) * alpha,
+    "clip": lambda x, alpha, beta: torch.clamp(x, alpha, beta),
+}
+
+
+def lstm(call: LstmCall) -> tuple[Tensor, ...]:
+    sizes = call.w_hh[0].shape[1], call.hidden_size
+    return _run(call, _lstm_direction, list(zip((call.h0, call.c0), sizes, strict=True)))
+
+
+def gru(call: GruCall) -> tuple[Tensor, ...]:
+    return _run(call, _gru_direction, [(call.h0, call.hidden_size)])
+
+
+def _lstm_direction(call: LstmCall, d: int) -> tuple[Tensor, _Step]:
+    gate_function, candidate_function, cell_function = call.functions[d]
+    recur = _linear(call, "w_hh", d)
+    project = _linear(call, "w_proj", d, call.proj_bias) if call.w_proj else None
+
+    def by_gate(tensors: Tensors, names: str) -> dict[str, Tensor]:
+        return dict(zip(names, _widen(tensors[d]).chunk(len(names), -1), strict=True)) if tensors else {}
+
+    bias, gain = by_gate(call.bias, call.gates), by_gate(call.norm_gain, call.gates)
+    peephole = by_gate(call.peephole, call.gates.replace("g", ""))
+
+    def step(projected: Tensor, state: _State) -> _State:
+        h, c = state
+        sums = dict(zip(call.gates, (projected + recur(h)).chunk(len(call.gates), -1), strict=True))
+
+        def gate(name: str, cell: Tensor) -> Tensor:
+            z = sums[name] + peephole[name] * cell if name in peephole else sums[name]
+            if gain:
+                z = F.layer_norm(z, z.shape[-1:], gain[name], eps=call.norm_eps)
+            z = _clip(z + bias[name] if bias else z, call.gate_clip)
+            return _activate(candidate_function if name == "g" else gate_function, z)
+
+        first = gate(call.gates[0], c)
+        if call.gates == "ifgo":
+            i, f = first, gate("f", c)
+        else:
+            i, f = (first, 1 - first) if call.gates == "igo" else (1 - first, first)
+        c = _clip(f * c + i * gate("g", c), call.cell_clip)
+        h = gate("o", c) * _activate(cell_function, c)
+        return _clip(project(h), call.proj_clip) if project else h, c
+
+    return _linear(call, "w_ih", d)(_widen(call.x)), step
+
+
+def _gru_direction(call: GruCall, d: int) -> tuple[Tensor, _Step]:
+    gate_function, candidate_function = call.functions[d]
+    split = 2 * call.hidden_size
+    recur_gates = _linear(call, "w_hh", d, call.bias_hh, slice(split))
+    recur_candidate = _linear(call, "w_hh", d, call.bias_hh, slice(split, None))
+
+    def step(projected: Tensor, state: _State) -> _State:
+        (h,) = state
+        gates = _activate(gate_function, _clip(projected[:, :split] + recur_gates(h), call.gate_clip))
+        reset, update = gates.chunk(2, -1)
+        recurrent = reset * recur_candidate(h) if call.reset_after else recur_candidate(reset * h)
+        candidate = _activate(candidate_function, _clip(projected[:, split:] + recurrent, call.gate_clip))
+        return ((1 - update) * candidate + update * h,)
+
+    return _linear(call, "w_ih", d, call.bias_ih)(_widen(call.x)), step
+
+
+def _run(
+    call: LstmCall | GruCall,
+    direction: Callable[..., tuple[Tensor, _Step]],
+    initial: list[tuple[Tensor | None, int]],
+) -> tuple[Tensor, ...]:
+    steps, batch = call.x.shape[:2]
+    active = call.mask
+    if call.lengths is not None:
+        within = torch.arange(steps, device=call.x.device)[:, None] < call.lengths
+        active = within if active is None else active & within
+
+    sequences, finals = [], []
+    for d in range(len(call.w_hh)):
+        projected, step = direction(call, d)
+        state = tuple(projected.new_zeros(batch, size) if s is None else _widen(s[d]) for s, size in initial)
+        output = zero = torch.zeros_like(state[0])
+        inputs, outputs = projected.unbind(), [zero] * steps
+        for t in reversed(range(steps)) if call.reverse or d else range(steps):
+            if active is None:
+                state = step(inputs[t], state)
+                output = state[0]
+            else:
+                runs = active[t, :, None]
+                # Padding may hold NaN, which would reach the state's gradient through `where`.
+                stepped = step(torch.where(runs, inputs[t], 0.0), state)
+                state = tuple(torch.where(runs, new, old) for new, old in zip(stepped, state, strict=True))
+                output = torch.where(runs, state[0], output if call.repeat_output else zero)
+            outputs[t] = output
+        sequences.append(torch.stack(outputs) if steps else zero.new_zeros(0, *zero.shape))
+        finals.append(state)
+    results = torch.cat(sequences, -1), *(torch.stack(parts) for parts in zip(*finals, strict=True))
+    return tuple(result.to(call.x.dtype).contiguous() for result in results)
+
+
+def _linear(
+    call: LstmCall | GruCall, name: str, d: int, biases: Tensors = None, rows: slice = slice(None)
+) -> Callable[[Tensor], Tensor]:
+    weight = getattr(call, name)[d]
+    scales, zeros = getattr(call, f"{name}_scale"), getattr(call, f"{name}_zero", None)
+    if scales:
+        weight = dequantize(weight, _widen(scales[d])[:, None], zeros[d][:, None] if zeros else None)
+    weight, bias = _widen(weight)[rows], _widen(biases[d])[rows] if biases else None
+    rounds = scales and call.compute == "int8"
+    return lambda x: F.linear(round_rows(x) if rounds else x, weight, bias)
+
+
+def _activate(function: Activation, x: Tensor) -> Tensor:
+    return _ACTIVATIONS[function.name](x, function.alpha, function.beta)
+
+
+def _clip(x: Tensor, bound: float) -> Tensor:
+    return torch.clamp(x, -bound, bound) if bound > 0 else x
+
+
+def _widen(x: Tensor) -> Tensor:
+    """Half-precision calls accumulate in float32, as the kernels do."""
+    return x if x.dtype == torch.float64 else x.float()
