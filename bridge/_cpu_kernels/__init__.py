@@ -1,1 +1,5 @@
-"""CPU kernels."""
+"""`bridge::lstm` and `bridge::gru` on the CPU, in Numba. docs/cpu-kernels.md is the guide."""
+
+from bridge._cpu_kernels.launch import gru, lstm, why_not_gru, why_not_lstm
+
+__all__ = ["gru", "lstm", "why_not_gru", "why_not_lstm"]

@@ -1,0 +1,84 @@
+"""Decorators that compile annotated functions with Numba, each for exactly one signature."""
+
+import hashlib
+import inspect
+from collections.abc import Callable
+from functools import cache
+from importlib import resources
+from typing import Any, TypeVar
+
+from numba import njit, types
+from numba.core.registry import CPUDispatcher
+from numba.extending import lower_builtin, type_callable
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_SCALARS = {int: types.int64, float: types.float32, bool: types.boolean, None: types.none}
+# Nothing here holds a Numba array, so nothing needs reference counts.
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+
+
+def numba_type(annotation: Any) -> Any:
+    """The type meant by a scalar class, a `struct` or `Annotated[Any, a Numba type]`."""
+    if hasattr(annotation, "__metadata__"):
+        return annotation.__metadata__[0]
+    return _SCALARS.get(annotation) or annotation.numba_type
+
+
+def jit(function: _Function) -> _Function:
+    """A function for compiled code to call. It is compiled only if its caller is not on disk."""
+    return _Declared(function, targetoptions={**_OPTIONS, "nopython": True, "no_cpython_wrapper": True})
+
+
+def primitive(emit: Callable[..., Any]) -> Callable[..., Any]:
+    """A function for compiled code to call, written as `emit(builder, *llvm_values)`."""
+    signature = _signature(emit, skip=1)
+
+    def stub(*arguments: Any) -> Any:
+        raise TypeError(f"{emit.__name__} runs only in compiled code")
+
+    def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        result = emit(builder, *values)
+        return context.get_dummy_value() if signature.return_type == types.none else result
+
+    def typer(*arguments: Any) -> Any:
+        return signature
+
+    typer.__signature__ = inspect.Signature(list(inspect.signature(emit).parameters.values())[1:])  # type: ignore[attr-defined]
+    type_callable(stub)(lambda context: typer)
+    lower_builtin(stub, *signature.args)(lower)
+    return stub
+
+
+def entry_point(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` compiled for Python to call without the GIL, and cached on disk where possible."""
+    # Numba watches only the function's own file. The name of the cache entry covers the others.
+    function.__qualname__ = f"{function.__name__}_{_source_digest()}"
+    signature = _signature(function)
+    try:
+        return njit(signature, nogil=True, cache=True, **_OPTIONS)(function).get_overload(signature)
+    except (RuntimeError, OSError):  # no folder is writable
+        return njit(signature, nogil=True, **_OPTIONS)(function).get_overload(signature)
+
+
+class _Declared(CPUDispatcher):
+    """Converts arguments to the annotated types, where Numba would compile again for every literal."""
+
+    def get_call_template(self, arguments: Any, keywords: Any) -> Any:
+        signature = _signature(self.py_func)
+        if not self.overloads:
+            self.compile(signature)
+            self.disable_compile()
+        return super().get_call_template(signature.args, {})
+
+
+def _signature(function: Callable[..., Any], skip: int = 0) -> Any:
+    declared = inspect.signature(function)
+    parameters = list(declared.parameters.values())[skip:]
+    return numba_type(declared.return_annotation)(*(numba_type(p.annotation) for p in parameters))
+
+
+@cache
+def _source_digest() -> str:
+    files = sorted(resources.files(__package__).iterdir(), key=lambda file: file.name)
+    source = b"".join(file.read_bytes() for file in files if file.name.endswith(".py"))
+    return hashlib.sha256(source).hexdigest()[:16]

@@ -1,0 +1,254 @@
+"""A weight matrix with the buffers that its products need: rows are staged, multiplied, then read."""
+
+import ctypes
+
+import numpy as np
+
+from bridge._cpu_kernels import tiles
+from bridge._cpu_kernels.compiler import jit
+from bridge._cpu_kernels.memory import (
+    CACHE_LINE,
+    Arena,
+    Bytes,
+    Floats,
+    clear_bytes,
+    copy_bytes,
+    reserve,
+    reserve_zeros,
+    round_up,
+    struct,
+)
+from bridge._cpu_kernels.target import LANES, VECTOR_BYTES
+from bridge._cpu_kernels.tiles import FLOAT, INTEGER, PANEL, STORED_ROWS, WIDENED
+from bridge._cpu_kernels.vectors import (
+    at_least,
+    keep_first,
+    lane_max,
+    lane_sum,
+    load,
+    load_difference,
+    magnitude,
+    splat,
+    store,
+    store_rounded,
+)
+
+# How tiles get their weights: as stored, packed for each product, or packed by the first product.
+_STORED, _REPACKED, _PACKED_ONCE = range(3)
+_TINY_PEAK = 1e-36  # 127 / peak overflows not far below
+
+
+@struct
+class Matrix(ctypes.Structure):
+    # Set by the caller.
+    weights: Bytes  # [rows, depth], contiguous
+    rows: int
+    depth: int
+    arithmetic: int  # FLOAT, WIDENED or INTEGER
+    given_scales: Floats
+    scale_step: int  # 1 for a value per row, 0 for one in all
+    given_zero_points: Bytes
+    zero_point_step: int
+
+    layout: int
+    words: int  # the depth of a panel
+    panels: Bytes
+    panel_bytes: int
+    scales: Floats  # one per row, padded
+    zero_points: Floats
+    inputs: Bytes
+    input_stride: int  # in bytes
+    input_scales: Floats  # for INTEGER, one per staged row
+    input_sums: Floats
+    outputs: Floats
+    output_stride: int  # in floats
+
+    height: int  # staged rows in the current product
+    products: int  # finished so far
+
+
+@jit
+def _choose_layout(matrix: Matrix, height: int, products: int) -> int:
+    packed = _REPACKED if products == 1 else _PACKED_ONCE
+    if matrix.arithmetic == WIDENED and matrix.given_zero_points:
+        return packed  # only packing subtracts them
+    words = matrix.depth // 4 if matrix.arithmetic == INTEGER else matrix.depth
+    if height * products < 4 + words // 8:
+        return _STORED
+    if height <= 4 and 4 * words * matrix.rows > 2 << 20:
+        return _STORED
+    return packed
+
+
+@jit
+def lay_out_matrix(matrix: Matrix, arena: Arena, height: int, products: int) -> None:
+    """Reserves room for about `products` products of up to `height` rows each."""
+    matrix.layout = _choose_layout(matrix, height, products)
+    words = (matrix.depth + 3) // 4 if matrix.arithmetic == INTEGER else matrix.depth
+    rows = round_up(matrix.rows, PANEL)
+    matrix.words = round_up(words, 2)
+    matrix.panel_bytes = 4 * PANEL * round_up(words, LANES)
+    if matrix.layout == _PACKED_ONCE:
+        matrix.panels = reserve(arena, rows // PANEL * matrix.panel_bytes)
+    # The extra line keeps rows out of each other's cache sets, and lets a reader overrun by a vector.
+    matrix.input_stride = round_up(4 * words, CACHE_LINE) + CACHE_LINE
+    matrix.output_stride = rows + CACHE_LINE // 4
+    matrix.inputs = reserve(arena, height * matrix.input_stride)
+    matrix.outputs = reserve(arena, 4 * height * matrix.output_stride)
+    if matrix.arithmetic != FLOAT:
+        matrix.scales = reserve_zeros(arena, rows)
+        matrix.zero_points = reserve_zeros(arena, rows)
+        matrix.input_scales = reserve_zeros(arena, height)
+        matrix.input_sums = reserve_zeros(arena, height)
+    if not arena.start:
+        return
+    for slot in range(height):  # stray bits in padding could be denormals, which are slow
+        padding = matrix.outputs + (slot * matrix.output_stride + matrix.rows)
+        clear_bytes(padding, 4 * (matrix.output_stride - matrix.rows))
+    if matrix.arithmetic != FLOAT:
+        scales, given, step = matrix.scales, matrix.given_scales, matrix.scale_step
+        for row in range(matrix.rows):
+            scales[row] = given[row * step]
+    if matrix.given_zero_points:
+        for row in range(matrix.rows):
+            matrix.zero_points[row] = matrix.given_zero_points[row * matrix.zero_point_step]
+
+
+@jit
+def workspace_bytes(matrix: Matrix) -> int:
+    """What each thread needs for `multiply_panel`: a panel, then a padded copy of the last rows."""
+    return matrix.panel_bytes + (LANES + 1) * matrix.input_stride
+
+
+@jit
+def _stage_rounded(matrix: Matrix, slot: int, values: Floats) -> None:
+    """Rounds as `quantize_rows` does. `values` is padded."""
+    depth, target = matrix.depth, matrix.inputs + slot * matrix.input_stride
+    peaks = nans = sums = splat(0.0)
+    for j in range(0, depth, LANES):
+        x = keep_first(load(values, j), depth - j)
+        peaks = at_least(peaks, magnitude(x))
+        nans += x - x
+    peak = lane_max(peaks) + lane_sum(nans)
+    if peak > _TINY_PEAK:
+        store(target + (depth - 1) // VECTOR_BYTES * VECTOR_BYTES, 0, 0.0)
+        factor = np.float32(1) / peak * np.float32(127)  # torch divides a number by a tensor this way
+        for j in range(0, depth, LANES):
+            sums += store_rounded(target, j, keep_first(load(values, j), depth - j) * factor)
+    else:  # a NaN or an infinity reaches every output through the scale
+        clear_bytes(target, matrix.input_stride)
+    matrix.input_scales[slot] = peak / np.float32(127)
+    matrix.input_sums[slot] = lane_sum(sums)
+
+
+@jit
+def stage(matrix: Matrix, slot: int, values: Floats) -> None:
+    """Makes `values`, which is padded to whole vectors, input row `slot` of the next product."""
+    if matrix.arithmetic == INTEGER:
+        _stage_rounded(matrix, slot, values)
+    else:
+        depth, target = matrix.depth, matrix.inputs + slot * matrix.input_stride
+        for j in range(0, depth, LANES):
+            store(target, j, keep_first(load(values, j), depth - j))
+
+
+@jit
+def _readable_rows(matrix: Matrix, first: int, count: int, spare: Bytes) -> Bytes:
+    """Rows that tiles may read in whole vectors. Near the matrix's end they are a padded copy."""
+    stride = matrix.depth * (4 if matrix.arithmetic == FLOAT else 1)
+    reach = (count - 1) * stride + round_up(stride, VECTOR_BYTES)
+    left = (matrix.rows - first) * stride
+    if reach <= left:
+        return matrix.weights + first * stride
+    clear_bytes(spare, reach)
+    if left > 0:
+        copy_bytes(spare, matrix.weights + first * stride, left)
+    return spare
+
+
+@jit
+def _multiply_stored(matrix: Matrix, first: int, spare: Bytes) -> None:
+    arithmetic, depth = matrix.arithmetic, matrix.depth
+    stride = depth * (4 if arithmetic == FLOAT else 1)
+    input_stride, output_stride = matrix.input_stride, 4 * matrix.output_stride
+    most = tiles.STORED_HEIGHTS[arithmetic]
+    for row in range(first, min(first + PANEL, matrix.rows), STORED_ROWS):
+        weights = _readable_rows(matrix, row, STORED_ROWS, spare)
+        slot = 0
+        while slot < matrix.height:
+            height = min(most, matrix.height - slot)
+            x = matrix.inputs + slot * input_stride
+            y = matrix.outputs + (slot * matrix.output_stride + row)
+            if arithmetic == FLOAT:
+                tiles.stored_float_tile(height, depth, weights, stride, x, input_stride, y, output_stride)
+            elif arithmetic == WIDENED:
+                tiles.stored_widened_tile(height, depth, weights, stride, x, input_stride, y, output_stride)
+            else:
+                tiles.stored_integer_tile(height, depth, weights, stride, x, input_stride, y, output_stride)
+            slot += height
+
+
+@jit
+def _pack(matrix: Matrix, first: int, panel: Bytes, spare: Bytes) -> None:
+    for offset in range(0, PANEL, LANES):
+        weights = _readable_rows(matrix, first + offset, LANES, spare)
+        target, depth, zero_points = panel + 4 * offset, matrix.depth, matrix.zero_points + (first + offset)
+        if matrix.arithmetic == FLOAT:
+            tiles.pack_float(target, weights, 4 * depth, depth, zero_points)
+        elif matrix.arithmetic == WIDENED:
+            tiles.pack_widened(target, weights, depth, depth, zero_points)
+        else:
+            tiles.pack_integer(target, weights, depth, depth, zero_points)
+
+
+@jit
+def _multiply_packed(matrix: Matrix, first: int, panel: Bytes) -> None:
+    input_stride, output_stride = matrix.input_stride, 4 * matrix.output_stride
+    most = tiles.PACKED_HEIGHTS[matrix.arithmetic]
+    slot = 0
+    while slot < matrix.height:
+        left = matrix.height - slot
+        # The last two tiles share their rows, since a short tile waits on its loads.
+        height = left if left <= most else most if left >= 2 * most else (left + 1) // 2
+        x = matrix.inputs + slot * input_stride
+        y = matrix.outputs + (slot * matrix.output_stride + first)
+        if matrix.arithmetic == INTEGER:
+            tiles.packed_integer_tile(height, matrix.words, panel, x, input_stride, y, output_stride)
+        else:
+            tiles.packed_float_tile(height, matrix.words, panel, x, input_stride, y, output_stride)
+        slot += height
+
+
+@jit
+def _rescale(matrix: Matrix, first: int) -> None:
+    scales, zero_points = matrix.scales + first, matrix.zero_points + first
+    for slot in range(matrix.height):
+        y = matrix.outputs + (slot * matrix.output_stride + first)
+        if matrix.arithmetic == WIDENED:
+            for j in range(0, PANEL, LANES):
+                store(y, j, load(y, j) * load(scales, j))
+        else:
+            input_scale, input_sum = matrix.input_scales[slot], matrix.input_sums[slot]
+            for j in range(0, PANEL, LANES):
+                exact = load_difference(y, j, load(zero_points, j) + float(tiles.WEIGHT_OFFSET), input_sum)
+                store(y, j, exact * load(scales, j) * input_scale)
+
+
+@jit
+def multiply_panel(matrix: Matrix, index: int, workspace: Bytes) -> None:
+    """Computes PANEL outputs of every staged row."""
+    first, spare = index * PANEL, workspace + matrix.panel_bytes
+    if matrix.layout == _STORED:
+        _multiply_stored(matrix, first, spare)
+    else:
+        panel = workspace if matrix.layout == _REPACKED else matrix.panels + index * matrix.panel_bytes
+        if matrix.layout == _REPACKED or matrix.products == 0:
+            _pack(matrix, first, panel, spare)
+        _multiply_packed(matrix, first, panel)
+    if matrix.arithmetic != FLOAT:
+        _rescale(matrix, first)
+
+
+@jit
+def output_row(matrix: Matrix, slot: int) -> Floats:
+    return matrix.outputs + slot * matrix.output_stride

@@ -1,0 +1,70 @@
+"""Everything that the kernel needs to run one direction of one call."""
+
+import ctypes
+
+from bridge._cpu_kernels.activations import Function
+from bridge._cpu_kernels.matrix import Matrix
+from bridge._cpu_kernels.memory import Arena, Bytes, Floats, Ints, struct
+from bridge._cpu_kernels.team import Team
+
+CELLS = ("ifgo", "igo", "fgo", "gru_reset_after", "gru_reset_before")
+IFGO, IGO, FGO, GRU_RESET_AFTER, GRU_RESET_BEFORE = range(5)
+
+
+@struct
+class Options(ctypes.Structure):
+    cell: int  # an index into CELLS
+    reverse: int
+    repeat_output: int
+    gate_function: Function
+    candidate_function: Function
+    cell_function: Function
+    gate_clip: float
+    cell_clip: float
+    proj_clip: float
+    norm_eps: float
+
+
+@struct
+class Parameters(ctypes.Structure):
+    """The weights that are vectors. Absent ones are null."""
+
+    bias: Floats
+    recurrent_bias: Floats  # GRU
+    peephole: Floats
+    norm_gain: Floats
+    proj_bias: Floats
+
+
+@struct
+class Plan(ctypes.Structure):
+    # Set by the caller. Tensors are contiguous, and absent ones are null.
+    options: Options
+    steps: int
+    batch: int
+    hidden: int
+    x: Floats
+    lengths: Ints
+    mask: Bytes
+    h0: Floats
+    c0: Floats
+    y: Floats
+    y_stride: int
+    final_h: Floats
+    final_c: Floats
+    given: Parameters
+    w_ih: Matrix
+    w_hh: Matrix
+    w_second: Matrix  # follows w_hh within a step: the projection, or GRU_RESET_BEFORE's candidate
+    team: Team
+
+    # Scratch. Rows of floats are padded to whole vectors, and what the padding holds has no meaning.
+    arena: Arena
+    padded: Parameters  # absent biases are zero
+    stride: int  # between rows of h, c and gates
+    h: Floats
+    c: Floats
+    gates: Floats
+    x_row: Floats
+    live_rows: Ints  # the rows that run, for one step after another
+    live_counts: Ints  # how many at each step
