@@ -3,7 +3,7 @@
 import ctypes
 import math
 
-from bridge._cpu_kernels.compiler import jit
+from bridge._cpu_kernels.compiler import inline, jit
 from bridge._cpu_kernels.memory import Floats, struct
 from bridge._cpu_kernels.target import LANES
 from bridge._cpu_kernels.vectors import (
@@ -24,7 +24,7 @@ NAMES = (
     *("sigmoid", "tanh", "hard_sigmoid", "relu", "softsign", "softplus"),
     *("elu", "leaky_relu", "thresholded_relu", "affine", "scaled_tanh", "clip"),
 )
-_SIGMOID, _TANH, _HARD_SIGMOID, _RELU, _SOFTSIGN, _SOFTPLUS = range(6)
+SIGMOID, TANH, _HARD_SIGMOID, _RELU, _SOFTSIGN, _SOFTPLUS = range(6)
 _ELU, _LEAKY_RELU, _THRESHOLDED_RELU, _AFFINE, _SCALED_TANH, _CLIP = range(6, 12)
 
 # Adding this rounds to a whole number n, and leaves n's biased exponent in the low bits.
@@ -41,7 +41,7 @@ class Function(ctypes.Structure):
     beta: float
 
 
-@jit
+@inline
 def _exp_plus(x: Vector, offset: Vector) -> Vector:
     """exp(x) + offset, accurate near x = 0 even when offset is -1.
 
@@ -57,19 +57,19 @@ def _exp_plus(x: Vector, offset: Vector) -> Vector:
     return fma(power, fma(series, r * r, r), power + offset)
 
 
-@jit
-def _sigmoid(x: Vector) -> Vector:
+@inline
+def sigmoid(x: Vector) -> Vector:
     grown = _exp_plus(at_most(x, 20.0), 0.0)
     return grown / (grown + 1.0)
 
 
-@jit
-def _tanh(x: Vector) -> Vector:
+@inline
+def tanh(x: Vector) -> Vector:
     grown = _exp_plus(at_most(x + x, 20.0), -1.0)
     return grown / (grown + 2.0)
 
 
-@jit
+@inline
 def _softplus(x: Vector) -> Vector:
     """max(x, 0) + log(1 + u) for u = exp(-|x|), by the series of 2 atanh(u / (u + 2))."""
     u = _exp_plus(0.0 - magnitude(x), 0.0)
@@ -80,7 +80,7 @@ def _softplus(x: Vector) -> Vector:
     return fma(series, s, at_least(x, 0.0))
 
 
-@jit
+@inline
 def _uncommon(function: Function, x: Vector) -> Vector:
     kind, alpha, beta = function.kind, function.alpha, function.beta
     if kind == _HARD_SIGMOID:
@@ -100,25 +100,25 @@ def _uncommon(function: Function, x: Vector) -> Vector:
     if kind == _AFFINE:
         return x * alpha + beta
     if kind == _SCALED_TANH:
-        return _tanh(x * beta) * alpha
+        return tanh(x * beta) * alpha
     return clamp(x, alpha, beta)
 
 
 @jit
 def activate(function: Function, target: Floats, source: Floats, count: int) -> None:
     """Both arrays are padded to whole vectors."""
-    if function.kind == _SIGMOID:
+    if function.kind == SIGMOID:
         for j in range(0, count, LANES):
-            store(target, j, _sigmoid(load(source, j)))
-    elif function.kind == _TANH:
+            store(target, j, sigmoid(load(source, j)))
+    elif function.kind == TANH:
         for j in range(0, count, LANES):
-            store(target, j, _tanh(load(source, j)))
+            store(target, j, tanh(load(source, j)))
     else:
         for j in range(0, count, LANES):
             store(target, j, _uncommon(function, load(source, j)))
 
 
-@jit
+@inline
 def clip(values: Floats, count: int, bound: float) -> None:
     """A bound of 0 is off."""
     if bound > 0:

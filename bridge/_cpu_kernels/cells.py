@@ -7,14 +7,14 @@ import math
 
 import numpy as np
 
-from bridge._cpu_kernels.activations import activate, clip
-from bridge._cpu_kernels.compiler import jit
+from bridge._cpu_kernels.activations import SIGMOID, TANH, activate, clip, sigmoid, tanh
+from bridge._cpu_kernels.compiler import inline, jit
 from bridge._cpu_kernels.matrix import output_row, stage
 from bridge._cpu_kernels.memory import Floats, Ints
 from bridge._cpu_kernels.plan import FGO, GRU_RESET_AFTER, IFGO, Plan
 from bridge._cpu_kernels.target import LANES
 from bridge._cpu_kernels.team import multiply
-from bridge._cpu_kernels.vectors import fma, keep_first, lane_sum, load, splat, store
+from bridge._cpu_kernels.vectors import Vector, fma, keep_first, lane_sum, load, splat, store
 
 
 @jit
@@ -51,7 +51,7 @@ def _lstm_gate(plan: Plan, gate: int, candidate: int, projected: Floats, recurre
         _normalize(z, hidden, options.norm_eps, padded.norm_gain + start, bias)
     else:
         for j in range(0, hidden, LANES):
-            store(z, j, load(projected, j) + load(recurred, j) + load(bias, j))
+            store(z, j, _sum(projected, recurred, bias, j))
     clip(z, hidden, options.gate_clip)
     activate(options.candidate_function if gate == candidate else options.gate_function, z, z, hidden)
 
@@ -80,13 +80,45 @@ def _lstm_cell(plan: Plan, projected: Floats, recurred: Floats, c: Floats, h: Fl
         store(h, j, load(o, j) * load(h, j))
 
 
+@inline
+def _sum(projected: Floats, recurred: Floats, bias: Floats, index: int) -> Vector:
+    return load(projected, index) + load(recurred, index) + load(bias, index)
+
+
+@jit
+def _plain_lstm_cell(plan: Plan, projected: Floats, recurred: Floats, c: Floats, h: Floats) -> None:
+    """`_lstm_cell` for the cell of `nn.LSTM`, in fewer passes."""
+    hidden, bias = plan.hidden, plan.padded.bias
+    for j in range(0, hidden, LANES):
+        i = sigmoid(_sum(projected, recurred, bias, j))
+        f = sigmoid(_sum(projected, recurred, bias, j + hidden))
+        g = tanh(_sum(projected, recurred, bias, j + 2 * hidden))
+        store(c, j, fma(f, load(c, j), i * g))
+    for j in range(0, hidden, LANES):
+        store(h, j, sigmoid(_sum(projected, recurred, bias, j + 3 * hidden)) * tanh(load(c, j)))
+
+
+@inline
+def _is_plain(plan: Plan) -> bool:
+    options = plan.options
+    if options.cell != IFGO or options.gate_clip > 0 or options.cell_clip > 0:
+        return False
+    if plan.padded.peephole or plan.padded.norm_gain or options.gate_function.kind != SIGMOID:
+        return False
+    return options.candidate_function.kind == TANH and options.cell_function.kind == TANH
+
+
 @jit
 def lstm_step(plan: Plan, rows: Ints, count: int, first: int) -> None:
     """Expects the product of h and `w_hh`."""
     w_proj = plan.w_second
     for n in range(count):
         h, c = plan.h + rows[n] * plan.stride, plan.c + rows[n] * plan.stride
-        _lstm_cell(plan, output_row(plan.w_ih, first + n), output_row(plan.w_hh, n), c, h)
+        projected, recurred = output_row(plan.w_ih, first + n), output_row(plan.w_hh, n)
+        if _is_plain(plan):
+            _plain_lstm_cell(plan, projected, recurred, c, h)
+        else:
+            _lstm_cell(plan, projected, recurred, c, h)
         if w_proj.rows:
             stage(w_proj, n, h)
     if w_proj.rows:

@@ -15,6 +15,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _SCALARS = {int: types.int64, float: types.float32, bool: types.boolean, None: types.none}
 # Nothing here holds a Numba array, so nothing needs reference counts.
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+_INNER_OPTIONS = {**_OPTIONS, "nopython": True, "no_cpython_wrapper": True}
 
 
 def numba_type(annotation: Any) -> Any:
@@ -26,7 +27,12 @@ def numba_type(annotation: Any) -> Any:
 
 def jit(function: _Function) -> _Function:
     """A function for compiled code to call. It is compiled only if its caller is not on disk."""
-    return _Declared(function, targetoptions={**_OPTIONS, "nopython": True, "no_cpython_wrapper": True})
+    return _Declared(function, targetoptions=dict(_INNER_OPTIONS))
+
+
+def inline(function: _Function) -> _Function:
+    """As `jit`, for a function that is too short to be worth a call."""
+    return _Declared(function, targetoptions=dict(_INNER_OPTIONS, forceinline=True))
 
 
 def primitive(emit: Callable[..., Any]) -> Callable[..., Any]:
@@ -37,6 +43,8 @@ def primitive(emit: Callable[..., Any]) -> Callable[..., Any]:
         raise TypeError(f"{emit.__name__} runs only in compiled code")
 
     def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        # Unrolling loops that are already whole vectors wide only adds compile time and prologues.
+        builder.function.attributes.add("optsize")
         result = emit(builder, *values)
         return context.get_dummy_value() if signature.return_type == types.none else result
 

@@ -1,16 +1,15 @@
 """Turns a call into one plan per direction, and runs the plans."""
 
-import ctypes
-from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from collections.abc import Sequence
+from functools import lru_cache
 
 import numba
 import torch
 from torch import Tensor
 
 from bridge._calls import GruCall, LstmCall, Tensors, parse_activations
-from bridge._cpu_kernels import activations, sequence
-from bridge._cpu_kernels.compiler import entry_point
+from bridge._cpu_kernels import activations
+from bridge._cpu_kernels.execution import execute
 from bridge._cpu_kernels.matrix import Matrix
 from bridge._cpu_kernels.plan import CELLS, Options, Plan
 from bridge._cpu_kernels.tiles import INTEGER, WIDENED
@@ -61,7 +60,7 @@ def lstm(call: LstmCall) -> tuple[Tensor, ...]:
             given.norm_gain = launch.address(call.norm_gain[d])
         if call.proj_bias:
             given.proj_bias = launch.address(call.proj_bias[d])
-        _run(plan)
+        execute(plan)
     return launch.results(final_c)
 
 
@@ -83,7 +82,7 @@ def gru(call: GruCall) -> tuple[Tensor, ...]:
             plan.given.bias = launch.address(call.bias_ih[d])
         if call.bias_hh:
             plan.given.recurrent_bias = launch.address(call.bias_hh[d])
-        _run(plan)
+        execute(plan)
     return launch.results()
 
 
@@ -97,11 +96,11 @@ class _Launch:
         self.copies: list[Tensor] = []
         self.steps, self.batch, self.inputs = call.x.shape
         self.x = call.x if call.x.dtype is torch.float32 else call.x.float()
-        self.y = self.x.new_empty((self.steps, self.batch, len(call.w_hh) * out))
+        self.y = self.x.new_empty(self.steps, self.batch, len(call.w_hh) * out)
         self.final_h = self.new_state(out)
 
     def new_state(self, width: int) -> Tensor:
-        return self.x.new_empty((len(self.call.w_hh), self.batch, width))
+        return self.x.new_empty(len(self.call.w_hh), self.batch, width)
 
     def address(self, tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
         if tensor.dtype is not dtype or not tensor.is_contiguous():
@@ -168,13 +167,3 @@ def _options(
     ]
     functions += [activations.Function()] * (3 - count)
     return Options(CELLS.index(cell), reverse or direction, repeat_output, *functions, *numbers)
-
-
-@cache
-def _kernel() -> Callable[[int], bool]:
-    return entry_point(sequence.run)
-
-
-def _run(plan: Plan) -> None:
-    if not _kernel()(ctypes.addressof(plan)):
-        raise MemoryError(f"the CPU kernel could not allocate {plan.arena.used} bytes")

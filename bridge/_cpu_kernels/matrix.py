@@ -19,7 +19,7 @@ from bridge._cpu_kernels.memory import (
     struct,
 )
 from bridge._cpu_kernels.target import LANES, VECTOR_BYTES
-from bridge._cpu_kernels.tiles import FLOAT, INTEGER, PANEL, STORED_ROWS, WIDENED
+from bridge._cpu_kernels.tiles import FLOAT, INTEGER, PANEL, STREAMS, WIDENED
 from bridge._cpu_kernels.vectors import (
     at_least,
     keep_first,
@@ -51,6 +51,7 @@ class Matrix(ctypes.Structure):
     zero_point_step: int
 
     layout: int
+    safe_rows: int  # so many rows can be read in whole vectors without leaving `weights`
     words: int  # the depth of a panel
     panels: Bytes
     panel_bytes: int
@@ -72,12 +73,15 @@ def _choose_layout(matrix: Matrix, height: int, products: int) -> int:
     packed = _REPACKED if products == 1 else _PACKED_ONCE
     if matrix.arithmetic == WIDENED and matrix.given_zero_points:
         return packed  # only packing subtracts them
+    # These limits are where the two layouts tied on a Zen 5 core, at depths of 64 to 1024.
     words = matrix.depth // 4 if matrix.arithmetic == INTEGER else matrix.depth
     if height * products < 4 + words // 8:
         return _STORED
-    if height <= 4 and 4 * words * matrix.rows > 2 << 20:
+    # Few rows against weights beyond L2 wait on memory. Packing would add traffic, fourfold if it widens.
+    packed_bytes = 4 * words * matrix.rows
+    if matrix.arithmetic == WIDENED and height <= 4 and packed_bytes >= 1 << 20:
         return _STORED
-    return packed
+    return _STORED if height == 1 and packed_bytes > 2 << 20 else packed
 
 
 @jit
@@ -86,6 +90,9 @@ def lay_out_matrix(matrix: Matrix, arena: Arena, height: int, products: int) -> 
     matrix.layout = _choose_layout(matrix, height, products)
     words = (matrix.depth + 3) // 4 if matrix.arithmetic == INTEGER else matrix.depth
     rows = round_up(matrix.rows, PANEL)
+    stride = _row_bytes(matrix)
+    overrun = round_up(stride, VECTOR_BYTES) - stride
+    matrix.safe_rows = matrix.rows - (overrun + stride - 1) // stride
     matrix.words = round_up(words, 2)
     matrix.panel_bytes = 4 * PANEL * round_up(words, LANES)
     if matrix.layout == _PACKED_ONCE:
@@ -153,69 +160,79 @@ def stage(matrix: Matrix, slot: int, values: Floats) -> None:
 
 
 @jit
-def _readable_rows(matrix: Matrix, first: int, count: int, spare: Bytes) -> Bytes:
-    """Rows that tiles may read in whole vectors. Near the matrix's end they are a padded copy."""
-    stride = matrix.depth * (4 if matrix.arithmetic == FLOAT else 1)
-    reach = (count - 1) * stride + round_up(stride, VECTOR_BYTES)
-    left = (matrix.rows - first) * stride
-    if reach <= left:
-        return matrix.weights + first * stride
-    clear_bytes(spare, reach)
-    if left > 0:
-        copy_bytes(spare, matrix.weights + first * stride, left)
+def _row_bytes(matrix: Matrix) -> int:
+    return matrix.depth * (4 if matrix.arithmetic == FLOAT else 1)
+
+
+@jit
+def _padded_rows(matrix: Matrix, first: int, count: int, spare: Bytes) -> Bytes:
+    """A copy of rows that run past `safe_rows`, followed by zeros."""
+    stride = _row_bytes(matrix)
+    clear_bytes(spare, count * stride + VECTOR_BYTES)
+    if first < matrix.rows:
+        copy_bytes(spare, matrix.weights + first * stride, min(count, matrix.rows - first) * stride)
     return spare
 
 
 @jit
+def _tile_height(left: int, most: int) -> int:
+    """The last two tiles share their rows evenly, since a short tile waits on its loads."""
+    return left if left <= most else most if left >= 2 * most else (left + 1) // 2
+
+
+@jit
+def _multiply_rows(matrix: Matrix, first: int, count: int, weights: Bytes) -> None:
+    depth, stride, run = matrix.depth, _row_bytes(matrix), count // STREAMS
+    x_stride, y_stride = matrix.input_stride, matrix.output_stride
+    slot = 0
+    while slot < matrix.height:
+        height = _tile_height(matrix.height - slot, tiles.STORED_HEIGHTS[matrix.arithmetic])
+        x, y = matrix.inputs + slot * x_stride, output_row(matrix, slot) + first
+        if matrix.arithmetic == FLOAT:
+            tiles.stored_float_tile(height, depth, weights, stride, run, x, x_stride, y, y_stride)
+        elif matrix.arithmetic == WIDENED:
+            tiles.stored_widened_tile(height, depth, weights, stride, run, x, x_stride, y, y_stride)
+        else:
+            tiles.stored_integer_tile(height, depth, weights, stride, run, x, x_stride, y, y_stride)
+        slot += height
+
+
+@jit
 def _multiply_stored(matrix: Matrix, first: int, spare: Bytes) -> None:
-    arithmetic, depth = matrix.arithmetic, matrix.depth
-    stride = depth * (4 if arithmetic == FLOAT else 1)
-    input_stride, output_stride = matrix.input_stride, 4 * matrix.output_stride
-    most = tiles.STORED_HEIGHTS[arithmetic]
-    for row in range(first, min(first + PANEL, matrix.rows), STORED_ROWS):
-        weights = _readable_rows(matrix, row, STORED_ROWS, spare)
-        slot = 0
-        while slot < matrix.height:
-            height = min(most, matrix.height - slot)
-            x = matrix.inputs + slot * input_stride
-            y = matrix.outputs + (slot * matrix.output_stride + row)
-            if arithmetic == FLOAT:
-                tiles.stored_float_tile(height, depth, weights, stride, x, input_stride, y, output_stride)
-            elif arithmetic == WIDENED:
-                tiles.stored_widened_tile(height, depth, weights, stride, x, input_stride, y, output_stride)
-            else:
-                tiles.stored_integer_tile(height, depth, weights, stride, x, input_stride, y, output_stride)
-            slot += height
+    end = min(first + PANEL, round_up(matrix.rows, STREAMS))
+    safe_end = max(first, min(end, matrix.safe_rows // STREAMS * STREAMS))
+    if first < safe_end:
+        _multiply_rows(matrix, first, safe_end - first, matrix.weights + first * _row_bytes(matrix))
+    for row in range(safe_end, end, STREAMS):
+        _multiply_rows(matrix, row, STREAMS, _padded_rows(matrix, row, STREAMS, spare))
 
 
 @jit
 def _pack(matrix: Matrix, first: int, panel: Bytes, spare: Bytes) -> None:
-    for offset in range(0, PANEL, LANES):
-        weights = _readable_rows(matrix, first + offset, LANES, spare)
-        target, depth, zero_points = panel + 4 * offset, matrix.depth, matrix.zero_points + (first + offset)
+    depth, stride = matrix.depth, _row_bytes(matrix)
+    for row in range(first, first + PANEL, LANES):
+        is_safe = row + LANES <= matrix.safe_rows
+        weights = matrix.weights + row * stride if is_safe else _padded_rows(matrix, row, LANES, spare)
+        target, zero_points = panel + 4 * (row - first), matrix.zero_points + row
         if matrix.arithmetic == FLOAT:
-            tiles.pack_float(target, weights, 4 * depth, depth, zero_points)
+            tiles.pack_float(target, weights, stride, depth, zero_points)
         elif matrix.arithmetic == WIDENED:
-            tiles.pack_widened(target, weights, depth, depth, zero_points)
+            tiles.pack_widened(target, weights, stride, depth, zero_points)
         else:
-            tiles.pack_integer(target, weights, depth, depth, zero_points)
+            tiles.pack_integer(target, weights, stride, depth, zero_points)
 
 
 @jit
 def _multiply_packed(matrix: Matrix, first: int, panel: Bytes) -> None:
-    input_stride, output_stride = matrix.input_stride, 4 * matrix.output_stride
-    most = tiles.PACKED_HEIGHTS[matrix.arithmetic]
+    x_stride, y_stride = matrix.input_stride, matrix.output_stride
     slot = 0
     while slot < matrix.height:
-        left = matrix.height - slot
-        # The last two tiles share their rows, since a short tile waits on its loads.
-        height = left if left <= most else most if left >= 2 * most else (left + 1) // 2
-        x = matrix.inputs + slot * input_stride
-        y = matrix.outputs + (slot * matrix.output_stride + first)
+        height = _tile_height(matrix.height - slot, tiles.PACKED_HEIGHTS[matrix.arithmetic])
+        x, y = matrix.inputs + slot * x_stride, output_row(matrix, slot) + first
         if matrix.arithmetic == INTEGER:
-            tiles.packed_integer_tile(height, matrix.words, panel, x, input_stride, y, output_stride)
+            tiles.packed_integer_tile(height, matrix.words, panel, x, x_stride, y, y_stride)
         else:
-            tiles.packed_float_tile(height, matrix.words, panel, x, input_stride, y, output_stride)
+            tiles.packed_float_tile(height, matrix.words, panel, x, x_stride, y, y_stride)
         slot += height
 
 
@@ -223,7 +240,7 @@ def _multiply_packed(matrix: Matrix, first: int, panel: Bytes) -> None:
 def _rescale(matrix: Matrix, first: int) -> None:
     scales, zero_points = matrix.scales + first, matrix.zero_points + first
     for slot in range(matrix.height):
-        y = matrix.outputs + (slot * matrix.output_stride + first)
+        y = output_row(matrix, slot) + first
         if matrix.arithmetic == WIDENED:
             for j in range(0, PANEL, LANES):
                 store(y, j, load(y, j) * load(scales, j))

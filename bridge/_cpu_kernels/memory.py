@@ -46,6 +46,9 @@ class _Reference(types.Type):
         self.layout = layout
         super().__init__(f"bridge.{layout.__name__}")
 
+    def can_convert_to(self, context: Any, other: Any) -> Any:
+        return Conversion.safe if isinstance(other, _Pointer) else None
+
     def field(self, name: str) -> Any:
         return numba_type(self.layout.__annotations__[name])
 
@@ -65,7 +68,7 @@ def struct(layout: _Struct) -> _Struct:
     """
     scalars: dict[Any, Any] = {int: ctypes.c_int64, float: ctypes.c_float}
     layout._fields_ = [
-        (name, ctypes.c_void_p if hasattr(kind, "__metadata__") else scalars.get(kind, kind))
+        (name, ctypes.c_void_p if hasattr(kind, "__metadata__") else scalars.get(kind) or kind)
         for name, kind in layout.__annotations__.items()
     ]
     layout.numba_type = _Reference(layout)  # type: ignore[attr-defined]
@@ -101,6 +104,7 @@ def _set_field(context: Any, builder: Any, signature: Any, values: Any, name: st
 
 @lower_cast(_Pointer, _Pointer)
 @lower_cast(_Pointer, _Reference)
+@lower_cast(_Reference, _Pointer)
 def _convert(context: Any, builder: Any, source: Any, target: Any, pointer: Any) -> Any:
     return builder.bitcast(pointer, context.get_value_type(target))
 
@@ -137,16 +141,6 @@ def at(builder: Any, address: int) -> Bytes:
 
 
 @primitive
-def malloc(builder: Any, size: int) -> int:
-    return builder.ptrtoint(call(builder, "malloc", I8.as_pointer(), size), I64)
-
-
-@primitive
-def free(builder: Any, pointer: Bytes) -> None:
-    call(builder, "free", ir.VoidType(), pointer)
-
-
-@primitive
 def copy_bytes(builder: Any, target: Bytes, source: Bytes, count: int) -> None:
     cgutils.raw_memcpy(builder, target, source, count, 1)
 
@@ -168,7 +162,7 @@ def round_up(builder: Any, count: int, multiple: int) -> int:
 
 @struct
 class Arena(ctypes.Structure):
-    """Scratch memory, laid out twice: from address 0 to learn its size, then within one allocation."""
+    """Scratch memory, laid out twice: from address 0 to learn its size, then from a real address."""
 
     start: int
     used: int

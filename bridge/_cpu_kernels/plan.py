@@ -56,7 +56,8 @@ class Plan(ctypes.Structure):
     w_ih: Matrix
     w_hh: Matrix
     w_second: Matrix  # follows w_hh within a step: the projection, or GRU_RESET_BEFORE's candidate
-    team: Team
+    scratch: int  # an address on a cache line
+    scratch_bytes: int
 
     # Scratch. Rows of floats are padded to whole vectors, and what the padding holds has no meaning.
     arena: Arena
@@ -68,3 +69,4 @@ class Plan(ctypes.Structure):
     x_row: Floats
     live_rows: Ints  # the rows that run, for one step after another
     live_counts: Ints  # how many at each step
+    team: Team

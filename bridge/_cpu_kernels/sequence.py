@@ -4,24 +4,22 @@ from bridge._cpu_kernels.cells import gru_step, lstm_step
 from bridge._cpu_kernels.compiler import jit
 from bridge._cpu_kernels.matrix import lay_out_matrix, stage, workspace_bytes
 from bridge._cpu_kernels.memory import (
-    CACHE_LINE,
     Arena,
     Floats,
     at,
     clear_bytes,
     copy_floats,
-    free,
-    malloc,
     reserve,
     reserve_zeros,
     round_up,
 )
 from bridge._cpu_kernels.plan import GRU_RESET_AFTER, Plan
 from bridge._cpu_kernels.target import LANES
-from bridge._cpu_kernels.team import multiply
+from bridge._cpu_kernels.team import assist, lay_out_team, multiply
 
-_GROUP_ROWS = 48
-_CHUNK_ROWS = 144
+# Whole numbers of tiles. With these, large batches ran at about 0.9 of a Zen 5 core's peak.
+GROUP_ROWS = 48
+_CHUNK_ROWS = 144  # steps times rows in one product with w_ih
 
 
 @jit
@@ -50,7 +48,7 @@ def _lay_out(plan: Plan, group: int, chunk: int) -> None:
     if plan.w_second.rows:
         lay_out_matrix(plan.w_second, arena, group, groups * plan.steps)
         workspace = max(workspace, workspace_bytes(plan.w_second))
-    plan.team.workspaces = reserve(arena, workspace)
+    lay_out_team(plan.team, arena, workspace)
 
     padded.bias = _padded_copy(arena, given.bias, rows)
     if plan.options.cell >= GRU_RESET_AFTER:
@@ -129,13 +127,12 @@ def _save_state(plan: Plan, state: Floats, final: Floats, width: int, first_row:
 
 @jit
 def _run(plan: Plan) -> bool:
-    group = _even_share(plan.batch, _GROUP_ROWS)
+    group = _even_share(plan.batch, GROUP_ROWS)
     chunk = _even_share(plan.steps, _CHUNK_ROWS // group)
     _lay_out(plan, group, chunk)
-    scratch = malloc(plan.arena.used + CACHE_LINE)
-    if not scratch:
+    if plan.arena.used > plan.scratch_bytes:
         return False
-    plan.arena.start = round_up(scratch, CACHE_LINE)
+    plan.arena.start = plan.scratch
     _lay_out(plan, group, chunk)
 
     for first_row in range(0, plan.batch, group):
@@ -159,10 +156,20 @@ def _run(plan: Plan) -> bool:
                 slot += count
         _save_state(plan, plan.h, plan.final_h, plan.w_hh.depth, first_row, rows)
         _save_state(plan, plan.c, plan.final_c, plan.hidden, first_row, rows)
-    free(at(scratch))
     return True
 
 
-def run(plan_address: int) -> bool:
-    """Runs a plan, unless memory is short."""
-    return _run(at(plan_address))
+@jit
+def _take_part(plan: Plan, member: int) -> bool:
+    if member:
+        assist(plan.team, member)
+        return True
+    return _run(plan)
+
+
+def run(plan_address: int, member: int) -> bool:
+    """Runs a plan as member 0 of its team, or helps as another.
+
+    False means that nothing ran, because the scratch is smaller than `plan.arena.used`.
+    """
+    return _take_part(at(plan_address), member)

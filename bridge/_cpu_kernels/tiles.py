@@ -7,10 +7,11 @@ multiplies a few input rows by a few weight rows, which are in one of two layout
   summed at the end.
 - packed: a panel of [depth in words, PANEL rows]. Vectors run across the rows.
 
-Input rows are padded with zeros to whole vectors. Strides are in bytes.
+Input rows are padded with zeros to whole vectors.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import llvmlite.binding
@@ -18,7 +19,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from bridge._cpu_kernels.compiler import primitive
-from bridge._cpu_kernels.memory import I8, I64, Bytes, Floats, call
+from bridge._cpu_kernels.memory import I8, I32, I64, Bytes, Floats, call
 from bridge._cpu_kernels.target import HAS_AVX2, HAS_AVX512, HAS_VNNI, LANES, REGISTERS, VECTOR_BYTES
 from bridge._cpu_kernels.vectors import (
     FLOAT_LANES,
@@ -37,7 +38,7 @@ FLOAT, WIDENED, INTEGER = range(3)
 
 _PANEL_VECTORS = 4 if REGISTERS == 32 else 3
 PANEL = _PANEL_VECTORS * LANES
-STORED_ROWS = 4  # weight rows in a stored tile
+STREAMS = 4  # weight rows that a stored tile reads at once
 
 # The most input rows whose sums fit in registers, by arithmetic.
 _SPARE = 0 if HAS_VNNI else 2  # an emulated dot product needs temporaries
@@ -61,33 +62,41 @@ def _stored_tile(arithmetic: int) -> Callable[..., None]:
         height: int,
         depth: int,
         weights: Bytes,
-        weight_stride: int,
-        inputs: Bytes,
-        input_stride: int,
-        outputs: Bytes,
-        output_stride: int,
+        stride: int,
+        stream_rows: int,
+        x: Bytes,
+        x_stride: int,
+        y: Floats,
+        y_stride: int,
     ) -> None:
-        def add_step(sums: _Sums, step: Any, columns: Any = None) -> None:
+        """Covers STREAMS runs of `stream_rows` weight rows. Long runs suit the hardware's prefetcher."""
+
+        def add_step(sums: _Sums, rows: list[Any], step: Any, columns: Any = None) -> None:
             offset = builder.mul(step, I64(weight_step))
-            vectors = [_load_weights(builder, arithmetic, row, offset) for row in weight_rows]
+            vectors = [_load_weights(builder, arithmetic, row, offset) for row in rows]
             if columns is not None and arithmetic == FLOAT:  # the next row may hold NaN
                 vectors = [emit_keep_first(builder, vector, columns) for vector in vectors]
             offset = builder.mul(step, I64(VECTOR_BYTES))
             for m in range(sums.height):
-                row = _row(builder, inputs, input_stride, m)
-                sums.add(m, emit_load(builder, row, offset, sums.kind), vectors)
+                sums.add(m, emit_load(builder, _row(builder, x, x_stride, m), offset, sums.kind), vectors)
 
-        weight_rows = [_row(builder, weights, weight_stride, n) for n in range(STORED_ROWS)]
         whole, rest = builder.udiv(depth, I64(columns_per_step)), builder.urem(depth, I64(columns_per_step))
-        for rows in _cases(builder, height, STORED_HEIGHTS[arithmetic]):
-            sums = _Sums(builder, arithmetic, rows, STORED_ROWS)
-            with cgutils.for_range(builder, whole) as loop:
-                add_step(sums, loop.index)
-            with builder.if_then(builder.icmp_signed(">", rest, I64(0))):
-                add_step(sums, whole, rest)
-            for m in range(rows):
-                totals = _lane_sums(builder, sums.row(m), sums.plus)
-                emit_store(builder, _row(builder, outputs, output_stride, m), I64(0), totals)
+        for count in _cases(builder, height, STORED_HEIGHTS[arithmetic]):
+            with _loop(builder, stream_rows) as position:
+                indices = [builder.add(position, builder.mul(stream_rows, I64(n))) for n in range(STREAMS)]
+                rows = [builder.gep(weights, [builder.mul(index, stride)]) for index in indices]
+                sums = _Sums(builder, arithmetic, count, STREAMS)
+                with _loop(builder, whole) as step:
+                    add_step(sums, rows, step)
+                with builder.if_then(builder.icmp_signed(">", rest, I64(0))):
+                    add_step(sums, rows, whole, rest)
+                for m in range(count):
+                    totals, target = (
+                        _lane_sums(builder, sums.row(m), sums.plus),
+                        _row(builder, y, y_stride, m),
+                    )
+                    for n, index in enumerate(indices):
+                        emit_store(builder, target, index, builder.extract_element(totals, I32(n)))
 
     return tile
 
@@ -95,39 +104,32 @@ def _stored_tile(arithmetic: int) -> Callable[..., None]:
 def _packed_tile(arithmetic: int) -> Callable[..., None]:
     @primitive
     def tile(
-        builder: Any,
-        height: int,
-        words: int,  # even
-        panel: Bytes,
-        inputs: Bytes,
-        input_stride: int,
-        outputs: Bytes,
-        output_stride: int,
+        builder: Any, height: int, words: int, panel: Bytes, x: Bytes, x_stride: int, y: Floats, y_stride: int
     ) -> None:
+        """Covers one panel, whose depth `words` is even."""
+
         def add_word(sums: _Sums, word: Any) -> None:
             weights = builder.gep(panel, [builder.mul(word, I64(4 * PANEL))])
             vectors = [
                 emit_load(builder, weights, I64(n * VECTOR_BYTES), sums.kind) for n in range(_PANEL_VECTORS)
             ]
             for m in range(sums.height):
-                row = _row(builder, inputs, input_stride, m)
-                value = emit_load(builder, row, builder.mul(word, I64(4)), sums.kind.element)
+                value = emit_load(
+                    builder, _row(builder, x, x_stride, m), builder.mul(word, I64(4)), sums.kind.element
+                )
                 sums.add(m, emit_splat(builder, value), vectors)
 
-        for rows in _cases(builder, height, PACKED_HEIGHTS[arithmetic]):
-            # One row has too few sums to hide the latency of an FMA, so odd words get their own.
-            chains = [_Sums(builder, arithmetic, rows, _PANEL_VECTORS) for _ in range(2 if rows == 1 else 1)]
-            with cgutils.for_range_slice(builder, I64(0), words, I64(len(chains))) as (word, _):
-                for index, sums in enumerate(chains):
-                    add_word(sums, builder.add(word, I64(index)))
-            for m in range(rows):
-                totals = chains[0].row(m)
-                for sums in chains[1:]:
-                    totals = list(map(sums.plus, totals, sums.row(m)))
+        for count in _cases(builder, height, PACKED_HEIGHTS[arithmetic]):
+            even = _Sums(builder, arithmetic, count, _PANEL_VECTORS)
+            # One row has too few sums to hide the latency of an FMA, so its odd words get their own.
+            odd = _Sums(builder, arithmetic, count, _PANEL_VECTORS) if count == 1 else even
+            with _loop(builder, words, 2) as word:
+                add_word(even, word)
+                add_word(odd, builder.add(word, I64(1)))
+            for m in range(count):
+                totals = even.row(m) if odd is even else map(even.plus, even.row(m), odd.row(m))
                 for n, total in enumerate(totals):
-                    emit_store(
-                        builder, _row(builder, outputs, output_stride, m), I64(n * VECTOR_BYTES), total
-                    )
+                    emit_store(builder, _row(builder, y, y_stride, m), I64(n * LANES), total)
 
     return tile
 
@@ -142,20 +144,20 @@ def _packer(arithmetic: int) -> Callable[..., None]:
     ) -> None:
         """Transposes LANES stored rows into one vector's width of a panel."""
         steps = builder.udiv(builder.add(depth, I64(columns_per_step - 1)), I64(columns_per_step))
-        with cgutils.for_range(builder, steps) as loop:
-            offset = builder.mul(loop.index, I64(weight_step))
+        with _loop(builder, steps) as step:
+            offset = builder.mul(step, I64(weight_step))
             rows = [
                 _load_weights(builder, arithmetic, _row(builder, weights, stride, n), offset)
                 for n in range(LANES)
             ]
             if arithmetic == FLOAT:  # the next row may hold NaN
-                columns = builder.sub(depth, builder.mul(loop.index, I64(LANES)))
+                columns = builder.sub(depth, builder.mul(step, I64(LANES)))
                 rows = [emit_keep_first(builder, row, columns) for row in rows]
             words = _transpose(builder, rows)
             if arithmetic == WIDENED:
                 zeros = emit_load(builder, zero_points, I64(0), FLOAT_LANES)
                 words = [builder.fsub(word, zeros) for word in words]
-            target = builder.gep(panel, [builder.mul(loop.index, I64(LANES * 4 * PANEL))])
+            target = builder.gep(panel, [builder.mul(step, I64(LANES * 4 * PANEL))])
             for index, word in enumerate(words):
                 emit_store(builder, target, I64(index * 4 * PANEL), word)
 
@@ -194,6 +196,12 @@ def _cases(builder: Any, value: Any, last: int) -> Iterator[int]:
         yield case
         builder.branch(end)
     builder.position_at_end(end)
+
+
+@contextmanager
+def _loop(builder: Any, stop: Any, step: int = 1) -> Iterator[Any]:
+    with cgutils.for_range_slice(builder, I64(0), stop, I64(step)) as (index, _):
+        yield index
 
 
 def _row(builder: Any, first: Any, stride: Any, index: int) -> Any:

@@ -1,9 +1,12 @@
 """Seeded random calls, and their comparison with the reference in float64."""
 
 import itertools
+import multiprocessing
 import random
+import sys
 from unittest import mock
 
+import pytest
 import torch
 from torch.utils import _pytree as pytree
 
@@ -18,6 +21,15 @@ FUNCTIONS = (
     *("thresholded_relu(0.3)", "affine(0.4,0.1)", "hard_sigmoid(0.2,0.5)", "scaled_tanh(1.2,0.6)"),
     "clip(-0.4,0.9)",
 )
+
+needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and mprotect")
+
+
+def succeeds_in_a_fork(function):
+    process = multiprocessing.get_context("fork").Process(target=function, daemon=True)
+    process.start()
+    process.join(60)
+    return process.exitcode == 0
 
 
 def run(call, backend="cpu"):

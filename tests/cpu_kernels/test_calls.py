@@ -2,17 +2,25 @@
 
 import ctypes
 import mmap
-import multiprocessing
-import sys
-from concurrent.futures import ThreadPoolExecutor
+import tracemalloc
 
 import pytest
 import torch
 
 import bridge
-from tests.cpu_kernels.cases import TOLERANCE, distance, in_float64, map_tensors, plain_lstm, random_call, run
-
-needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and mprotect")
+from bridge._cpu_kernels import execution, launch
+from tests.cpu_kernels.cases import (
+    TOLERANCE,
+    check_random,
+    distance,
+    in_float64,
+    map_tensors,
+    needs_posix,
+    plain_lstm,
+    random_call,
+    run,
+    succeeds_in_a_fork,
+)
 
 
 @pytest.mark.parametrize("op", ["lstm", "gru"])
@@ -64,30 +72,39 @@ def test_float64_is_refused_with_a_reason():
     assert distance(run(call, "auto"), in_float64(call)) == 0
 
 
-def test_concurrent_calls():
-    calls = [plain_lstm(40, 1 + seed, 96, 160, seed) for seed in range(4)]
-    expected = [in_float64(call) for call in calls]
-    with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(run, calls * 10))
-    assert max(map(distance, results, expected * 10)) < TOLERANCE
+@pytest.mark.parametrize("op", ["lstm", "gru"])
+@pytest.mark.parametrize("filling", [0xFF, 0x7F])  # NaN, and nearly the largest float
+def test_what_the_scratch_held_does_not_matter(op, filling, monkeypatch):
+    """Also holds each call to the bytes that it asks for."""
+    scratch, margin = execution._Scratch(8 << 20), 4096
+    memory = (ctypes.c_ubyte * scratch.size).from_address(scratch.address)
+    execute = execution.execute
+
+    def execute_in_dirt(plan):
+        ctypes.memset(memory, filling, 2 << 20)
+        execution._idle_scratch.append(scratch)
+        execute(plan)
+        end = plan.arena.used
+        assert end + margin <= 2 << 20 and bytes(memory[end : end + margin]) == bytes([filling]) * margin
+
+    monkeypatch.setattr(execution, "_idle_scratch", [])
+    monkeypatch.setattr(launch, "execute", execute_in_dirt)
+    for seed in range(100):
+        check_random(op, seed)
 
 
-def _succeeds_in_a_fork(function):
-    process = multiprocessing.get_context("fork").Process(target=function, daemon=True)
-    process.start()
-    process.join(60)
-    return process.exitcode == 0
+def test_memory_beyond_the_results_does_not_grow_with_length(monkeypatch):
+    def peak_bytes(steps):  # tracemalloc sees NumPy's allocations, and not torch's
+        call = plain_lstm(steps, 4, 64, 64)
+        monkeypatch.setattr(execution, "_idle_scratch", [])
+        tracemalloc.start()
+        run(call)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak
 
-
-@needs_posix
-def test_forked_data_loader_workers():
-    call = plain_lstm(40, 4, 96, 160)
-    run(call)
-    loader = torch.utils.data.DataLoader(
-        range(4), num_workers=2, collate_fn=lambda _: run(call), multiprocessing_context="fork", timeout=60
-    )
-    expected = in_float64(call)
-    assert [distance(results, expected) < TOLERANCE for results in loader] == [True] * 4
+    run(plain_lstm(1, 1, 1, 1))
+    assert 1 << 20 < peak_bytes(10_000) < 1.05 * peak_bytes(1_000)
 
 
 def _beside_a_guard_page(tensor, after):
@@ -116,4 +133,4 @@ def test_nothing_is_read_outside_a_tensor(op):
             )
 
     run(random_call(op, 0))  # compiles before the fork
-    assert _succeeds_in_a_fork(run_all)
+    assert succeeds_in_a_fork(run_all)

@@ -120,10 +120,8 @@ def test_int8_ties_round_away_from_zero():
 
 
 def test_int8_rounding_survives_a_vanishing_row():
-    def shrink(call):
-        return call._replace(x=call.x * 1e-40)
-
-    call = shrink(plain_lstm(3, 2, 5, 4))
+    call = plain_lstm(3, 2, 5, 4)
+    call.x.mul_(1e-40)  # 127 over this overflows
     call = call._replace(
         w_ih=[torch.ones(16, 5, dtype=torch.int8)], w_ih_scale=[torch.ones(1)], compute="int8"
     )

@@ -1,0 +1,90 @@
+"""Helper threads, concurrent callers and forks."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from bridge._cpu_kernels import execution
+from tests.cpu_kernels.cases import (
+    TOLERANCE,
+    distance,
+    in_float64,
+    needs_posix,
+    plain_lstm,
+    random_call,
+    run,
+    succeeds_in_a_fork,
+)
+
+
+@pytest.fixture(autouse=True)
+def _restore_thread_count():
+    before = torch.get_num_threads()
+    yield
+    torch.set_num_threads(before)
+
+
+def large_call(seed=0):
+    return plain_lstm(30, 1 + seed, 40, 400, seed)
+
+
+def helper_count():
+    return sum(thread.name == "bridge-cpu-kernel" for thread in threading.enumerate())
+
+
+@pytest.mark.parametrize("op", ["lstm", "gru"])
+@pytest.mark.parametrize("threads", [2, 5])
+def test_results_do_not_depend_on_the_thread_count(op, threads, monkeypatch):
+    torch.set_num_threads(1)
+    calls = [random_call(op, seed, steps=25, hidden=100 + seed) for seed in range(40)]
+    alone = [run(call) for call in calls]
+    monkeypatch.setattr(execution, "_team_size", lambda plan: threads)
+    torch.testing.assert_close([run(call) for call in calls], alone, rtol=0, atol=0, equal_nan=True)
+
+
+def test_concurrent_calls():
+    torch.set_num_threads(2)
+    calls = [large_call(seed) for seed in range(4)]
+    expected = [in_float64(call) for call in calls]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(run, calls * 10))
+    assert max(map(distance, results, expected * 10)) < TOLERANCE
+
+
+def test_a_call_finishes_when_no_thread_can_start(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    torch.set_num_threads(2)
+    monkeypatch.setattr(execution, "_helpers", execution._Helpers())
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert distance(run(large_call()), in_float64(large_call())) < TOLERANCE
+
+
+@needs_posix
+def test_a_fork_starts_its_own_helpers_as_torch_allows():
+    torch.set_num_threads(2)
+    call = large_call()
+    expected = run(call)[0].numpy()
+
+    def child():
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            assert (run(call)[0].numpy() == expected).all()
+            assert helper_count() == threads - 1
+
+    assert helper_count() and succeeds_in_a_fork(child)
+
+
+@needs_posix
+def test_forked_data_loader_workers():
+    torch.set_num_threads(2)
+    call = large_call()
+    run(call)
+    loader = torch.utils.data.DataLoader(
+        range(4), num_workers=2, collate_fn=lambda _: run(call), multiprocessing_context="fork", timeout=60
+    )
+    expected = in_float64(call)
+    assert [distance(results, expected) < TOLERANCE for results in loader] == [True] * 4
