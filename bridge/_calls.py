@@ -106,13 +106,14 @@ class LstmCall(NamedTuple):
         _check_sequence(self)
         x, directions, hidden = self.x, len(self.w_hh), self.hidden_size
         rows, out = hidden * len(self.gates), self.w_hh[0].shape[1] if self.w_proj else hidden
-        _check_weight(self, "w_ih", (rows, x.shape[2]))
-        _check_weight(self, "w_hh", (rows, out))
-        _check_weight(self, "w_proj", (out, hidden))
+        _check_weight(self, "w_ih", (rows, x.shape[2]), self.w_ih_scale, self.w_ih_zero)
+        _check_weight(self, "w_hh", (rows, out), self.w_hh_scale, self.w_hh_zero)
+        _check_weight(self, "w_proj", (out, hidden), self.w_proj_scale)
         _check_list(self, "bias", (rows,))
-        _check_list(self, "peephole", (rows - hidden,))
-        _check_list(self, "proj_bias", (out,))
-        _check_list(self, "norm_gain", (rows,))
+        if self.peephole or self.proj_bias or self.norm_gain:
+            _check_list(self, "peephole", (rows - hidden,))
+            _check_list(self, "proj_bias", (out,))
+            _check_list(self, "norm_gain", (rows,))
         _check_tensor("h0", self.h0, x, (directions, x.shape[1], out))
         _check_tensor("c0", self.c0, x, (directions, x.shape[1], hidden))
         if not self.w_proj and (self.proj_bias or self.proj_clip):
@@ -151,8 +152,8 @@ class GruCall(NamedTuple):
     def check(self) -> None:
         _check_sequence(self)
         x, hidden = self.x, self.hidden_size
-        _check_weight(self, "w_ih", (3 * hidden, x.shape[2]))
-        _check_weight(self, "w_hh", (3 * hidden, hidden))
+        _check_weight(self, "w_ih", (3 * hidden, x.shape[2]), self.w_ih_scale)
+        _check_weight(self, "w_hh", (3 * hidden, hidden), self.w_hh_scale)
         _check_list(self, "bias_ih", (3 * hidden,))
         _check_list(self, "bias_hh", (3 * hidden,))
         _check_tensor("h0", self.h0, x, (len(self.w_hh), x.shape[1], hidden))
@@ -171,12 +172,16 @@ def _check_sequence(call: LstmCall | GruCall) -> None:
     if call.lengths is not None:
         dtype = torch.int32 if call.lengths.dtype == torch.int32 else torch.int64
         _check_tensor("lengths", call.lengths, x, x.shape[1:2], dtype)
-    _check_tensor("mask", call.mask, x, x.shape[:2], torch.bool)
+    if call.mask is not None:
+        _check_tensor("mask", call.mask, x, x.shape[:2], torch.bool)
 
 
-def _check_weight(call: LstmCall | GruCall, name: str, shape: tuple[int, int]) -> None:
-    scales, zeros = getattr(call, f"{name}_scale"), getattr(call, f"{name}_zero", None)
+def _check_weight(
+    call: LstmCall | GruCall, name: str, shape: tuple[int, int], scales: Tensors, zeros: Tensors = None
+) -> None:
     _check_list(call, name, shape, torch.int8 if scales else None)
+    if not scales and not zeros:
+        return
     for suffix, tensors, dtype in (("scale", scales, None), ("zero", zeros, torch.int8)):
         if tensors:
             per_tensor = tensors[0].shape == (1,)

@@ -20,7 +20,6 @@ from bridge._runtime import reference
 
 _NAMES = ("auto", "triton", "cpu", "reference")
 _PACKAGES = {"triton": "bridge.triton_kernels", "cpu": "bridge._cpu_kernels"}
-_AUTOMATIC = {"cuda": "triton", "cpu": "cpu"}
 _chosen: ContextVar[str | None] = ContextVar("bridge_backend", default=None)
 
 
@@ -39,7 +38,15 @@ def use_backend(name: str) -> Iterator[None]:
 
 def choose(op: str, call: LstmCall | GruCall) -> Callable[..., tuple[Tensor, ...]]:
     wanted = _chosen.get() or _checked(os.environ.get("BRIDGE_BACKEND") or "auto")
-    name = _AUTOMATIC.get(call.x.device.type, "reference") if wanted == "auto" else wanted
+    name = (
+        wanted
+        if wanted != "auto"
+        else "cpu"
+        if call.x.is_cpu
+        else "triton"
+        if call.x.is_cuda
+        else "reference"
+    )
     if name == "reference" or call.x.numel() == 0:
         return getattr(reference, op)
     package = _load(name)

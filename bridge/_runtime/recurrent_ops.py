@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet, _any_requires_grad
 from torch.utils import _pytree as pytree
 
 from bridge._calls import GruCall, LstmCall
@@ -28,6 +29,8 @@ _GRU_ARGUMENTS = """
 """
 
 _library = torch.library.Library("bridge", "FRAGMENT")
+# A dispatch mode, a tensor subclass or a transform adds a key to these.
+_PLAIN_CPU = DispatchKeySet(DispatchKey.CPU).add(DispatchKey.AutogradCPU).raw_repr()
 
 
 def _register(name: str, make_call: Callable[..., LstmCall | GruCall], arguments: str, states: int) -> Any:
@@ -78,7 +81,23 @@ def _register(name: str, make_call: Callable[..., LstmCall | GruCall], arguments
     )
     torch.library.register_autograd(forward_op, differentiate, setup_context=save, lib=_library)
     torch.library.register_autograd(backward_op, _refuse_second_derivative, lib=_library)
+    _skip_idle_autograd(forward_op, forward)
     return forward_op
+
+
+def _skip_idle_autograd(op: Any, forward: Callable[..., Any]) -> None:
+    """Runs `forward` at once for plain CPU tensors that need no gradient.
+
+    torch's autograd layer would dispatch a second time, which is a quarter of a streaming step's cost.
+    """
+    through_autograd = torch.library.get_kernel(op, "AutogradCPU")
+
+    def run(keys: Any, *tensors: Any, **options: Any) -> Any:
+        if keys.raw_repr() == _PLAIN_CPU and not (torch.is_grad_enabled() and _any_requires_grad(*tensors)):
+            return forward(*tensors, **options)
+        return through_autograd.call_boxed(keys, *tensors, **options)
+
+    _library.impl(op, run, "AutogradCPU", with_keyset=True)
 
 
 def _refuse_second_derivative(ctx: Any, *grads: Any) -> None:
