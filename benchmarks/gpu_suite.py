@@ -1,0 +1,73 @@
+"""Tests every Triton kernel on this machine's GPU, then times it beside cuDNN.
+
+Run it from a checkout. It needs torch, Triton and pytest, and bridge need not be installed.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).resolve().parents[1]
+QUICK_SECONDS = {"tests": 280, "timings": 180}  # under 8 minutes together
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    modes = parser.add_mutually_exclusive_group()
+    modes.add_argument("--quick", action="store_true", help="a smaller grid that ends within 8 minutes")
+    modes.add_argument("--rehearse", action="store_true", help="try the suite itself on a CPU, interpreted")
+    parser.add_argument("--out", type=Path, help="a folder for tests.log, timings.log and timings.jsonl")
+    options = parser.parse_args()
+    if not options.rehearse and not torch.cuda.is_available():
+        print("Skipped: there is no CUDA GPU.")
+        return 0
+
+    mode = "rehearsal" if options.rehearse else "quick" if options.quick else "full"
+    with tempfile.TemporaryDirectory() as scratch:
+        out = (options.out or Path(scratch)).resolve()
+        out.mkdir(parents=True, exist_ok=True)
+        # The project's other test settings need packages that a GPU machine may lack.
+        alone = ["--confcutdir=tests/gpu", "--override-ini=addopts=", "-p", "no:cacheprovider"]
+        stages = {
+            "tests": ["-m", "pytest", "tests/gpu", "-v", "--tb=short", *alone],
+            "timings": [str(ROOT / "benchmarks/gpu_timings.py"), str(out / "timings.jsonl")],
+        }
+        failed = [name for name, command in stages.items() if not run_stage(name, command, mode, out)]
+    print(f"Failed: {' and '.join(failed)}." if failed else "Passed.")
+    return len(failed)
+
+
+def run_stage(name: str, command: list[str], mode: str, out: Path) -> bool:
+    environment = os.environ | {
+        "BRIDGE_BACKEND": "auto",
+        "BRIDGE_GPU_SUITE": mode,
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+        "TRITON_INTERPRET": str(int(mode == "rehearsal")),
+    }
+    log, seconds = out / f"{name}.log", QUICK_SECONDS[name] if mode == "quick" else None
+    print(f"Running the {name}, into {log}", flush=True)
+    with log.open("a") as file:
+        file.truncate(0)
+        try:
+            passed = not subprocess.call(
+                [sys.executable, "-u", *command],
+                cwd=ROOT,
+                env=environment,
+                stdout=file,
+                stderr=subprocess.STDOUT,
+                timeout=seconds,
+            )
+        except subprocess.TimeoutExpired:
+            passed = False
+            print(f"\nStopped after {seconds} seconds.", file=file)
+    print(*(line for line in log.read_text().splitlines() if " PASSED " not in line), sep="\n", flush=True)
+    return passed
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,86 @@
+"""The kernels on a GPU against float64."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from bridge import triton_kernels
+from bridge._runtime import backends
+from bridge.triton_kernels.tiling import MAX_HIDDEN
+from tests.gpu.grid import DEVICE, MODE, allowed_error, layers
+from tests.triton_kernels.cases import (
+    TOLERANCES,
+    VARIANTS,
+    Case,
+    assert_matches_float64,
+    error,
+    in_float64,
+    run,
+)
+
+pytestmark = pytest.mark.skipif(DEVICE == "cuda" and not torch.cuda.is_available(), reason="needs a GPU")
+
+PLAIN = layers("fp16") + layers("fp16", int8="row")
+if MODE == "full":
+    PLAIN += [case for p in ("bf16", "tf32", "fp32") for case in layers(p) if case.steps == 128]
+
+# Between them, every size of tile and slice, chunks of the batch, and one step per launch.
+AWKWARD = [
+    Case(1, "fp16", batch=1),
+    Case(23, "fp32", batch=700),
+    Case(63, "tf32", batch=100),
+    Case(127, "bf16", batch=200),
+    Case(65, "fp32", batch=9),
+    Case(255, "tf32", batch=300),
+    Case(300, "fp16", batch=50),
+    Case(511, "fp32", batch=17),
+    Case(650, "bf16", batch=70),
+    Case(1000, "fp32", batch=3),
+    Case(1023, "tf32", batch=9),
+    Case(1024, "fp16", batch=33),
+]
+OPTIONS = [(variant, hidden) for variant in VARIANTS for hidden in (40, 200)]
+if MODE == "quick":
+    OPTIONS = OPTIONS[::3]
+elif MODE == "rehearsal":
+    AWKWARD, OPTIONS = AWKWARD[:1], OPTIONS[:1]
+
+
+def check(case):
+    call = case.call(DEVICE)
+    assert_matches_float64(run(call, case.precision), call, TOLERANCES[case.precision])
+
+
+@pytest.mark.parametrize("case", PLAIN, ids=lambda case: f"{case}-t{case.steps}")
+def test_plain_layers(case):
+    call = case.call(DEVICE)
+    expected = in_float64(call)
+    results = run(call, case.precision, "triton" if case.hidden <= MAX_HIDDEN else "auto")
+    assert error(results, expected) <= allowed_error(call, case.precision, expected)
+
+
+@pytest.mark.parametrize("int8", ["", "row"])
+@pytest.mark.parametrize("case", AWKWARD, ids=str)
+def test_awkward_sizes_with_every_option(case, int8):
+    check(replace(case, steps=20, inputs=37).with_everything(int8))
+
+
+@pytest.mark.parametrize(("variant", "hidden"), OPTIONS)
+def test_each_option(variant, hidden):
+    check(Case(hidden, batch=11, steps=20, **VARIANTS[variant]))
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+def test_auto_picks_the_kernel():
+    assert backends.choose("lstm", Case(256).call(DEVICE)) is triton_kernels.lstm
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+def test_offsets_beyond_32_bits():
+    if torch.cuda.mem_get_info()[0] < 30 * 2**30:
+        pytest.skip("needs 30 GiB of free GPU memory")
+    call = Case(64, "fp16", batch=8, steps=1030, inputs=8, tensors="bias").call(DEVICE)
+    y, h, c = run(call._replace(x=call.x.repeat(1, 4096, 1)))
+    assert y.numel() > 2**31
+    assert error([y[:, -8:], h[:, -8:], c[:, -8:]], in_float64(call)) <= TOLERANCES["fp16"]

@@ -1,0 +1,65 @@
+"""Compiles the launcher's own launches for a GPU that is not there."""
+
+import re
+import subprocess
+import tempfile
+from typing import NamedTuple
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from tests.triton_kernels.cases import GPUS, on_device, run
+
+
+class _Driver:
+    """Just enough of a driver for Triton to specialise and compile."""
+
+    capability = None
+
+    def get_current_device(self):
+        return self.capability
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+
+def install():
+    triton.runtime.driver.set_active(_Driver())
+
+
+class Launch(NamedTuple):
+    grid: tuple
+    arguments: dict
+    kernel: object
+
+
+def launches(case, capability, name="time_loop", compile=True):
+    """What the public op would launch of the kernel called `name`."""
+    _Driver.capability, found, build = capability, [], JITFunction.run
+
+    def record(function, *, grid, warmup, **arguments):
+        if function.__name__ == name:
+            kernel = build(function, grid=grid, warmup=True, **arguments) if compile else None
+            found.append(Launch(grid, arguments, kernel))
+
+    with mock.patch.object(JITFunction, "run", record), on_device(GPUS[capability]):
+        run(case.call(), case.precision)
+    return found
+
+
+def spills_in_loops(kernel):
+    """The instructions that move a register to or from local memory and lie before a jump back."""
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.nvdisasm.path, "-c", cubin.name]
+        sass = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    jumps = re.finditer(r"BRA.*`\((\.L\w+)\)", sass)
+    loops = [sass[sass.index(f"{jump[1]}:") : jump.start()] for jump in jumps]
+    assert any("MMA" in loop or "FFMA" in loop for loop in loops), "the main loop was not found"
+    return {line for loop in loops for line in re.findall(r".*\b(?:LDL|STL)\b.*", loop)}

@@ -1,0 +1,78 @@
+"""The swap of h between programs that really run at the same time."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from bridge.triton_kernels import launch, recurrence
+from bridge.triton_kernels.devices import Limits
+from tests.triton_kernels.cases import TOLERANCES, Case, assert_matches_float64, on_device, run
+from tests.triton_kernels.forked_grid import ForkedGrid
+from tests.triton_kernels.workers import interpreted
+
+
+def gpu(processors):
+    return on_device(Limits(processors, shared_bytes=227 * 1024))
+
+
+def check_in_processes(case, processors):
+    call, kernel = case.call(), ForkedGrid(launch.time_loop)
+    with gpu(processors), mock.patch.multiple(launch, time_loop=kernel, PATIENCE=3000):
+        assert_matches_float64(run(call, case.precision), call, TOLERANCES[case.precision])
+    return kernel.grids
+
+
+@pytest.mark.parametrize(
+    ("case", "processors", "grids"),
+    [
+        (Case(65, steps=5), 9, [(9, 1, 1)]),
+        (Case(67).with_everything(), 10, [(5, 1, 2)]),
+        (Case(70, "tf32", batch=67, steps=2, tensors=""), 10, [(5, 2, 1), (5, 1, 1)]),
+        (Case(130, "fp16", steps=2).with_everything(int8=""), 9, [(9, 1, 1)] * 2),
+        (Case(130, "bf16", steps=2), 9, [(9, 1, 1)]),
+    ],
+    ids=["one tile", "two directions", "more tiles than fit", "a direction at a time", "bf16"],
+)
+@interpreted
+def test_slices_wait_for_each_other(case, processors, grids):
+    assert check_in_processes(case, processors) == grids
+
+
+@pytest.mark.parametrize("fault", ["missing", "one arrival short", "a step behind", "one mailbox"])
+@interpreted
+def test_a_broken_barrier_is_caught(fault):
+    meet, swap, slices = recurrence.meet, recurrence.swap, 5
+    barriers = {
+        "missing": lambda counter, arrivals, patience, on_time: on_time,
+        "one arrival short": lambda counter, arrivals, *rest: meet(counter, arrivals - 1, *rest),
+        "a step behind": lambda counter, arrivals, *rest: meet(counter, arrivals - slices, *rest),
+    }
+
+    def swap_in_one_mailbox(h, row_exists, step, mailboxes, *rest):
+        tiling = rest[-1]
+        return swap(h, row_exists, step, mailboxes - (step & 1) * tiling.tile * tiling.width, *rest)
+
+    if fault in barriers:
+        broken = mock.patch.object(recurrence, "meet", barriers[fault])
+    else:
+        broken = mock.patch("bridge.triton_kernels.time_loop.swap", swap_in_one_mailbox)
+    with broken, pytest.raises(AssertionError, match="not close"):
+        check_in_processes(Case(65, steps=2), slices)
+
+
+# Without `ForkedGrid` the programs run one after another, so the first waits for the rest in vain.
+@interpreted
+def test_a_barrier_times_out_with_an_error():
+    with gpu(5), mock.patch.object(launch, "PATIENCE", 3), pytest.raises(RuntimeError, match="timed out"):
+        run(Case(65, steps=1).call())
+
+
+@interpreted
+def test_results_after_a_timeout_are_nan():
+    with gpu(5), mock.patch.object(launch, "PATIENCE", 3), mock.patch.object(torch, "_assert_async"):
+        y, h, c = run(Case(65).call())
+    assert y[0, :, :64].isnan().all()  # the last slice finds that all have arrived once
+    assert y[1:].isnan().all()
+    assert h.isnan().all()
+    assert c.isnan().all()

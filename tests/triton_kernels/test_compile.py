@@ -1,0 +1,138 @@
+"""The launcher's own configurations, compiled for real GPUs."""
+
+import os
+import re
+from dataclasses import replace
+from itertools import product
+
+import pytest
+
+from bridge.triton_kernels.tiling import choose_tiling
+from tests.triton_kernels.cases import GPUS, Case
+from tests.triton_kernels.offline import launches, spills_in_loops
+from tests.triton_kernels.workers import compiled_offline
+
+# For each precision: the largest single program, the largest slice, and the largest tile of the batch.
+LARGEST = [
+    Case(128, "fp16", batch=600).with_everything(int8=""),
+    Case(1024, "fp16", batch=1),
+    Case(1023, "bf16", batch=64).with_everything(),
+    Case(512, "fp16", batch=256).with_everything(),
+    Case(63, "tf32", batch=600).with_everything(),
+    Case(1024, "tf32", batch=8).with_everything(int8=""),
+    Case(255, "tf32", batch=256).with_everything(int8=""),
+    Case(64, "fp32", batch=600).with_everything(int8=""),
+    Case(511, "fp32", batch=16).with_everything(),
+    Case(1024, "fp32", batch=1),
+    Case(
+        1, "bf16", batch=1, tensors="", options={"gates": "igo", "activations": "hard_sigmoid(1,0) tanh tanh"}
+    ),
+]
+
+
+def every_tiling():
+    """A case for each tiling that the launcher can pick, at an even and an odd size."""
+    found = {}
+    sizes = [2**power - odd for power in range(4, 11) for odd in (0, 1)] + [767, 768]
+    precisions = {"fp16": "fp16", "bf16": "bf16", "tf32": "tf32", "fp32": "tf32x3"}
+    for capability, precision, hidden, power in product((90, 80), precisions, sizes, range(11)):
+        tiling = choose_tiling(hidden, 2**power, 2, precisions[precision], GPUS[capability])
+        case = Case(hidden, precision, batch=2**power).with_everything("row" if hidden % 2 else "")
+        found.setdefault((capability, hidden, tiling), (case, capability))
+    return list(found.values())
+
+
+if os.environ.get("BRIDGE_COMPILE_EVERY_TILING"):
+    CONFIGURATIONS = every_tiling()
+else:
+    CONFIGURATIONS = [*product(LARGEST, (90, 80)), (LARGEST[0], 86), (LARGEST[5], 86)]
+
+
+def assert_fits(launch, capability):
+    assert launch.kernel.metadata.shared <= GPUS[capability].shared_bytes  # Triton compiles any size
+    spills = spills_in_loops(launch.kernel)
+    assert not spills, f"{len(spills)} spills"
+
+
+@pytest.mark.parametrize(("case", "capability"), CONFIGURATIONS, ids=str)
+@compiled_offline
+def test_time_loop_fits(case, capability):
+    assert_fits(launches(replace(case, steps=1), capability)[0], capability)
+
+
+@pytest.mark.parametrize("capability", [90, 80])
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(64, "fp16", inputs=4096),
+        Case(63, "bf16", inputs=511).with_everything(),
+        Case(64, "tf32", inputs=4096),
+        Case(63, "fp32", inputs=511).with_everything(),
+    ],
+    ids=str,
+)
+@compiled_offline
+def test_input_gemm_fits(case, capability):
+    (launch,) = launches(case, capability, "input_gemm")
+    assert_fits(launch, capability)
+    assert launch.kernel.metadata.shared <= GPUS[86].shared_bytes
+    assert (".tf32" in launch.kernel.asm["ptx"]) == (case.precision == "tf32")
+
+
+@pytest.mark.parametrize("capability", [90, 80])
+@compiled_offline
+def test_ptx_orders_the_swap(capability):
+    (launch,) = launches(LARGEST[1], capability)
+    assert launch.kernel.metadata.launch_cooperative_grid
+    letters = {
+        r"st\.global": "S",
+        r"bar\.sync": "|",
+        r"(?:atom|red)\.global\.gpu\.release\.add": "R",
+        r"ld\.global\.gpu\.acquire|atom\.global\.gpu\.acquire": "A",
+        r"ld\.global\.cg": "L",
+        r"atom\.|red\.|\.relaxed|\.volatile": "?",
+        r"^\$L__BB\w+:": "\n",
+    }
+    pattern = "|".join(f"({instruction})" for instruction in letters)
+    ptx = re.sub(r"//.*|\.file.*|\.section[\s\S]*|shared", "", launch.kernel.asm["ptx"])
+    blocks = "".join([*letters.values()][match.lastindex - 1] for match in re.finditer(pattern, ptx, re.M))
+    assert "?" not in blocks, blocks
+    assert blocks.count("R") == 1, blocks
+    assert re.search(r"S\|+R\|*A", blocks), blocks
+    assert blocks.count("A") == 2, blocks  # the first poll, and the loop of them
+    (reads,) = [block for block in blocks.split() if "L" in block]
+    assert re.match(r"\|+L+[^LA]*$", reads), blocks
+
+
+@compiled_offline
+def test_length_and_batch_do_not_recompile():
+    for name in ("time_loop", "input_gemm"):
+        cases = [replace(LARGEST[1], steps=steps, batch=batch) for steps, batch in [(1, 1), (16, 3), (33, 8)]]
+        assert len({launches(case, 90, name)[0].kernel.hash for case in cases}) == 1
+
+
+@compiled_offline
+def test_sizes_are_64_bit():
+    ttir = (
+        launches(LARGEST[1], 90)[0].kernel.asm["ttir"]
+        + launches(LARGEST[1], 90, "input_gemm")[0].kernel.asm["ttir"]
+    )
+    for size in ("steps", "batch", "start", "stop", "first_tile", "tokens"):
+        assert f"%{size}: i64" in ttir
+
+
+@pytest.mark.parametrize("capability", GPUS)
+@compiled_offline
+def test_programs_that_wait_for_each_other_all_fit_on_the_device(capability):
+    for hidden, precision, batch in product([65, 300, 1024], ["fp32", "tf32", "fp16"], [1, 50, 700]):
+        case = Case(hidden, precision, batch, steps=2, directions=2)
+        row_steps = 0
+        for (slices, tiles, directions), given, _ in launches(case, capability, compile=False):
+            tile, steps = given["TILING"].tile, given["stop"] - given["start"]
+            row_steps += min(tiles * tile, batch - given["first_tile"] * tile) * directions * steps
+            if slices > 1 and steps > 1:
+                assert given["launch_cooperative_grid"]
+                assert slices * tiles * directions <= GPUS[capability].processors
+            if capability == 90 and (precision != "fp32" or hidden <= 528):
+                assert steps == 2, f"{case} is not persistent"
+        assert row_steps == 2 * 2 * batch

@@ -1,0 +1,48 @@
+"""Calls that the kernels do not take get a reason."""
+
+import os
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+import bridge
+from bridge.triton_kernels import devices
+from tests.triton_kernels.cases import GPUS, Case, map_tensors, on_device, run
+
+PLAIN = Case(4, tensors="").call()
+REFUSED = {
+    "float64": map_tensors(torch.Tensor.double, PLAIN),
+    "not 1025": Case(1025).call(),
+    "round activations": Case(4, int8="row", options={"compute": "int8"}).call(),
+    "no relu": Case(4, directions=2, options={"activations": "sigmoid tanh tanh sigmoid tanh relu"}).call(),
+    "projection": PLAIN._replace(w_proj=[torch.ones(4, 4)]),
+    "layer norm": PLAIN._replace(norm_gain=[torch.ones(16)]),
+}
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_a_forced_backend_says_why(reason):
+    with on_device(GPUS[90]), pytest.raises(bridge.BridgeError, match=reason):
+        run(REFUSED[reason])
+
+
+@pytest.mark.skipif(bool(os.environ.get("TRITON_INTERPRET")), reason="the interpreter is on")
+class TestDevices:
+    def test_cpu_tensors_need_the_interpreter(self):
+        with pytest.raises(bridge.BridgeError, match="TRITON_INTERPRET=1"):
+            run(PLAIN)
+
+    def test_an_old_gpu(self):
+        assert "8.0 or later, not T4" in self.why_not(SimpleNamespace(major=7, name="T4"))
+
+    def test_a_driver_that_cannot_start(self):
+        with mock.patch.object(devices, "triton") as triton:
+            triton.runtime.driver.active.get_current_target.side_effect = RuntimeError("no C compiler")
+            assert "no C compiler" in self.why_not(SimpleNamespace(major=9))
+
+    @staticmethod
+    def why_not(properties):
+        with mock.patch.object(torch.cuda, "get_device_properties", return_value=properties):
+            return devices.why_not_on.__wrapped__(torch.device("cuda", 0))
