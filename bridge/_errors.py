@@ -9,3 +9,7 @@ class BridgeError(Exception):
 
 class Unsupported(BridgeError):
     """One operation cannot be converted exactly. The caller adds which node it was."""
+
+
+class Invalid(Unsupported):
+    """One operation provably cannot run on its operands, in any runtime."""

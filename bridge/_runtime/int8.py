@@ -1,6 +1,10 @@
 """The arithmetic of int8 weights."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -9,17 +13,41 @@ def dequantize(weight: Tensor, scale: Tensor, zero: Tensor | None = None) -> Ten
     return (values if zero is None else values - zero.to(scale.dtype)) * scale
 
 
-def quantize_rows(x: Tensor, dims: int | list[int] = -1) -> tuple[Tensor, Tensor]:
+def quantize_rows(x: Tensor, dims: Sequence[int] = (-1,)) -> tuple[Tensor, Tensor]:
     """Whole numbers within ±127, still as floats, and the scale that restores each row.
 
     Ties round away from zero, as in TFLite's hybrid kernels.
     """
-    peak = x.abs().amax(dims, keepdim=True)
+    peak = x.abs().amax(list(dims), keepdim=True)
     scaled = x * torch.where(peak > 0, 127 / peak, 0.0)
     return torch.sign(scaled) * torch.floor(scaled.abs() + 0.5), peak / 127
 
 
-def round_rows(x: Tensor) -> Tensor:
+def round_rows(x: Tensor, dims: Sequence[int] = (-1,)) -> Tensor:
     """`x` as an int8 dot product sees it. Gradients pass straight through."""
-    values, scale = quantize_rows(x.detach())
+    values, scale = quantize_rows(x.detach(), dims)
     return values * scale + (x - x.detach())
+
+
+@torch.library.custom_op("bridge::int8_linear", mutates_args=())
+def _linear(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A linear layer with int8 `weight`, one `scale` per row or in all, and inputs rounded to int8."""
+    if x.device.type != "cpu" or x.dtype != torch.float32:
+        return F.linear(round_rows(x), dequantize(weight, scale[:, None]), bias)
+    values, row_scale = quantize_rows(x)
+    sums = torch._int_mm(values.to(torch.int8).reshape(-1, x.shape[-1]).contiguous(), weight.T)
+    y = sums.reshape(*x.shape[:-1], len(weight)) * (row_scale * scale)
+    return (y if bias is None else y + bias).contiguous()
+
+
+def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    weight, scale = ctx.saved_tensors
+    bias = grad.reshape(-1, grad.shape[-1]).sum(0) if any(ctx.needs_input_grad[3:]) else None
+    return (grad @ dequantize(weight, scale[:, None]), None, None, bias)[: len(ctx.needs_input_grad)]
+
+
+_linear.register_fake(lambda x, weight, scale, bias=None: x.new_empty(*x.shape[:-1], weight.shape[0]))
+_linear.register_autograd(
+    _linear_backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs[1:3])
+)
+linear = torch.ops.bridge.int8_linear.default

@@ -1,0 +1,97 @@
+"""The public functions. Each imports what it needs when called, so that `import bridge` stays light."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from torch import fx, nn
+
+from bridge._errors import BridgeError
+
+if TYPE_CHECKING:
+    import onnx
+
+_Module = TypeVar("_Module", bound=nn.Module)
+Compute = Literal["float", "int8"]
+
+
+def to_torch(
+    model: Any,
+    *,
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    shapes: Mapping[str, Sequence[int | None]] | None = None,
+    signature: str | None = None,
+    fuse: bool = True,
+    state: Literal["keep", "reset", "explicit"] = "keep",
+    compute: Compute = "float",
+) -> fx.GraphModule:
+    """Convert a model, given as a path, bytes or a live object, to a module in eval mode.
+
+    `inputs` and `outputs` name tensors at which to cut the graph. `shapes` overrides the shapes that
+    inputs declare, with None for a dynamic size. What cannot be converted exactly raises `BridgeError`.
+    """
+    from bridge import _conversion
+    from bridge._builder.emit import to_module
+    from bridge.frontends.request import Request
+
+    _check_choice("state", state, ("keep", "reset", "explicit"))
+    _check_choice("compute", compute, ("float", "int8"))
+    for name, shape in (shapes or {}).items():
+        if not all(size is None or (isinstance(size, int) and size >= 0) for size in shape):
+            raise BridgeError(f"the shape of {name!r} must hold sizes and None, not {shape!r}")
+    request = Request(_names(inputs), _names(outputs), shapes or {}, signature, compute)
+    return to_module(_conversion.convert(model, request, fuse, state))
+
+
+def to_onnx(
+    module: nn.Module,
+    example_inputs: Any = None,
+    path: str | os.PathLike[str] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    opset: int | None = None,
+) -> "onnx.ModelProto":
+    """Export a module to ONNX, and write it to `path` if that is given.
+
+    A module from `to_torch` keeps its source's names and dynamic sizes, and needs no example. Any other
+    needs `example_inputs`, and takes `dynamic_shapes` as `torch.export.export` does.
+    """
+    from bridge import _conversion
+    from bridge._exporters.onnx import save
+
+    model = _conversion.export_onnx(module, example_inputs, dynamic_shapes, opset)
+    if path is not None:
+        save(model, Path(path))
+    return model
+
+
+def quantize(module: _Module, *, compute: Compute = "float") -> _Module:
+    """A copy of `module` whose recurrent, linear and convolution weights are int8, with a scale per row.
+
+    With `compute="int8"` each layer also rounds its inputs, which lets a CPU use integer dot products.
+    """
+    from bridge._passes.quantize import quantize_module
+
+    _check_choice("compute", compute, ("float", "int8"))
+    return quantize_module(module, compute)
+
+
+def accelerate(module: _Module) -> _Module:
+    """Replace each `torch.nn.LSTM` in `module`, in place, with a `bridge.nn.LSTM` on the same parameters.
+
+    Use the result if `module` may itself be an LSTM. Subclasses are left alone.
+    """
+    from bridge._passes.modules import replace_layers
+
+    return replace_layers(module, (nn.LSTM,))
+
+
+def _names(names: Sequence[str] | None) -> Sequence[str] | None:
+    return [names] if isinstance(names, str) else names
+
+
+def _check_choice(name: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise BridgeError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

@@ -1,0 +1,21 @@
+"""Writing files so that a failure leaves the old ones whole."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from bridge._errors import BridgeError
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Where to write `path`. It moves into place on success, after any files written beside it."""
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".bridge-") as folder:
+            yield (draft := Path(folder, path.name))
+            for file in sorted(draft.parent.iterdir(), key=draft.__eq__):
+                os.replace(file, path.parent / file.name)
+    except OSError as error:
+        raise BridgeError(f"cannot write {str(path)!r}: {error.strerror}") from error

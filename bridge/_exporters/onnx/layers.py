@@ -1,0 +1,138 @@
+"""ONNX for linear layers, convolutions, pools, normalisations and resizing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from bridge._builder import Dim, F, T, Value, call, vocabulary
+from bridge._builder.sizes import product
+from bridge._builder.tensors import along, dequantize, full
+from bridge._exporters.onnx.writer import UnknownCall, Writer, writes
+from bridge._runtime import int8
+
+Ints = Sequence[int]
+
+
+def _plus(w: Writer, name: str, bias: Value | None) -> str:
+    return name if bias is None else w.op("Add", name, bias)
+
+
+@writes(functional.linear)
+def _linear(w: Writer, x: Value, weight: Value, bias: Value | None) -> str:
+    if x.dims is not None and x.ndim == 2:
+        return w.op("Gemm", x, weight, bias, transB=1)
+    columns = w.op("Transpose", weight, perm=[1, 0]) if weight in w.tied else T.permute(weight, [1, 0])
+    return _plus(w, w.op("MatMul", x, columns), bias)
+
+
+@writes(int8.linear)
+def _int8_linear(w: Writer, x: Value, weight: Value, scale: Value, bias: Value | None) -> Any:
+    if x.dtype != torch.float32:
+        return F.linear(call(int8.round_rows, x, [-1]), dequantize(weight, scale[:, None]), bias)
+    rounded, step, zero = w.op("DynamicQuantizeLinear", x, outputs=3)
+    sums = w.cast(w.op("MatMulInteger", rounded, T.permute(weight, [1, 0]), zero), torch.float32)
+    return _plus(w, w.op("Mul", sums, w.op("Mul", step, scale)), bias)
+
+
+def _window(stride: Ints, padding: Ints, dilation: Ints) -> dict[str, Any]:
+    return {"strides": list(stride), "pads": list(padding) * 2, "dilations": list(dilation)}
+
+
+@writes(*vocabulary.CONVS)
+def _conv(
+    w: Writer,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    groups: int,
+) -> str:
+    return w.op("Conv", x, weight, bias, group=groups, **_window(stride, padding, dilation))
+
+
+@writes(*vocabulary.TRANSPOSED_CONVS)
+def _transposed_conv(
+    w: Writer,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Ints,
+    padding: Ints,
+    extra: Ints,
+    groups: int,
+    dilation: Ints,
+) -> str:
+    return w.op(
+        "ConvTranspose",
+        x,
+        weight,
+        bias,
+        group=groups,
+        output_padding=list(extra),
+        **_window(stride, padding, dilation),
+    )
+
+
+@writes(*vocabulary.MAX_POOLS)
+def _max_pool(w: Writer, x: Value, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints) -> str:
+    return w.op("MaxPool", x, kernel_shape=list(kernel), **_window(stride, padding, dilation))
+
+
+@writes(*vocabulary.AVERAGE_POOLS)
+def _average_pool(
+    w: Writer, x: Value, kernel: Ints, stride: Ints, padding: Ints, count_include_pad: bool
+) -> str:
+    window: dict[str, Any] = {
+        "kernel_shape": list(kernel),
+        "strides": list(stride),
+        "pads": list(padding) * 2,
+    }
+    return w.op("AveragePool", x, count_include_pad=int(count_include_pad), **window)
+
+
+@writes(functional.interpolate)
+def _interpolate(w: Writer, x: Value, size: Sequence[Dim], mode: str, align_corners: bool | None) -> str:
+    how: dict[str, Any]
+    if mode == "nearest":
+        how = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    elif mode.endswith("linear"):
+        how = {
+            "mode": "linear",
+            "coordinate_transformation_mode": "align_corners" if align_corners else "half_pixel",
+        }
+    else:
+        raise UnknownCall(f"interpolate with mode {mode!r} has no ONNX form")
+    return w.op("Resize", x, None, None, w.ints([*x.shape[:2], *size]), **how)
+
+
+@writes(functional.batch_norm)
+def _batch_norm(w: Writer, x: Value, mean: Value, var: Value, weight: Value, bias: Value, eps: float) -> str:
+    return w.op("BatchNormalization", x, weight, bias, mean, var, epsilon=float(eps))
+
+
+@writes(functional.layer_norm)
+def _layer_norm(
+    w: Writer, x: Value, shape: Ints, weight: Value | None, bias: Value | None, eps: float
+) -> Any:
+    weight = full(shape, 1.0, x.dtype) if weight is None else weight
+    if w.opset >= 17:
+        return w.op("LayerNormalization", x, weight, bias, axis=-len(shape), epsilon=float(eps))
+    y = _normalised(x, list(range(-len(shape), 0)), eps) * weight
+    return y if bias is None else y + bias
+
+
+@writes(functional.group_norm)
+def _group_norm(w: Writer, x: Value, groups: int, weight: Value, bias: Value, eps: float) -> Any:
+    if x.shape[1] == groups and x.ndim > 2:
+        return w.op("InstanceNormalization", x, weight, bias, epsilon=float(eps))
+    y = _normalised(T.reshape(x, [x.shape[0], groups, product(x.shape[1:]) // groups]), [2], eps)
+    return T.reshape(y, x.shape) * along(weight, 1, x.ndim) + along(bias, 1, x.ndim)
+
+
+def _normalised(x: Value, axes: Ints, eps: float) -> Value:
+    centred = x - T.mean(x, axes, True)
+    return centred / T.sqrt(T.mean(centred * centred, axes, True) + eps)

@@ -1,0 +1,155 @@
+"""Exports any module through torch's own exporter, and then writes bridge's ops into the result."""
+
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import onnx
+import onnxscript.optimizer
+import torch
+from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from bridge._builder import Block, Constant, Kind, Value, call, scope
+from bridge._builder.constants import from_numpy
+from bridge._builder.nodes import Type
+from bridge._errors import BridgeError
+from bridge._exporters.examples import as_call
+from bridge._exporters.onnx import checked_opset, stamped
+from bridge._exporters.onnx.writer import Writer, add_initializers, live_nodes
+from bridge._runtime import int8, recurrent_ops
+
+_OPS = {"lstm": recurrent_ops.lstm, "gru": recurrent_ops.gru, "int8_linear": int8.linear}
+_DOMAIN = "bridge"
+_OLDEST_TRACED_OPSET = 18
+
+
+def from_module(module: nn.Module, example_inputs: Any, dynamic_shapes: Any, opset: int | None) -> ModelProto:
+    opset = checked_opset(opset, {parameter.dtype for parameter in module.parameters()})
+    if opset < _OLDEST_TRACED_OPSET:
+        raise BridgeError(
+            f"torch's exporter, which this module needs, writes opset {_OLDEST_TRACED_OPSET} or newer"
+        )
+    args, kwargs = as_call(example_inputs)
+    try:
+        with _quiet():
+            with _Placeholders():
+                exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+            result: Any = torch.onnx.export(
+                exported, dynamic_shapes=dynamic_shapes, opset_version=opset, optimize=False, verbose=False
+            )
+    except (RuntimeError, ValueError, TypeError) as error:
+        raise BridgeError(f"torch cannot export the module: {error}") from error
+    # Folding only: the optimiser's rewrites drop small constants, and folding a Cast would undo int8.
+    onnxscript.optimizer.fold_constants(
+        result.model, should_fold=lambda node: False if _dequantizes(node) else None
+    )
+    onnxscript.optimizer.remove_unused_nodes(result.model)
+    model = result.model_proto
+    _expand(model, opset)
+    return stamped(model, opset)
+
+
+def _dequantizes(node: Any) -> bool:
+    return node.op_type == "Cast" and node.inputs[0].dtype == onnx.TensorProto.INT8
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """torch's exporter logs about packages that it does not need."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+class _Placeholders(TorchFunctionMode):
+    """Traces each of bridge's ops as one ONNX node, whose attribute spells the call with tensors as types."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        results = function(*args, **(kwargs or {}))
+        name = next((name for name, op in _OPS.items() if function in (op, op.overloadpacket)), None)
+        if name is None:
+            return results
+        tensors: list[Tensor] = []
+
+        def describe(x: Tensor) -> dict[str, Any]:
+            tensors.append(x)
+            return {"dtype": str(x.dtype), "dims": [dim if isinstance(dim, int) else None for dim in x.shape]}
+
+        spelled = json.dumps([args, kwargs or {}], default=describe)
+        leaves = pytree.tree_leaves(results)
+        types = {"dtypes": [x.dtype for x in leaves], "shapes": [x.shape for x in leaves]}
+        outputs = torch.onnx.ops.symbolic_multi_out(
+            f"{_DOMAIN}::{name}", tensors, {"call": spelled}, version=1, **types
+        )
+        return outputs[0] if isinstance(results, Tensor) else tuple(outputs)
+
+
+def _graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    """Innermost first."""
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _graphs(attribute.g)
+    yield graph
+
+
+def _expand(model: ModelProto, opset: int) -> None:
+    main, graphs = model.graph, list(_graphs(model.graph))
+    stored = {tensor.name: tensor for tensor in main.initializer}
+    taken = [
+        name for graph in graphs for node in graph.node for name in (node.name, *node.input, *node.output)
+    ]
+    w = Writer(opset, [*taken, *stored, *(info.name for info in main.input)])
+    for graph in graphs:
+        w.nodes = []
+        for node in graph.node:
+            del node.metadata_props[:]  # stack traces, with the paths of this computer
+            if node.domain == _DOMAIN:
+                _write_placeholder(w, node, stored)
+            else:
+                w.nodes.append(node)
+        nodes, read = live_nodes(w.nodes, {info.name for info in graph.output} | w.kept)
+        rebuilt = GraphProto(node=nodes)
+        del graph.node[:]
+        graph.node.extend(rebuilt.node)
+    for i in reversed(range(len(main.initializer))):
+        if main.initializer[i].name not in read:
+            del main.initializer[i]
+    made = {name for node in main.node for name in node.output}
+    infos = GraphProto(value_info=[info for info in main.value_info if info.name in made])
+    del main.value_info[:], main.metadata_props[:]
+    main.value_info.extend(infos.value_info)
+    add_initializers(main, w.tensors, read)
+
+
+def _write_placeholder(w: Writer, node: NodeProto, stored: dict[str, onnx.TensorProto]) -> None:
+    names, params = iter(node.input), {}
+
+    def restore(entry: dict[str, Any]) -> Any:
+        if "dtype" not in entry:
+            return entry
+        if (name := next(names)) in stored:
+            tensor = from_numpy(numpy_helper.to_array(stored[name]))
+            return Constant(tensor, name, Kind.WEIGHT if tensor.is_floating_point() else Kind.STORED)
+        params[value := Value(Type(getattr(torch, entry["dtype"].removeprefix("torch.")), entry["dims"]))] = (
+            name
+        )
+        return value
+
+    with scope.program_scope(), scope.labelled(node.name):
+        args, kwargs = json.loads(node.attribute[0].s, object_hook=restore)
+        results = call(_OPS[node.op_type], *args, **kwargs)
+        block = Block(list(params), [results] if isinstance(results, Value) else results)
+    for result, name in zip(w.block(block, list(params.values())), node.output, strict=False):
+        w.nodes.append(helper.make_node("Identity", [result], [name]))

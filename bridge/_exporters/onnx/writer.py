@@ -1,0 +1,165 @@
+"""Turns blocks into ONNX graphs. The rule for each op is in `ops.py`, `layers.py`, `recurrent.py` or
+`control.py`."""
+
+import operator
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import onnx
+import torch
+from onnx import GraphProto, NodeProto, ValueInfoProto, helper
+from torch import Tensor
+
+from bridge._builder import Block, Constant, Dim, Node, Size, Value, scope
+from bridge._builder.constants import literal
+from bridge._builder.names import Namer
+from bridge._builder.nodes import Foreign, Results
+from bridge._builder.onnx_types import ONNX_DTYPES
+from bridge._errors import BridgeError, Unsupported
+
+# rule(writer, *args, **kwargs) returns the result's name, or a Value that spells it in other ops.
+# A Size is an int64 tensor of shape [1].
+RULES: dict[Any, Callable[..., Any]] = {}
+
+
+def writes(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(rule: Callable[..., Any]) -> Callable[..., Any]:
+        RULES.update(dict.fromkeys(ops, rule))
+        return rule
+
+    return register
+
+
+class UnknownCall(BridgeError):
+    """The graph holds a torch call that has no rule here."""
+
+
+class Writer:
+    def __init__(self, opset: int, reserved: Iterable[str]) -> None:
+        self.opset, self.namer = opset, Namer(reserved)
+        self.names: ChainMap[Node, Any] = ChainMap()
+        self.nodes: list[NodeProto] = []  # of the graph being written
+        self.tensors: dict[str, Tensor] = {}  # the initializers, all of which go in the main graph
+        self.kept: set[str] = set()  # results of assertions, which nothing reads
+        self.tied: set[Node] = set()  # constants that more than one kind of op reads
+        self.node: Any = None  # the one being written
+
+    def name(self, x: Any) -> Any:
+        """The ONNX name of a node, which is written now if it has not been. Tuples give tuples."""
+        if isinstance(x, tuple | list):
+            return tuple(map(self.name, x))
+        if not isinstance(x, Node):
+            return x or ""
+        if isinstance(x, Constant) and x not in self.names:
+            self.names.maps[-1][x] = self.namer.unique(x.name or "constant")
+            self.tensors[self.names[x]] = x.tensor
+        if x not in self.names:
+            self.names[x] = self._write(x)
+        return self.names[x]
+
+    def _write(self, node: Node) -> Any:
+        if node.op is operator.getitem and isinstance(node.args[0], Results):
+            return self.name(node.args[0])[node.args[1]]
+        if node.op not in RULES:
+            function = node.op.function if isinstance(node.op, Foreign) else node.op
+            raise UnknownCall(f"{getattr(function, '__name__', function)} at {node.label!r} has no ONNX form")
+        outer, self.node = self.node, node
+        try:
+            with scope.labelled(node.label):
+                return self.name(RULES[node.op](self, *node.args, **node.kwargs))
+        except Unsupported as error:
+            raise BridgeError(
+                f"cannot write {node.op.__name__} at {node.label!r} as ONNX: {error}"
+            ) from error
+        finally:
+            self.node = outer
+
+    def op(
+        self, op_type: str, *inputs: Any, outputs: int | None = None, domain: str = "", **attributes: Any
+    ) -> Any:
+        """Adds a node, and returns its output's name, or that many `outputs`."""
+        if not domain and not onnx.defs.has(op_type, self.opset):
+            raise Unsupported(f"{op_type} is not in opset {self.opset}")
+        names = list(self.name(inputs))
+        while names and not names[-1]:
+            names.pop()
+        name = self.namer.unique(f"{scope.label.get()}/{op_type}".lstrip("/"))
+        results = [self.namer.unique(f"{name}:{i}") for i in range(1 if outputs is None else outputs)]
+        self.nodes.append(helper.make_node(op_type, names, results, name, domain=domain, **attributes))
+        return results[0] if outputs is None else tuple(results)
+
+    def needs(self, opset: int, what: str) -> None:
+        if self.opset < opset:
+            raise Unsupported(f"{what} needs opset {opset}, not {self.opset}")
+
+    def ints(self, dims: Sequence[Dim]) -> Any:
+        """An int64 vector."""
+        if not any(isinstance(dim, Size) for dim in dims):
+            return literal(list(dims), torch.int64)
+        parts = [dim if isinstance(dim, Size) else literal([dim]) for dim in dims]
+        return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=0)
+
+    def scalar(self, dim: Dim) -> Any:
+        return self.op("Squeeze", dim, self.ints([0])) if isinstance(dim, Size) else literal(dim)
+
+    def cast(self, x: Any, dtype: torch.dtype) -> str:
+        return self.op("Cast", x, to=onnx_dtype(dtype))
+
+    def block(self, block: Block, params: Sequence[str]) -> tuple[str, ...]:
+        """Writes the block's nodes into the current graph, and returns its results' names."""
+        self.names.update(zip(block.params, params, strict=True))
+        with scope.reopened(block.scope):
+            self.name(block.nodes)
+            return self.name(block.results)
+
+    def subgraph(
+        self, inputs: Sequence[ValueInfoProto], fill: Callable[[], Sequence[tuple[str, Value]]]
+    ) -> GraphProto:
+        """`fill` writes the nodes, and returns each output's name and a value of its type."""
+        outer_nodes, self.nodes, self.names = self.nodes, [], self.names.new_child()
+        outputs = [value_info(self.op("Identity", name), like.dtype, like.dims) for name, like in fill()]
+        nodes = live_nodes(self.nodes, {output.name for output in outputs} | self.kept)[0]
+        self.nodes, self.names = outer_nodes, self.names.parents
+        return helper.make_graph(nodes, self.namer.unique("body"), inputs, outputs)
+
+    def param(self, x: Value) -> ValueInfoProto:
+        return value_info(self.namer.unique("x"), x.dtype, x.dims)
+
+
+def onnx_dtype(dtype: torch.dtype) -> int:
+    if dtype not in ONNX_DTYPES:
+        raise Unsupported(f"ONNX's ops do not take {dtype}")
+    return ONNX_DTYPES[dtype]
+
+
+def value_info(name: str, dtype: torch.dtype, dims: Sequence[Any] | None) -> ValueInfoProto:
+    shape = None if dims is None else [None if isinstance(dim, Size) else dim for dim in dims]
+    return helper.make_tensor_value_info(name, onnx_dtype(dtype), shape)
+
+
+def live_nodes(nodes: Sequence[NodeProto], wanted: set[str]) -> tuple[list[NodeProto], set[str]]:
+    """The nodes that `wanted` depends on, and every name that they read."""
+    live, wanted = [], set(wanted)
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(node.output):
+            live.append(node)
+            wanted.update(_names_read(node))
+            wanted.discard("")
+    return live[::-1], wanted
+
+
+def _names_read(node: NodeProto) -> Iterable[str]:
+    yield from node.input
+    for attribute in node.attribute:
+        yield from (output.name for output in attribute.g.output)
+        for inner in attribute.g.node:
+            yield from _names_read(inner)
+
+
+def add_initializers(graph: GraphProto, tensors: dict[str, Tensor], read: set[str]) -> None:
+    for name, tensor in tensors.items():
+        if name in read:
+            proto = graph.initializer.add(name=name, data_type=onnx_dtype(tensor.dtype), dims=tensor.shape)
+            flat = tensor.new_empty(tensor.numel()).copy_(tensor.flatten())
+            proto.raw_data = flat.view(torch.uint8).numpy().tobytes()

@@ -1,0 +1,120 @@
+"""Symmetric int8 weights, with one scale for each row.
+
+Before: `linear(x, weight)`. After: `linear(x, weight_int8.float() * weight_scale)`, or with
+`compute="int8"`, `bridge::int8_linear(x, weight_int8, weight_scale)`. Recurrent ops take both tensors.
+"""
+
+import copy
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from bridge._builder import Constant, Kind, Node, T, call, recurrent, vocabulary
+from bridge._builder.emit import to_module
+from bridge._builder.lift import to_program
+from bridge._builder.program import Rewriter, rewrite
+from bridge._builder.tensors import dequantize, quantized_parts
+from bridge._errors import BridgeError
+from bridge._passes.modules import with_bridge_layers
+from bridge._runtime import int8, int8_layers
+from bridge._runtime.module import ConvertedModule
+from bridge._runtime.recurrent_layers import Recurrent
+
+_CONVS = (*vocabulary.CONVS, *vocabulary.TRANSPOSED_CONVS)
+
+
+def quantize_module(module: Any, compute: str) -> Any:
+    if not isinstance(module, nn.Module):
+        raise BridgeError(f"quantize takes a torch.nn.Module, not a {type(module).__name__}")
+    holder = nn.ModuleList([with_bridge_layers(module)])
+    done: dict[Tensor, tuple[Tensor, Tensor]] = {}  # tied weights stay tied
+    for parent in list(holder.modules()):
+        for name, child in parent._modules.items():
+            if isinstance(child, ConvertedModule):
+                parent._modules[name] = _quantize_graph(child, compute)
+        _quantize_layer(parent, compute, done)
+    computed = {
+        id(x): x.detach().clone()
+        for part in holder.modules()
+        for x in vars(part).values()
+        if isinstance(x, Tensor)
+    }
+    return copy.deepcopy(holder[0], computed)  # until here it shares tensors with the original
+
+
+def _int8(weight: Tensor, name: str) -> tuple[Tensor, Tensor]:
+    """The values, and a scale that broadcasts against them."""
+    if not weight.isfinite().all():
+        raise BridgeError(f"the weight {name!r} holds NaN or infinity, and cannot be quantised")
+    exact = weight.detach().double()
+    scale = (exact.abs().amax(list(range(1, weight.ndim)), keepdim=True) / 127).to(weight.dtype)
+    return torch.where(scale > 0, exact / scale, 0).round().clamp(-127, 127).to(torch.int8), scale
+
+
+def _quantize_layer(layer: Any, compute: str, done: dict[Tensor, tuple[Tensor, Tensor]]) -> None:
+    def taken(name: str) -> tuple[Tensor, Tensor]:
+        weight = getattr(layer, name)
+        delattr(layer, name)
+        return done[weight] if weight in done else done.setdefault(weight, _int8(weight, name))
+
+    if isinstance(layer, Recurrent):
+        for name in [name for name in layer._parameters if re.fullmatch(r"weight_.._l\d+(_reverse)?", name)]:
+            values, scale = taken(name)
+            layer.register_buffer(name, values)
+            layer.register_buffer(f"{name}_scale", scale[:, 0].clone())
+    elif type(layer) in int8_layers.BY_FLOAT_LAYER and "weight" in layer._parameters:
+        values, scale = taken("weight")
+        layer.__class__ = int8_layers.BY_FLOAT_LAYER[type(layer)]
+        layer.register_buffer("weight_int8", values)
+        layer.register_buffer("weight_scale", scale)
+    elif type(layer) not in int8_layers.BY_FLOAT_LAYER.values():
+        return
+    layer.compute = compute
+
+
+def _quantize_graph(module: ConvertedModule, compute: str) -> ConvertedModule:
+    done: dict[Node, Any] = {}
+
+    def parts(weight: Any) -> Any:
+        """The int8 values and one scale for each row or for all, if the weight is or can become so."""
+        if (
+            isinstance(weight, Constant)
+            and weight.dtype.is_floating_point
+            and weight.name
+            and weight.tensor.numel()
+        ):
+            if weight not in done:
+                pair = zip(_int8(weight.tensor, weight.name), ("", "_scale"), strict=True)
+                done[weight] = tuple(Constant(x, weight.name + suffix, Kind.STORED) for x, suffix in pair)
+            return done[weight]
+        found = quantized_parts(weight)
+        return (
+            found if found and found[1].shape[1 - weight.ndim :] in ((), (1,) * (weight.ndim - 1)) else None
+        )
+
+    def rule(rewriter: Rewriter, node: Node) -> Any:
+        if node.op in recurrent.CALLS:
+            arguments = recurrent.CALLS[node.op](*rewriter.new(node.args), **rewriter.new(node.kwargs))
+            changes = {}
+            for field in recurrent.MATRICES:
+                pairs = [parts(weight) for weight in getattr(arguments, field, None) or ()]
+                if pairs and all(pairs):
+                    changes[field] = [values for values, _ in pairs]
+                    changes[f"{field}_scale"] = [T.reshape(scale, [-1]) for _, scale in pairs]
+            return recurrent.record(node.op, arguments._replace(compute=compute, **changes))
+        if node.op is not functional.linear and node.op not in _CONVS:
+            return None
+        x, weight, *rest = rewriter.new(node.args)
+        if (pair := parts(weight)) is None:
+            return None
+        if compute == "int8" and node.op is functional.linear:
+            return call(int8.linear, x, pair[0], T.reshape(pair[1], [-1]), *rest)
+        if compute == "int8" and x.op is not int8.round_rows:
+            x = call(int8.round_rows, x, list(range(1, x.ndim)))
+        return call(node.op, x, dequantize(*pair), *rest)
+
+    device = next(module.buffers(), torch.empty(0)).device
+    return to_module(rewrite(to_program(module), rule)).to(device).train(module.training)

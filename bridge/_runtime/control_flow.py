@@ -1,0 +1,103 @@
+"""If, Scan and While: Python in eager mode, where that is far faster, and higher-order ops when compiled.
+
+A body is a pure graph. Its last arguments are `captures`, the outer values and weights that it reads.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+Tensors = tuple[Tensor, ...]
+Empties = Sequence[tuple[Tensor, Sequence[int]]]  # each stack's dtype and shape after no steps
+
+
+class If(nn.Module):
+    def __init__(self, then: fx.GraphModule, otherwise: fx.GraphModule) -> None:
+        super().__init__()
+        self.then, self.otherwise = then, otherwise
+
+    def forward(self, condition: Tensor, captures: Sequence[Any]) -> Tensors:
+        if not torch.compiler.is_compiling():
+            return (self.then if condition else self.otherwise).forward(*captures)
+        captures = _unaliased(captures)
+        return torch.cond(
+            condition,
+            lambda: _copies(self.then.forward(*captures)),
+            lambda: _copies(self.otherwise.forward(*captures)),
+        )
+
+
+class Scan(nn.Module):
+    def __init__(self, body: fx.GraphModule) -> None:
+        super().__init__()
+        self.body = body
+
+    def forward(
+        self, carried: Tensors, sequences: Tensors, empties: Empties, captures: Sequence[Any]
+    ) -> Tensors:
+        count = len(carried)
+        if torch.compiler.is_compiling():
+            return self._higher_order(carried, sequences, _unaliased(captures))
+        rows = []
+        for elements in zip(*(sequence.unbind() for sequence in sequences), strict=True):
+            results = self.body.forward(*carried, *elements, *captures)
+            carried = results[:count]
+            rows.append(results[count:])
+        return *carried, *_stacks(rows, empties)
+
+    def _higher_order(self, carried: Tensors, sequences: Tensors, captures: Sequence[Any]) -> Tensors:
+        from torch._higher_order_ops import scan
+
+        def step(state: Tensors, elements: Tensors) -> tuple[Tensors, Tensors]:
+            results = _copies(self.body.forward(*state[1:], *elements, *captures))
+            return (state[0].clone(), *results[: len(carried)]), results[len(carried) :]
+
+        # scan refuses an empty carry.
+        last, stacks = scan(step, (sequences[0].new_zeros(()), *_copies(carried)), _copies(sequences))
+        return *last[1:], *stacks
+
+
+class While(nn.Module):
+    def __init__(self, body: fx.GraphModule) -> None:
+        super().__init__()
+        self.body = body
+
+    def forward(
+        self, condition: Tensor, carried: Tensors, empties: Empties, captures: Sequence[Any]
+    ) -> Tensors:
+        count = len(carried)
+        # while_loop cannot stack, and can return wrong gradients without a word. Such loops stay Python.
+        if torch.compiler.is_compiling() and not empties and not _needs_gradient((*carried, *captures)):
+            captures = _unaliased(captures)
+            return torch.while_loop(
+                lambda again, *state: again.clone(),
+                lambda again, *state: _copies(self.body.forward(*state, *captures)),
+                _copies((condition, *carried)),
+            )[1:]
+        rows = []
+        while condition:
+            results = self.body.forward(*carried, *captures)
+            condition, carried = results[0], results[1 : 1 + count]
+            rows.append(results[1 + count :])
+        return *carried, *_stacks(rows, empties)
+
+
+def _stacks(rows: list[Tensors], empties: Empties) -> list[Tensor]:
+    if not rows:
+        return [like.new_empty(shape) for like, shape in empties]
+    return [torch.stack(column) for column in zip(*rows, strict=True)]
+
+
+def _copies(tensors: Sequence[Tensor]) -> Tensors:
+    """Higher-order ops refuse tensors that share memory, and strides that differ between paths."""
+    return tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors)
+
+
+def _unaliased(captures: Sequence[Any]) -> list[Any]:
+    return [x.clone() if isinstance(x, Tensor) and not isinstance(x, nn.Parameter) else x for x in captures]
+
+
+def _needs_gradient(values: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in values)

@@ -1,0 +1,163 @@
+"""`nn.LSTM` and `nn.GRU` on bridge's ops.
+
+They are not subclasses of torch's layers, because `torch.compile` refuses those.
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
+
+from bridge._errors import BridgeError
+from bridge._runtime import recurrent_ops
+
+
+class Recurrent(nn.Module):
+    """A quantised layer holds each weight as an int8 buffer, with its scales in `<weight>_scale`."""
+
+    gate_count: int
+    compute = "float"
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if min(input_size, hidden_size, num_layers) < 1 or not 0 <= proj_size < hidden_size:
+            raise ValueError("sizes and num_layers must be positive, and proj_size less than hidden_size")
+        if not 0 <= dropout <= 1:
+            raise ValueError(f"dropout must be a probability, not {dropout}")
+        self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
+        self.bias, self.batch_first, self.dropout = bias, batch_first, float(dropout)
+        self.bidirectional, self.proj_size = bidirectional, proj_size
+        rows, out = self.gate_count * hidden_size, proj_size or hidden_size
+        for layer in range(num_layers):
+            shapes = {
+                "weight_ih": [rows, out * (1 + bidirectional) if layer else input_size],
+                "weight_hh": [rows, out],
+            }
+            shapes |= {"bias_ih": [rows], "bias_hh": [rows]} if bias else {}
+            shapes |= {"weight_hr": [out, hidden_size]} if proj_size else {}
+            for suffix in self._suffixes(layer):
+                for name, shape in shapes.items():
+                    setattr(self, name + suffix, nn.Parameter(torch.empty(shape, device=device, dtype=dtype)))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(self.hidden_size)
+        for parameter in self.parameters():
+            nn.init.uniform_(parameter, -bound, bound)
+
+    def flatten_parameters(self) -> None:
+        """The kernels read weights where they are. This is for code written against torch's layer."""
+
+    def extra_repr(self) -> str:
+        return nn.RNNBase.extra_repr(self)  # type: ignore[arg-type]
+
+    def _suffixes(self, layer: int) -> list[str]:
+        return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
+
+    def _tensors(self, name: str, layer: int, ending: str = "") -> Any:
+        tensors = [getattr(self, name + suffix + ending, None) for suffix in self._suffixes(layer)]
+        return None if tensors[0] is None else tensors
+
+    def _layer(self, x: Tensor, layer: int, state: list[Any], lengths: Tensor | None) -> tuple[Tensor, ...]:
+        raise NotImplementedError
+
+    def _run(self, input: Any, state: list[Any]) -> tuple[Any, list[Tensor]]:
+        packed, lengths = input if isinstance(input, PackedSequence) else None, None
+        if packed is not None:
+            x, lengths = pad_packed_sequence(packed)
+            lengths = lengths.to(x.device)
+        elif input.dim() == 2:
+            x, state = input.unsqueeze(1), [s if s is None else s.unsqueeze(1) for s in state]
+        elif input.dim() == 3:
+            x = input.transpose(0, 1) if self.batch_first else input
+        else:
+            raise BridgeError(f"the input must have rank 2 or 3, not {input.dim()}")
+        directions, finals = 1 + self.bidirectional, []
+        if any(s is not None and s.shape[0] != directions * self.num_layers for s in state):
+            raise BridgeError(
+                f"an initial state must hold {directions * self.num_layers} layers and directions"
+            )
+        for layer in range(self.num_layers):
+            x = F.dropout(x, self.dropout) if layer and self.training and self.dropout else x
+            first = [s if s is None else s[layer * directions : (layer + 1) * directions] for s in state]
+            x, *last = self._layer(x, layer, first, lengths)
+            finals.append(last)
+        stacked = [parts[0] if len(parts) == 1 else torch.cat(parts) for parts in zip(*finals, strict=True)]
+        if packed is not None:
+            return _packed_like(x, packed), stacked
+        if input.dim() == 2:
+            return x.squeeze(1), [s.squeeze(1) for s in stacked]
+        return x.transpose(0, 1) if self.batch_first else x, stacked
+
+
+def _packed_like(padded: Tensor, packed: PackedSequence) -> PackedSequence:
+    if packed.sorted_indices is not None:
+        padded = padded.index_select(1, packed.sorted_indices)
+    return packed._replace(data=padded[torch.arange(padded.shape[1]) < packed.batch_sizes[:, None]])
+
+
+class LSTM(Recurrent):
+    """`torch.nn.LSTM`'s constructor, parameters, initialisation and results, on `bridge::lstm`."""
+
+    __module__ = "bridge.nn"
+    gate_count = 4
+
+    def forward(
+        self, input: Any, hx: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Any, tuple[Tensor, Tensor]]:
+        output, (h, c) = self._run(input, [None, None] if hx is None else list(hx))
+        return output, (h, c)
+
+    def _layer(self, x: Tensor, layer: int, state: list[Any], lengths: Tensor | None) -> tuple[Tensor, ...]:
+        halves = zip(
+            self._tensors("bias_ih", layer) or (), self._tensors("bias_hh", layer) or (), strict=True
+        )
+        return recurrent_ops.lstm(
+            x,
+            self._tensors("weight_ih", layer),
+            self._tensors("weight_hh", layer),
+            [a + b for a, b in halves] or None,
+            *state,
+            lengths,
+            w_ih_scale=self._tensors("weight_ih", layer, "_scale"),
+            w_hh_scale=self._tensors("weight_hh", layer, "_scale"),
+            w_proj=self._tensors("weight_hr", layer) if self.proj_size else None,
+            w_proj_scale=self._tensors("weight_hr", layer, "_scale") if self.proj_size else None,
+            compute=self.compute,
+        )
+
+
+class GRU(Recurrent):
+    """What `quantize` and the exporters turn a `torch.nn.GRU` into."""
+
+    gate_count = 3
+
+    def forward(self, input: Any, hx: Tensor | None = None) -> tuple[Any, Tensor]:
+        output, (h,) = self._run(input, [hx])
+        return output, h
+
+    def _layer(self, x: Tensor, layer: int, state: list[Any], lengths: Tensor | None) -> tuple[Tensor, ...]:
+        return recurrent_ops.gru(
+            x,
+            *(self._tensors(name, layer) for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")),
+            *state,
+            lengths,
+            w_ih_scale=self._tensors("weight_ih", layer, "_scale"),
+            w_hh_scale=self._tensors("weight_hh", layer, "_scale"),
+            compute=self.compute,
+        )

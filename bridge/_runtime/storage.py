@@ -1,0 +1,67 @@
+"""An fx graph as plain data, for pickling. Stored modules embed this form: keep reading every version.
+
+fx's own pickling traces the generated source again, which loses the module's class and fails on calls
+that it cannot trace.
+"""
+
+import operator
+import pkgutil
+from typing import Any
+
+import torch
+from torch import fx
+
+from bridge._errors import BridgeError
+
+FORMAT = 1
+# Public homes, because many functions report a private module that torch may rename.
+_NAMESPACES = (torch, torch.nn.functional, torch.fft, torch.linalg, torch.special, operator)
+
+
+def encode(graph: fx.Graph) -> dict[str, Any]:
+    """Each node is (name, op, target, args, kwargs, source name). In arguments, {name} is a node."""
+    nodes = []
+    for node in graph.nodes:
+        target = _name_of(node.target) if node.op == "call_function" else node.target
+        args, kwargs = _map((node.args, node.kwargs), fx.Node, lambda used: {used.name})
+        nodes.append((node.name, node.op, target, args, kwargs, node.meta.get("source", "")))
+    return {"format": FORMAT, "nodes": nodes}
+
+
+def decode(data: dict[str, Any]) -> fx.Graph:
+    if data["format"] > FORMAT:
+        raise BridgeError(
+            f"this module was saved in format {data['format']} by a newer bridge; upgrade bridge"
+        )
+    graph = fx.Graph()
+    nodes: dict[str, fx.Node] = {}
+    for name, op, target, args, kwargs, source in data["nodes"]:
+        args, kwargs = _map((args, kwargs), set, lambda used: nodes[min(used)])
+        target = pkgutil.resolve_name(target) if op == "call_function" else target
+        nodes[name] = graph.create_node(op, target, args, kwargs, name)
+        nodes[name].meta["source"] = source
+    return graph
+
+
+def _name_of(function: Any) -> str:
+    if isinstance(function, torch._ops.OpOverload):
+        return f"torch:ops.{function}"
+    name = function.__name__
+    for namespace in _NAMESPACES:
+        if vars(namespace).get(name) is function:
+            return f"{namespace.__name__}:{name}"
+    return f"{function.__module__}:{function.__qualname__}"
+
+
+def _map(argument: Any, kind: type, function: Any) -> Any:
+    if isinstance(argument, kind):
+        return function(argument)
+    if isinstance(argument, tuple | list):
+        return (tuple if isinstance(argument, tuple) else list)(
+            _map(part, kind, function) for part in argument
+        )
+    if isinstance(argument, dict):
+        return {key: _map(part, kind, function) for key, part in argument.items()}
+    if isinstance(argument, slice):
+        return slice(*_map((argument.start, argument.stop, argument.step), kind, function))
+    return argument

@@ -1,0 +1,160 @@
+"""Arithmetic, comparison, logic, activations and casts."""
+
+from functools import reduce
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from bridge._builder import F, T, Value, call
+from bridge._builder.constants import as_weight, number_in
+from bridge._builder.tensors import cast, full
+from bridge._errors import Unsupported
+from bridge.frontends.onnx import protos
+from bridge.frontends.onnx.ops.table import op
+
+_SAME_NAME = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg Reciprocal"
+_SAME_NAME += " Relu Round Sigmoid Sign Sin Sinh Sqrt Tan Tanh IsNaN"
+_UNARY = {name: getattr(T, name.lower()) for name in _SAME_NAME.split()}
+_UNARY |= {"Not": T.logical_not, "BitwiseNot": T.bitwise_not, "Identity": lambda x: x}
+_UNARY |= {"Softplus": F.softplus, "Softsign": F.softsign, "Mish": F.mish, "HardSwish": F.hardswish}
+_BINARY = {"Add": T.add, "Sub": T.sub, "Mul": T.mul}
+_BINARY |= {"Equal": T.eq, "Less": T.lt, "LessOrEqual": T.le, "Greater": T.gt, "GreaterOrEqual": T.ge}
+_BINARY |= {"And": T.logical_and, "Or": T.logical_or, "Xor": T.logical_xor}
+_BINARY |= {"BitwiseAnd": T.bitwise_and, "BitwiseOr": T.bitwise_or, "BitwiseXor": T.bitwise_xor}
+
+op.add_all(_UNARY, lambda function: lambda x: function(x))
+op.add_all(_BINARY, lambda function: lambda a, b: function(a, b))
+op.add_all(
+    {"Sum": T.add, "Max": T.maximum, "Min": T.minimum}, lambda pair: lambda x, *xs: reduce(pair, xs, x)
+)
+
+
+@op
+def Mean(x: Value, *xs: Value) -> Value:
+    return reduce(T.add, xs, x) / (1 + len(xs))
+
+
+@op
+def Div(a: Value, b: Value) -> Value:
+    return T.div(a, b, rounding_mode=None if a.dtype.is_floating_point else "trunc")
+
+
+@op
+def Mod(a: Value, b: Value, *, fmod: Literal[0, 1] = 0) -> Value:
+    return T.fmod(a, b) if fmod else T.remainder(a, b)
+
+
+@op
+def Pow(x: Value, y: Value) -> Value:
+    if x.dtype.is_floating_point or not y.dtype.is_floating_point:
+        return x ** cast(y, x.dtype)
+    return cast(call(Tensor.to, x, torch.float64) ** call(Tensor.to, y, torch.float64), x.dtype)
+
+
+@op
+def BitShift(a: Value, b: Value, *, direction: Literal["LEFT", "RIGHT"]) -> Value:
+    return T.bitwise_left_shift(a, b) if direction == "LEFT" else T.bitwise_right_shift(a, b)
+
+
+@op
+def IsInf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    if detect_negative and detect_positive:
+        return T.isinf(x)
+    return T.isinf(x) & (x < 0 if detect_negative else x > (0 if detect_positive else torch.inf))
+
+
+@op
+def Where(condition: Value, a: Value, b: Value) -> Value:
+    return T.where(condition, a, b)
+
+
+@op
+def Cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    return cast(x, protos.dtype(to))  # the other attributes concern float8
+
+
+@op
+def CastLike(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+    return cast(x, like.dtype)
+
+
+@op
+def Clip(x: Value, min: Value | float | None = None, max: Value | float | None = None) -> Value:
+    low, high = (number_in(bound) if isinstance(bound, Value) else bound for bound in (min, max))
+    if x.dtype == torch.float32 and (low is None, high is None) == (min is None, max is None):
+        return x if min is None and max is None else T.clamp(x, low, high)
+    x = x if min is None else T.maximum(x, min)
+    return x if max is None else T.minimum(x, max)
+
+
+@op
+def Dropout(
+    x: Value, ratio: Value | float = 0.5, training_mode: bool = False, *, seed: int = 0
+) -> tuple[Value, ...]:
+    if training_mode and (number_in(ratio) if isinstance(ratio, Value) else ratio) != 0:
+        raise Unsupported("in training mode its result is random")
+    return (x,) if x.dims is None else (x, full(x.shape, True, torch.bool))
+
+
+@op
+def LeakyRelu(x: Value, *, alpha: float = 0.01) -> Value:
+    return F.leaky_relu(x, alpha)
+
+
+@op
+def PRelu(x: Value, slope: Value) -> Value:
+    return T.where(x < 0, x * as_weight(slope), x)
+
+
+@op
+def ThresholdedRelu(x: Value, *, alpha: float = 1.0) -> Value:
+    return T.where(x > alpha, x, 0.0)
+
+
+@op
+def Elu(x: Value, *, alpha: float = 1.0) -> Value:
+    return F.elu(x, alpha)
+
+
+@op
+def Selu(
+    x: Value, *, alpha: float = 1.67326319217681884765625, gamma: float = 1.05070102214813232421875
+) -> Value:
+    return F.elu(x, alpha) * gamma
+
+
+@op
+def Celu(x: Value, *, alpha: float = 1.0) -> Value:
+    return T.where(x > 0, x, T.expm1(T.clamp(x, None, 0.0) / alpha) * alpha)
+
+
+@op
+def Gelu(x: Value, *, approximate: Literal["none", "tanh"] = "none") -> Value:
+    return F.gelu(x, approximate=approximate)
+
+
+@op
+def GeGLU(a: Value, b: Value, *, approximate: Literal["none", "tanh"] = "none") -> Value:
+    return F.gelu(a, approximate=approximate) * b
+
+
+@op
+def Swish(x: Value, *, alpha: float = 1.0) -> Value:
+    return F.silu(x) if alpha == 1 else x * T.sigmoid(x * alpha)
+
+
+@op
+def SwiGLU(a: Value, b: Value, *, alpha: float = 1.0) -> Value:
+    return Swish(a, alpha=alpha) * b
+
+
+@op
+def HardSigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+    return T.clamp(x * alpha + beta, 0.0, 1.0)
+
+
+@op
+def Shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
+    y = x if x.dtype.is_floating_point else call(Tensor.to, x, torch.float64)
+    return cast(T.where(y < -lambd, y + bias, T.where(y > lambd, y - bias, 0.0)), x.dtype)

@@ -1,0 +1,241 @@
+"""Constants, shapes, and ops that move elements without changing them."""
+
+from typing import Literal
+
+import torch
+
+from bridge._builder import Dim, Size, T, Value, indexing, sizes, tensors, windows
+from bridge._builder.constants import from_source, literal
+from bridge._builder.sizes import axis_of, product
+from bridge._builder.tensors import as_value, cast, to_sizes
+from bridge._errors import Invalid, Unsupported
+from bridge.frontends.onnx.ops.table import op
+from bridge.frontends.registry import Floats, Ints, SizeArg, Sizes
+
+_Reduction = Literal["none", "add", "mul", "max", "min"]
+_REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
+
+
+@op
+def Constant(
+    *,
+    value: Value | None = None,
+    sparse_value: Value | None = None,
+    value_float: float | None = None,
+    value_floats: Floats | None = None,
+    value_int: int | None = None,
+    value_ints: Ints | None = None,
+    _name: str,
+) -> Value:
+    for numbers, dtype in (
+        (value_float, "float32"),
+        (value_floats, "float32"),
+        (value_int, "int64"),
+        (value_ints, "int64"),
+    ):
+        if numbers is not None:
+            return from_source(torch.tensor(numbers, dtype=getattr(torch, dtype)), _name)
+    if (tensor := sparse_value if value is None else value) is None:
+        raise Unsupported("it has no value")
+    return tensor
+
+
+@op
+def ConstantOfShape(shape: Sizes, *, value: Value | None = None) -> Value:
+    return tensors.full(shape, 0.0 if value is None else T.reshape(value, []), torch.float32)
+
+
+@op
+def Range(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+    wide = torch.float32 if start.dtype in (torch.float16, torch.bfloat16) else start.dtype
+    return cast(tensors.arange(*(cast(x, wide) for x in (start, limit, delta))), start.dtype)
+
+
+@op
+def Shape(x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    return tensors.from_sizes(x.shape[start:end])
+
+
+op.add("Size", lambda x: as_value(product(x.shape), torch.int64))
+
+
+@op
+def Reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
+    def resolved(axis: int, size: Dim) -> Dim:
+        if allowzero or (
+            size != 0 and (isinstance(size, int) or size.nonnegative or x.dims is None or axis >= x.ndim)
+        ):
+            return size
+        copied = x.shape[axis_of(axis, x.ndim)]  # 0 means the input's size
+        return copied if size == 0 else size + copied * (1 - sizes.smallest(size * size, 1))
+
+    return T.reshape(x, [resolved(axis, size) for axis, size in enumerate(to_sizes(shape))])
+
+
+@op
+def Flatten(x: Value, *, axis: int = 1) -> Value:
+    return T.reshape(x, [product(x.shape[:axis]), product(x.shape[axis:])])
+
+
+@op
+def Squeeze(x: Value, axes: Ints | None = None) -> Value:
+    if axes:
+        return tensors.squeeze(x, axes)
+    for axis, size in enumerate(x.shape):
+        if isinstance(size, Size):  # the graph is built for one rank, so the other must not pass unnoticed
+            message = (
+                f"Squeeze without axes would also drop the dynamic axis {axis}; fix its size with shapes="
+            )
+            tensors.require(T.ne(as_value(size, torch.int64), 1), message)
+    return tensors.squeeze(x, [axis for axis, size in enumerate(x.shape) if size == 1])
+
+
+@op
+def Unsqueeze(x: Value, axes: Ints) -> Value:
+    return tensors.unsqueeze(x, axes)
+
+
+@op
+def Transpose(x: Value, *, perm: Ints | None = None) -> Value:
+    return T.permute(x, perm if perm is not None else list(reversed(range(x.ndim))))
+
+
+@op
+def Concat(x: Value, *xs: Value, axis: int) -> Value:
+    return T.cat([x, *xs], axis)
+
+
+@op
+def Split(
+    x: Value, split: Sizes | None = None, *, axis: int = 0, num_outputs: int = 0, _outputs: int
+) -> list[Value]:
+    if not split:
+        size = x.shape[axis_of(axis, x.ndim)]
+        most = sizes.ceil_div(size, _outputs)
+        split = [most] * (_outputs - 1) + [size - most * (_outputs - 1)]
+    return indexing.split(x, axis, split)
+
+
+@op
+def Slice(x: Value, starts: Sizes, ends: Sizes, axes: Ints | None = None, steps: Ints | None = None) -> Value:
+    key = [slice(None)] * x.ndim
+    for axis, start, end, step in zip(
+        axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True
+    ):
+        axis = axis_of(axis, x.ndim)
+        if step < 0 and start != -1:  # a start before the first element is clamped to it, unlike in Python
+            start = sizes.largest(start, -x.shape[axis])
+        key[axis] = slice(start, end, step)
+    return x[tuple(key)]
+
+
+@op
+def Expand(x: Value, shape: Sizes) -> Value:
+    ours, theirs = (sizes.with_rank(dims, max(x.ndim, len(shape))) for dims in (x.shape, shape))
+    known = sizes.broadcast(ours, theirs)
+    # Of two dynamic sizes, either may be the 1 that stretches, even to nothing.
+    return T.broadcast_to(
+        x,
+        [
+            sizes.largest(a, b) * sizes.smallest(a * b, 1) if k is None else k
+            for k, a, b in zip(known, ours, theirs, strict=True)
+        ],
+    )
+
+
+@op
+def Tile(x: Value, repeats: Sizes) -> Value:
+    return T.tile(x, repeats)
+
+
+@op
+def Pad(
+    x: Value,
+    pads: Sizes,
+    value: Value | float = 0,
+    axes: Ints | None = None,
+    *,
+    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
+) -> Value:
+    axes = [axis_of(axis, x.ndim) for axis in axes or range(x.ndim)]
+    if len(pads) != 2 * len(axes):
+        raise Invalid(f"{len(pads)} pads do not fit {len(axes)} axes")
+    pairs = dict(zip(axes, zip(pads[: len(axes)], pads[len(axes) :], strict=True), strict=True))
+    return windows.pad(x, [pairs.get(axis, (0, 0)) for axis in range(x.ndim)], mode, value)
+
+
+@op
+def Gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return indexing.gather(x, axis, indices)
+
+
+@op
+def GatherElements(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return T.gather(x, axis, indexing.wrap_negative(indices, x.shape[axis_of(axis, x.ndim)]))
+
+
+@op
+def GatherND(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    return indexing.gather_nd(x, indices, batch_dims)
+
+
+@op
+def ScatterElements(
+    x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: _Reduction = "none"
+) -> Value:
+    arguments = x, axis, indexing.wrap_negative(indices, x.shape[axis_of(axis, x.ndim)]), updates
+    return (
+        T.scatter(*arguments) if reduction == "none" else T.scatter_reduce(*arguments, _REDUCTIONS[reduction])
+    )
+
+
+op.add("Scatter", ScatterElements)
+
+
+@op
+def ScatterND(x: Value, indices: Value, updates: Value, *, reduction: _Reduction = "none") -> Value:
+    return indexing.scatter_nd(x, indices, updates, _REDUCTIONS[reduction])
+
+
+@op
+def OneHot(indices: Value, depth: SizeArg, values: Value, *, axis: int = -1) -> Value:
+    # Opset 9's text leaves negative indices off, but every runtime wraps them, as opset 11 does.
+    off, on = (_unlearned(T.select(T.reshape(values, [2]), 0, i)) for i in (0, 1))
+    return indexing.one_hot(indexing.wrap_negative(indices, depth), depth, on, off, axis)
+
+
+def _unlearned(x: Value) -> Value:
+    return literal(tensor) if (tensor := getattr(x, "tensor", None)) is not None else x
+
+
+@op
+def ReverseSequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
+    return indexing.reverse_sequence(x, lengths, time_axis, batch_axis)
+
+
+@op
+def Trilu(x: Value, k: SizeArg = 0, *, upper: int = 1) -> Value:
+    offsets = T.arange(x.shape[-1]) - T.arange(x.shape[axis_of(-2, x.ndim)])[:, None]
+    return T.where(offsets >= k if upper else offsets <= k, x, 0)
+
+
+@op
+def NonZero(x: Value) -> Value:
+    return T.permute(T.nonzero(x), [1, 0])
+
+
+@op
+def DepthToSpace(x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
+    (batch, channels, height, width), b = x.shape, blocksize
+    blocks = [b, b, channels // b**2] if mode == "DCR" else [channels // b**2, b, b]
+    order = [0, 3, 4, 1, 5, 2] if mode == "DCR" else [0, 1, 4, 2, 5, 3]
+    x = T.permute(T.reshape(x, [batch, *blocks, height, width]), order)
+    return T.reshape(x, [batch, channels // b**2, height * b, width * b])
+
+
+@op
+def SpaceToDepth(x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
+    (batch, channels, height, width), b = x.shape, blocksize
+    order = [0, 3, 5, 1, 2, 4] if mode == "DCR" else [0, 1, 3, 5, 2, 4]
+    x = T.permute(T.reshape(x, [batch, channels, height // b, b, width // b, b]), order)
+    return T.reshape(x, [batch, channels * b**2, height // b, width // b])

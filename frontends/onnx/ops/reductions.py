@@ -1,0 +1,91 @@
+"""Ops that work along axes: reductions, softmax, cumulative sums and top-k."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from bridge._builder import T, Value, call, indexing
+from bridge._builder.constants import literal
+from bridge._builder.tensors import cast, reduce
+from bridge.frontends.onnx.ops.movement import Flatten
+from bridge.frontends.onnx.ops.table import op
+from bridge.frontends.registry import Ints, SizeArg
+
+_Unary = Callable[[Value], Value]
+
+
+def _in_float(function: _Unary) -> _Unary:
+    return lambda x: (
+        function(x)
+        if x.dtype.is_floating_point
+        else cast(function(call(Tensor.to, x, torch.float64)), x.dtype)
+    )
+
+
+def _reduction(
+    middle: object, before: _Unary = lambda x: x, after: _Unary = lambda x: x
+) -> Callable[..., Value]:
+    def run(x: Value, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Value:
+        return after(
+            reduce(middle, before(x), axes or range(0 if noop_with_empty_axes else x.ndim), bool(keepdims))
+        )
+
+    return run
+
+
+op.add_all(
+    {
+        "ReduceSum": [torch.sum],
+        "ReduceMean": [torch.mean],
+        "ReduceProd": [torch.prod],
+        "ReduceMax": [torch.amax],
+        "ReduceMin": [torch.amin],
+        "ReduceLogSumExp": [torch.logsumexp],
+        "ReduceL1": [torch.sum, T.abs],
+        "ReduceSumSquare": [torch.sum, lambda x: x * x],
+        "ReduceL2": [torch.sum, lambda x: x * x, _in_float(T.sqrt)],
+        "ReduceLogSum": [torch.sum, lambda x: x, _in_float(T.log)],
+    },
+    lambda row: _reduction(*row),
+)
+
+
+def _arg_extreme(find: Callable[..., Value]) -> Callable[..., Value]:
+    def run(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+        if select_last_index:
+            return T.sub(x.shape[axis] - 1, find(T.flip(x, [axis]), axis, bool(keepdims)))
+        return find(x, axis, bool(keepdims))
+
+    return run
+
+
+def _softmax_like(function: Callable[[Value, int], Value]) -> Callable[..., Value]:
+    def run(x: Value, *, axis: int | None = None, _opset: int) -> Value:
+        axis = axis if axis is not None else 1 if _opset < 13 else -1
+        if _opset >= 13 or axis == -1 or axis == x.ndim - 1:
+            return function(x, axis)
+        return T.reshape(function(Flatten(x, axis=axis), 1), x.shape)  # every axis from `axis` on is one
+
+    return run
+
+
+def _hardmax(x: Value, axis: int) -> Value:
+    return indexing.one_hot(T.argmax(x, axis), x.shape[axis], literal(1, x.dtype), literal(0, x.dtype), axis)
+
+
+def _cumulative(function: object) -> Callable[..., Value]:
+    def run(x: Value, axis: int, *, exclusive: int = 0, reverse: int = 0) -> Value:
+        return indexing.cumulate(function, x, axis, bool(exclusive), bool(reverse))
+
+    return run
+
+
+op.add_all({"ArgMax": T.argmax, "ArgMin": T.argmin}, _arg_extreme)
+op.add_all({"Softmax": T.softmax, "LogSoftmax": T.log_softmax, "Hardmax": _hardmax}, _softmax_like)
+op.add_all({"CumSum": torch.cumsum, "CumProd": torch.cumprod}, _cumulative)
+
+
+@op
+def TopK(x: Value, k: SizeArg, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Value, Value]:
+    return indexing.top_k(x, k, axis, bool(largest))

@@ -1,0 +1,137 @@
+"""Reads ONNX's protobuf messages: types, tensors, attributes, and the order of a graph's nodes."""
+
+import graphlib
+import os
+from collections.abc import Container, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, numpy_helper
+from torch import Tensor
+
+from bridge._builder.constants import from_numpy
+from bridge._builder.onnx_types import TORCH_DTYPES
+from bridge._errors import BridgeError, Unsupported
+from bridge._runtime.signature import Port
+
+
+def domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def dtype(code: int) -> torch.dtype:
+    if code not in TORCH_DTYPES:
+        name = TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else code
+        raise Unsupported(f"tensors of type {name} are not supported")
+    return TORCH_DTYPES[code]
+
+
+def port(name: str, info: onnx.ValueInfoProto | TensorProto | None) -> Port:
+    if isinstance(info, TensorProto):
+        return Port(name, dtype(info.data_type), tuple(info.dims))
+    if info is None or (kind := info.type.WhichOneof("value")) is None:
+        raise Unsupported("the file does not say what type it has")
+    if kind != "tensor_type":
+        raise Unsupported(f"inputs of {kind.removesuffix('_type')} type are not supported")
+    tensor = info.type.tensor_type
+    # Some exporters write a dynamic size as -1.
+    dims = [
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None
+        for d in tensor.shape.dim
+    ]
+    return Port(name, dtype(tensor.elem_type), tuple(dims) if tensor.HasField("shape") else None)
+
+
+def initializers(graph: GraphProto) -> dict[str, Any]:
+    return {t.name: t for t in graph.initializer} | {t.values.name: t for t in graph.sparse_initializer}
+
+
+def tensor(proto: TensorProto | SparseTensorProto, folder: Path | None) -> Tensor:
+    try:
+        if isinstance(proto, SparseTensorProto):
+            values, indices = tensor(proto.values, folder), tensor(proto.indices, folder)
+            dense = values.new_zeros(tuple(proto.dims))
+            (dense.view(-1) if indices.ndim == 1 else dense)[tuple(indices.reshape(len(values), -1).T)] = (
+                values
+            )
+            return dense
+        dtype(proto.data_type)
+        external = proto.data_location == TensorProto.EXTERNAL
+        return from_numpy(_external(proto, folder) if external else numpy_helper.to_array(proto))
+    except (ValueError, IndexError, RuntimeError) as error:
+        raise Unsupported(f"its data does not fit its shape: {error}") from error
+
+
+def _external(proto: TensorProto, folder: Path | None) -> np.ndarray:
+    entries = {entry.key: entry.value for entry in proto.external_data}
+    location = Path(os.path.normpath(entries.get("location", "")))
+    if folder is None:
+        raise BridgeError(
+            f"its weights are in another file, {str(location)!r}; pass the model's path instead"
+        )
+    # The recorded path is checked, not its target: download caches link files in from elsewhere.
+    if location.anchor or ".." in location.parts:
+        raise BridgeError(f"its external data path {str(location)!r} leaves the model's folder")
+    if not (path := folder / location).is_file():
+        raise BridgeError(f"its external data file {str(path)!r} is missing")
+    kind, offset = onnx.helper.tensor_dtype_to_np_dtype(proto.data_type), int(entries.get("offset", 0))
+    count = int(np.prod(proto.dims, dtype=object))
+    if offset + count * kind.itemsize > path.stat().st_size:
+        raise BridgeError(f"its external data file {str(path)!r} is cut short")
+    return np.fromfile(path, kind, count, offset=offset).reshape(tuple(proto.dims))
+
+
+def attribute(proto: AttributeProto) -> Any:
+    value = onnx.helper.get_attribute_value(proto)
+    if proto.type == AttributeProto.STRINGS:
+        return [text.decode(errors="replace") for text in value]
+    return value.decode(errors="replace") if proto.type == AttributeProto.STRING else value
+
+
+def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    return (entry.g for entry in node.attribute if entry.type == AttributeProto.GRAPH)
+
+
+def names_read(node: NodeProto) -> list[str]:
+    """The node's inputs, and the outer values that its subgraphs capture."""
+    names = [name for name in node.input if name]
+    for graph in subgraphs(node):
+        local = {
+            *(i.name for i in graph.input),
+            *initializers(graph),
+            *(o for n in graph.node for o in n.output),
+        }
+        used = [
+            *(name for inner in graph.node for name in names_read(inner)),
+            *(o.name for o in graph.output),
+        ]
+        names += [name for name in used if name not in local]
+    return names
+
+
+def needed(
+    graph: GraphProto, outputs: Iterable[str], given: Container[str]
+) -> tuple[list[NodeProto], set[str]]:
+    """The nodes between `given` and `outputs`, in an order that runs, and every name that they read."""
+    nodes = list(graph.node)
+    maker = {name: i for i, node in enumerate(nodes) for name in node.output if name and name not in given}
+    before: dict[int, set[int]] = {}
+    read, pending = set(outputs), [maker[name] for name in outputs if name in maker]
+    while pending:
+        if (i := pending.pop()) not in before:
+            read.update(names := names_read(nodes[i]))
+            before[i] = {maker[name] for name in names if name in maker}
+            pending += before[i]
+    if all(earlier < i for i, makers in before.items() for earlier in makers):
+        return [nodes[i] for i in sorted(before)], read
+    try:
+        return [nodes[i] for i in graphlib.TopologicalSorter(before).static_order()], read
+    except graphlib.CycleError as error:
+        raise BridgeError(f"its graph has a cycle through {node_name(nodes[error.args[1][0]])!r}") from error
+
+
+def node_name(node: NodeProto) -> str:
+    return node.name or next(filter(None, node.output), node.op_type)

@@ -1,0 +1,17 @@
+import pytest
+import torch
+
+try:
+    from hypothesis import HealthCheck, settings
+except ImportError:  # the GPU suite runs without it
+    pass
+else:
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    )
+    settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
