@@ -16,7 +16,7 @@ _PACKAGES = {"onnx": "onnx", "onnx_ml_pb2": "onnx", "tensorflow": "tf", "keras":
 _NOT_MODELS = {
     rb"\Z": "it is empty",
     rb"version https://git-lfs": "it is a Git LFS pointer, not the model; run `git lfs pull`",
-    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)": "it is a web page, not a model; download the raw file",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)": "it is a web page; download the raw file",
 }
 _FORMATS = {
     rb"....TFL3": "tflite",

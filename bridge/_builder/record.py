@@ -1,6 +1,7 @@
 """Records a torch call: canonical form, simplification, typing, folding, and sharing of equal calls."""
 
 import inspect
+import operator
 from collections.abc import Callable
 from functools import cache, partial
 from types import ModuleType
