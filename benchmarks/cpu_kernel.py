@@ -1,8 +1,8 @@
-"""Times `bridge::lstm` on the CPU beside onnxruntime and `nn.LSTM`, and prints Markdown tables.
+"""Times `bridge::lstm` on the CPU beside onnxruntime and `nn.LSTM`, and prints a Markdown table.
 
-    python benchmarks/cpu_kernel.py [--threads 2] [--seconds 1] [HIDDEN,BATCH,STEPS ...]
+    python benchmarks/cpu_kernel.py [--seconds 1] [HIDDEN,BATCH,STEPS ...]
 
-Every ratio is the other contender's time over ours, so above 1 means that bridge is faster.
+Above 1, a ratio means that bridge is faster. docs/performance.md explains the columns.
 """
 
 import argparse
@@ -17,10 +17,13 @@ import numba
 import numpy as np
 import onnxruntime
 import torch
+from cpu_limits import float_lstm_seconds
+from llvmlite.binding import get_host_cpu_name
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
 import bridge
+from bridge._cpu_kernels import target
 
 
 class Shape(NamedTuple):
@@ -42,6 +45,8 @@ COLUMNS = {
     "vs nn.LSTM": ("nn.LSTM", "float"),
     "int8 vs onnxruntime int8": ("onnxruntime int8", "int8"),
     "int8 weights vs float32": ("float", "int8 weights"),
+    "two threads vs one": ("float", "two threads"),
+    "of the limit": ("limit", "float"),
 }
 
 
@@ -66,9 +71,7 @@ def onnx_lstm(op: str, constants: dict[str, np.ndarray], feeds: dict[str, np.nda
     opsets = [helper.make_opsetid("", 14), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=8)
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    # Its workers spin within a run, as by default, but not through the next contender's turn.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.intra_op_num_threads = 1
     runner = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
     return lambda: runner.run(None, feeds)
 
@@ -103,6 +106,7 @@ def contenders(shape: Shape) -> dict[str, Callable[[], Any]]:
     return {
         "nn.LSTM": lambda: module(x, (h0, c0)),
         "float": lambda: op(x, [w_ih], [w_hh], [bias], h0, c0),
+        "two threads": lambda: op(x, [w_ih], [w_hh], [bias], h0, c0),
         "onnxruntime": onnx_lstm("LSTM", floats, feeds),
         "int8 weights": lambda: op(*quantised),
         "int8": lambda: op(*quantised, compute="int8"),
@@ -124,6 +128,7 @@ def best_times(runs: dict[str, Callable[[], Any]], seconds: float) -> dict[str, 
     rounds, deadline = 0, time.perf_counter() + seconds
     while rounds < 3 or time.perf_counter() < deadline:
         for name, run in runs.items():
+            torch.set_num_threads(2 if name == "two threads" else 1)
             calls, turn_ends = 0, time.perf_counter() + 0.005
             while (start := time.perf_counter()) < turn_ends or calls < 2:
                 run()
@@ -134,16 +139,12 @@ def best_times(runs: dict[str, Callable[[], Any]], seconds: float) -> dict[str, 
 
 
 def hardware() -> str:
-    from llvmlite.binding import get_host_cpu_name
-
-    from bridge._cpu_kernels import target
-
     info = Path("/proc/cpuinfo")
     names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
     name = names[0].split(": ")[1] if names else platform.processor()
     return (
-        f"{name} ({get_host_cpu_name()}), {32 * target.LANES}-bit vectors, VNNI {target.HAS_VNNI}, "
-        f"{torch.get_num_threads()} thread(s); torch {torch.__version__}, "
+        f"{name} ({get_host_cpu_name()}), {32 * target.LANES}-bit vectors, VNNI {target.HAS_VNNI}; "
+        f"torch {torch.__version__}, "
         f"onnxruntime {onnxruntime.__version__}, Numba {numba.__version__}"
     )
 
@@ -155,10 +156,9 @@ def print_row(*cells: object) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("shapes", nargs="*", type=lambda text: Shape(*map(int, text.split(","))))
-    parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=1, help="spent on each shape, at least")
     arguments = parser.parse_args()
-    torch.set_num_threads(arguments.threads)
+    torch.set_num_threads(1)
 
     print(hardware(), end="\n\n")
     print_row("Hidden, batch, steps", "float32 µs", *COLUMNS)
@@ -169,6 +169,7 @@ def main() -> None:
         with torch.no_grad(), bridge.use_backend("cpu"):
             check_agreement(runs)
             times = best_times(runs, arguments.seconds)
+        times["limit"] = float_lstm_seconds(*shape)
         ratios[shape] = [times[other] / times[ours] for other, ours in COLUMNS.values()]
         print_row(
             ", ".join(map(str, shape)), f"{1e6 * times['float']:,.0f}", *(f"{r:.2f}" for r in ratios[shape])

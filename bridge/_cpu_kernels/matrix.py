@@ -4,7 +4,6 @@ import ctypes
 
 import numpy as np
 
-from bridge._cpu_kernels import tiles
 from bridge._cpu_kernels.compiler import jit
 from bridge._cpu_kernels.memory import (
     CACHE_LINE,
@@ -12,21 +11,19 @@ from bridge._cpu_kernels.memory import (
     Bytes,
     Floats,
     clear_bytes,
-    copy_bytes,
     reserve,
     reserve_zeros,
     round_up,
     struct,
 )
 from bridge._cpu_kernels.target import LANES, VECTOR_BYTES
-from bridge._cpu_kernels.tiles import FLOAT, INTEGER, PANEL, STREAMS, WIDENED
+from bridge._cpu_kernels.tiles import FLOAT, INTEGER, PANEL, WIDENED
 from bridge._cpu_kernels.vectors import (
     at_least,
     keep_first,
     lane_max,
     lane_sum,
     load,
-    load_difference,
     magnitude,
     splat,
     store,
@@ -34,7 +31,7 @@ from bridge._cpu_kernels.vectors import (
 )
 
 # How tiles get their weights: as stored, packed for each product, or packed by the first product.
-_STORED, _REPACKED, _PACKED_ONCE = range(3)
+STORED, REPACKED, PACKED_ONCE = range(3)
 _TINY_PEAK = 1e-36  # 127 / peak overflows not far below
 
 
@@ -70,32 +67,32 @@ class Matrix(ctypes.Structure):
 
 @jit
 def _choose_layout(matrix: Matrix, height: int, products: int) -> int:
-    packed = _REPACKED if products == 1 else _PACKED_ONCE
+    packed = REPACKED if products == 1 else PACKED_ONCE
     if matrix.arithmetic == WIDENED and matrix.given_zero_points:
         return packed  # only packing subtracts them
     # These limits are where the two layouts tied on a Zen 5 core, at depths of 64 to 1024.
     words = matrix.depth // 4 if matrix.arithmetic == INTEGER else matrix.depth
     if height * products < 4 + words // 8:
-        return _STORED
+        return STORED
     # Few rows against weights beyond L2 wait on memory. Packing would add traffic, fourfold if it widens.
     packed_bytes = 4 * words * matrix.rows
     if matrix.arithmetic == WIDENED and height <= 4 and packed_bytes >= 1 << 20:
-        return _STORED
-    return _STORED if height == 1 and packed_bytes > 2 << 20 else packed
+        return STORED
+    return STORED if height == 1 and packed_bytes > 2 << 20 else packed
 
 
 @jit
 def lay_out_matrix(matrix: Matrix, arena: Arena, height: int, products: int) -> None:
-    """Reserves room for about `products` products of up to `height` rows each."""
+    """Reserves room for up to `products` products of up to `height` rows, and fills in the scales."""
     matrix.layout = _choose_layout(matrix, height, products)
     words = (matrix.depth + 3) // 4 if matrix.arithmetic == INTEGER else matrix.depth
     rows = round_up(matrix.rows, PANEL)
-    stride = _row_bytes(matrix)
+    stride = row_bytes(matrix)
     overrun = round_up(stride, VECTOR_BYTES) - stride
     matrix.safe_rows = matrix.rows - (overrun + stride - 1) // stride
     matrix.words = round_up(words, 2)
     matrix.panel_bytes = 4 * PANEL * round_up(words, LANES)
-    if matrix.layout == _PACKED_ONCE:
+    if matrix.layout == PACKED_ONCE:
         matrix.panels = reserve(arena, rows // PANEL * matrix.panel_bytes)
     # The extra line keeps rows out of each other's cache sets, and lets a reader overrun by a vector.
     matrix.input_stride = round_up(4 * words, CACHE_LINE) + CACHE_LINE
@@ -119,12 +116,6 @@ def lay_out_matrix(matrix: Matrix, arena: Arena, height: int, products: int) -> 
     if matrix.given_zero_points:
         for row in range(matrix.rows):
             matrix.zero_points[row] = matrix.given_zero_points[row * matrix.zero_point_step]
-
-
-@jit
-def workspace_bytes(matrix: Matrix) -> int:
-    """What each thread needs for `multiply_panel`: a panel, then a padded copy of the last rows."""
-    return matrix.panel_bytes + (LANES + 1) * matrix.input_stride
 
 
 @jit
@@ -160,110 +151,8 @@ def stage(matrix: Matrix, slot: int, values: Floats) -> None:
 
 
 @jit
-def _row_bytes(matrix: Matrix) -> int:
+def row_bytes(matrix: Matrix) -> int:
     return matrix.depth * (4 if matrix.arithmetic == FLOAT else 1)
-
-
-@jit
-def _padded_rows(matrix: Matrix, first: int, count: int, spare: Bytes) -> Bytes:
-    """A copy of rows that run past `safe_rows`, followed by zeros."""
-    stride = _row_bytes(matrix)
-    clear_bytes(spare, count * stride + VECTOR_BYTES)
-    if first < matrix.rows:
-        copy_bytes(spare, matrix.weights + first * stride, min(count, matrix.rows - first) * stride)
-    return spare
-
-
-@jit
-def _tile_height(left: int, most: int) -> int:
-    """The last two tiles share their rows evenly, since a short tile waits on its loads."""
-    return left if left <= most else most if left >= 2 * most else (left + 1) // 2
-
-
-@jit
-def _multiply_rows(matrix: Matrix, first: int, count: int, weights: Bytes) -> None:
-    depth, stride, run = matrix.depth, _row_bytes(matrix), count // STREAMS
-    x_stride, y_stride = matrix.input_stride, matrix.output_stride
-    slot = 0
-    while slot < matrix.height:
-        height = _tile_height(matrix.height - slot, tiles.STORED_HEIGHTS[matrix.arithmetic])
-        x, y = matrix.inputs + slot * x_stride, output_row(matrix, slot) + first
-        if matrix.arithmetic == FLOAT:
-            tiles.stored_float_tile(height, depth, weights, stride, run, x, x_stride, y, y_stride)
-        elif matrix.arithmetic == WIDENED:
-            tiles.stored_widened_tile(height, depth, weights, stride, run, x, x_stride, y, y_stride)
-        else:
-            tiles.stored_integer_tile(height, depth, weights, stride, run, x, x_stride, y, y_stride)
-        slot += height
-
-
-@jit
-def _multiply_stored(matrix: Matrix, first: int, spare: Bytes) -> None:
-    end = min(first + PANEL, round_up(matrix.rows, STREAMS))
-    safe_end = max(first, min(end, matrix.safe_rows // STREAMS * STREAMS))
-    if first < safe_end:
-        _multiply_rows(matrix, first, safe_end - first, matrix.weights + first * _row_bytes(matrix))
-    for row in range(safe_end, end, STREAMS):
-        _multiply_rows(matrix, row, STREAMS, _padded_rows(matrix, row, STREAMS, spare))
-
-
-@jit
-def _pack(matrix: Matrix, first: int, panel: Bytes, spare: Bytes) -> None:
-    depth, stride = matrix.depth, _row_bytes(matrix)
-    for row in range(first, first + PANEL, LANES):
-        is_safe = row + LANES <= matrix.safe_rows
-        weights = matrix.weights + row * stride if is_safe else _padded_rows(matrix, row, LANES, spare)
-        target, zero_points = panel + 4 * (row - first), matrix.zero_points + row
-        if matrix.arithmetic == FLOAT:
-            tiles.pack_float(target, weights, stride, depth, zero_points)
-        elif matrix.arithmetic == WIDENED:
-            tiles.pack_widened(target, weights, stride, depth, zero_points)
-        else:
-            tiles.pack_integer(target, weights, stride, depth, zero_points)
-
-
-@jit
-def _multiply_packed(matrix: Matrix, first: int, panel: Bytes) -> None:
-    x_stride, y_stride = matrix.input_stride, matrix.output_stride
-    slot = 0
-    while slot < matrix.height:
-        height = _tile_height(matrix.height - slot, tiles.PACKED_HEIGHTS[matrix.arithmetic])
-        x, y = matrix.inputs + slot * x_stride, output_row(matrix, slot) + first
-        if matrix.arithmetic == INTEGER:
-            tiles.packed_integer_tile(height, matrix.words, panel, x, x_stride, y, y_stride)
-        else:
-            tiles.packed_float_tile(height, matrix.words, panel, x, x_stride, y, y_stride)
-        slot += height
-
-
-@jit
-def _rescale(matrix: Matrix, first: int) -> None:
-    scales, zero_points = matrix.scales + first, matrix.zero_points + first
-    for slot in range(matrix.height):
-        y = output_row(matrix, slot) + first
-        if matrix.arithmetic == WIDENED:
-            for j in range(0, PANEL, LANES):
-                store(y, j, load(y, j) * load(scales, j))
-        else:
-            input_scale, input_sum = matrix.input_scales[slot], matrix.input_sums[slot]
-            for j in range(0, PANEL, LANES):
-                exact = load_difference(y, j, load(zero_points, j) + float(tiles.WEIGHT_OFFSET), input_sum)
-                store(y, j, exact * load(scales, j) * input_scale)
-
-
-@jit
-def multiply_panel(matrix: Matrix, index: int, workspace: Bytes) -> None:
-    """Computes PANEL outputs of every staged row."""
-    first, spare = index * PANEL, workspace + matrix.panel_bytes
-    if matrix.layout == _STORED:
-        _multiply_stored(matrix, first, spare)
-    else:
-        panel = workspace if matrix.layout == _REPACKED else matrix.panels + index * matrix.panel_bytes
-        if matrix.layout == _REPACKED or matrix.products == 0:
-            _pack(matrix, first, panel, spare)
-        _multiply_packed(matrix, first, panel)
-    if matrix.arithmetic != FLOAT:
-        _rescale(matrix, first)
 
 
 @jit

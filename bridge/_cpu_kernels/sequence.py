@@ -2,7 +2,7 @@
 
 from bridge._cpu_kernels.cells import gru_step, lstm_step
 from bridge._cpu_kernels.compiler import jit
-from bridge._cpu_kernels.matrix import lay_out_matrix, stage, workspace_bytes
+from bridge._cpu_kernels.matrix import lay_out_matrix, stage
 from bridge._cpu_kernels.memory import (
     Arena,
     Floats,
@@ -13,11 +13,12 @@ from bridge._cpu_kernels.memory import (
     reserve_zeros,
     round_up,
 )
+from bridge._cpu_kernels.panels import workspace_bytes
 from bridge._cpu_kernels.plan import GRU_RESET_AFTER, Plan
 from bridge._cpu_kernels.target import LANES
 from bridge._cpu_kernels.team import assist, lay_out_team, multiply
 
-# Whole numbers of tiles. With these, large batches ran at about 0.9 of a Zen 5 core's peak.
+# Whole numbers of tiles. On Zen 5, chunks of 48 rows were up to 20% slower and 576 at most 8% faster.
 GROUP_ROWS = 48
 _CHUNK_ROWS = 144  # steps times rows in one product with w_ih
 

@@ -10,6 +10,7 @@ IS_X86 = _triple.startswith("x86_64")
 HAS_AVX2 = "avx2" in _enabled
 HAS_AVX512 = {"avx512f", "avx512bw"} <= _enabled
 HAS_VNNI = "avx512vnni" in _enabled if HAS_AVX512 else HAS_AVX2 and "avxvnni" in _enabled
+HAS_ARM_DOT = not IS_X86 and "dotprod" in _enabled
 
 LANES = 16 if HAS_AVX512 else 8 if HAS_AVX2 else 4  # floats in a vector
 VECTOR_BYTES = 4 * LANES

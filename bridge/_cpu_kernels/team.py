@@ -12,7 +12,7 @@ from typing import Any
 from llvmlite import ir
 
 from bridge._cpu_kernels.compiler import jit, primitive
-from bridge._cpu_kernels.matrix import Matrix, multiply_panel
+from bridge._cpu_kernels.matrix import Matrix
 from bridge._cpu_kernels.memory import (
     CACHE_LINE,
     I32,
@@ -25,6 +25,7 @@ from bridge._cpu_kernels.memory import (
     round_up,
     struct,
 )
+from bridge._cpu_kernels.panels import multiply_panel
 from bridge._cpu_kernels.target import IS_X86
 from bridge._cpu_kernels.tiles import PANEL
 

@@ -20,7 +20,15 @@ from numba.core import cgutils
 
 from bridge._cpu_kernels.compiler import primitive
 from bridge._cpu_kernels.memory import I8, I32, I64, Bytes, Floats, call
-from bridge._cpu_kernels.target import HAS_AVX2, HAS_AVX512, HAS_VNNI, LANES, REGISTERS, VECTOR_BYTES
+from bridge._cpu_kernels.target import (
+    HAS_ARM_DOT,
+    HAS_AVX2,
+    HAS_AVX512,
+    HAS_VNNI,
+    LANES,
+    REGISTERS,
+    VECTOR_BYTES,
+)
 from bridge._cpu_kernels.vectors import (
     FLOAT_LANES,
     INT_LANES,
@@ -40,8 +48,8 @@ _PANEL_VECTORS = 4 if REGISTERS == 32 else 3
 PANEL = _PANEL_VECTORS * LANES
 STREAMS = 4  # weight rows that a stored tile reads at once
 
-# The most input rows whose sums fit in registers, by arithmetic.
-_SPARE = 0 if HAS_VNNI else 2  # an emulated dot product needs temporaries
+# The most input rows whose sums fit in registers, indexed by arithmetic.
+_SPARE = 0 if HAS_VNNI or HAS_ARM_DOT else 2  # an emulated dot product needs temporaries
 PACKED_HEIGHTS = (6, 6, 6 - _SPARE) if REGISTERS == 32 else (4, 4, 4 - _SPARE)
 STORED_HEIGHTS = (4, 4, 4) if REGISTERS == 32 else (2, 2, 2)
 
@@ -225,6 +233,9 @@ def _dot_bytes(builder: Any, weights: Any, inputs: Any, sums: Any) -> Any:
         if llvmlite.binding.llvm_version_info >= (22,):  # which changed the operands' declared type
             weights, inputs = builder.bitcast(weights, _BYTE_LANES), builder.bitcast(inputs, _BYTE_LANES)
         return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", INT_LANES, sums, weights, inputs)
+    if HAS_ARM_DOT:
+        weights, inputs = builder.bitcast(weights, _BYTE_LANES), builder.bitcast(inputs, _BYTE_LANES)
+        return call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", INT_LANES, sums, weights, inputs)
     if HAS_AVX2:
         return builder.add(sums, _dot_bytes_avx2(builder, weights, inputs))
     # Sign-extend the even and the odd bytes in place. Two products still fit 16 bits: inputs avoid -128.

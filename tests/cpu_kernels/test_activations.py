@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from bridge._calls import LstmCall
-from tests.cpu_kernels.cases import run
+from bridge._calls import ACTIVATION_ARITY, LstmCall
+from tests.cpu_kernels.cases import FUNCTIONS, run
 
 RELATIVE_ERROR = 3e-7
 FLOOR = 2e-38  # results below the smallest normal float may be zero
@@ -46,3 +46,7 @@ def test_error_bound(name, exact):
 @pytest.mark.parametrize(("name", "limits"), [("sigmoid", [0, 0, 0.5, 1, 1]), ("tanh", [-1, -1, 0, 1, 1])])
 def test_saturation_is_exact(name, limits):
     assert activate(name, torch.tensor([-torch.inf, -200, 0, 20, torch.inf])).tolist() == limits
+
+
+def test_random_variants_draw_on_every_function():
+    assert {function.split("(")[0] for function in FUNCTIONS} == set(ACTIVATION_ARITY)

@@ -124,7 +124,6 @@ def _beside_a_guard_page(tensor, after):
 @pytest.mark.parametrize("op", ["lstm", "gru"])
 def test_nothing_is_read_outside_a_tensor(op):
     def run_all():
-        torch.set_num_threads(1)  # OpenMP does not survive a fork
         for seed in range(200):
             run(
                 map_tensors(

@@ -19,13 +19,6 @@ from tests.cpu_kernels.cases import (
 )
 
 
-@pytest.fixture(autouse=True)
-def _restore_thread_count():
-    before = torch.get_num_threads()
-    yield
-    torch.set_num_threads(before)
-
-
 def large_call(seed=0):
     return plain_lstm(30, 1 + seed, 40, 400, seed)
 
@@ -37,7 +30,6 @@ def helper_count():
 @pytest.mark.parametrize("op", ["lstm", "gru"])
 @pytest.mark.parametrize("threads", [2, 5])
 def test_results_do_not_depend_on_the_thread_count(op, threads, monkeypatch):
-    torch.set_num_threads(1)
     calls = [random_call(op, seed, steps=25, hidden=100 + seed) for seed in range(40)]
     alone = [run(call) for call in calls]
     monkeypatch.setattr(execution, "_team_size", lambda plan: threads)
@@ -45,9 +37,9 @@ def test_results_do_not_depend_on_the_thread_count(op, threads, monkeypatch):
 
 
 def test_concurrent_calls():
-    torch.set_num_threads(2)
     calls = [large_call(seed) for seed in range(4)]
     expected = [in_float64(call) for call in calls]
+    torch.set_num_threads(2)
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(run, calls * 10))
     assert max(map(distance, results, expected * 10)) < TOLERANCE
