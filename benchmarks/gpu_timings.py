@@ -14,23 +14,16 @@ import triton
 import triton.language as tl
 
 import bridge
-from bridge.triton_kernels import devices, launch, why_not_lstm
+from bridge.triton_kernels import devices, launch
 from bridge.triton_kernels.barrier import meet
-from tests.gpu.grid import DEVICE, allowed_error, cudnn, layers
+from bridge.triton_kernels.coverage import why_not
+from bridge.triton_kernels.tiling import tiling_for
+from tests.gpu.grid import DEVICE, allowed_error, cudnn, layers, other_cells
 from tests.triton_kernels.cases import Case, error, in_float64
 
 ON_GPU = DEVICE == "cuda"
 ROUNDS, CALLS, BARRIERS = (7, 5, 10_000) if ON_GPU else (1, 1, 2)
-COLUMNS = [
-    "weights",
-    "hidden",
-    "batch",
-    "steps",
-    "bridge_us_per_step",
-    "eager_speedup",
-    "graphed_speedup",
-    "error",
-]
+IN_THE_FILE_ONLY = ("tiling", "microseconds", "kernels")
 
 Row = dict[str, Any]
 Contenders = dict[str, Callable[[], object]]
@@ -56,13 +49,14 @@ def measurements() -> Iterator[Row]:
     processors = devices.limits(torch.empty(0, device=DEVICE).device).processors
     for programs in sorted({min(count, processors) for count in (16, 64, 128)}):
         yield {"barrier_programs": programs, "us_per_step": time_barrier(programs)}
-    for case in layers("fp16") + layers("fp16", int8="row"):
+    for case in layers("fp16") + layers("fp16", int8="row") + other_cells():
         shape = {"hidden": case.hidden, "batch": case.batch, "steps": case.steps}
-        yield {"weights": "int8" if case.int8 else case.precision} | shape | time_layer(case)
+        cell = "gru" if case.gru else "projected lstm" if case.projection else "lstm"
+        yield {"cell": cell, "weights": "int8" if case.int8 else case.precision} | shape | time_layer(case)
 
 
 def describe(row: Row) -> str:
-    shown = [name for name in COLUMNS if name in row] if "microseconds" in row else row
+    shown = [name for name in row if name not in IN_THE_FILE_ONLY]
     return "  ".join(f"{n}={row[n]:.3g}" if isinstance(row[n], float) else f"{n}={row[n]}" for n in shown)
 
 
@@ -94,12 +88,13 @@ def time_barrier(programs: int) -> float:
 
 def time_layer(case: Case) -> Row:
     call = case.call(DEVICE)
-    if reason := why_not_lstm(call):
+    if reason := why_not(call):
         return {"not_timed": reason}
+    op = torch.ops.bridge.gru if case.gru else torch.ops.bridge.lstm
     arguments = {name: value for name, value in call._asdict().items() if value is not None}
 
     def ours() -> Any:
-        return torch.ops.bridge.lstm(**arguments)
+        return op(**arguments)
 
     expected = in_float64(call)
     distance = error(ours(), expected)
@@ -108,10 +103,14 @@ def time_layer(case: Case) -> Row:
 
     eager: Contenders = {"bridge": ours, "cudnn": cudnn(call, case.precision)}
     if missing := -case.batch % 8:  # cuDNN's fastest algorithm wants a multiple of 8
-        padded = {name: F.pad(getattr(call, name), (0, 0, 0, missing)) for name in ("x", "h0", "c0")}
+        padded = {
+            name: F.pad(getattr(call, name), (0, 0, 0, missing))
+            for name in ("x", "h0", "c0")
+            if name in arguments
+        }
         eager["cudnn_padded"] = cudnn(call._replace(**padded), case.precision)
     times = {"eager": interleave(eager)}
-    row: Row = {"error": distance, "tiling": launch.tiling_for(call)._asdict(), "microseconds": times}
+    row: Row = {"error": distance, "tiling": repr(tiling_for(call)), "microseconds": times}
     if ON_GPU:
         row["kernels"] = {name: kernel_names(run) for name, run in eager.items()}
         try:

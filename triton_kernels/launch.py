@@ -1,17 +1,19 @@
 """Allocates a call's buffers and launches its kernels."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
+from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bridge._calls import LstmCall, Tensors
+from bridge._calls import GruCall, LstmCall, Tensors
 from bridge.triton_kernels import devices
 from bridge.triton_kernels.barrier import COUNTER_STRIDE
-from bridge.triton_kernels.cells import Cell
+from bridge.triton_kernels.cells import Cell, cell_of
 from bridge.triton_kernels.input_gemm import input_gemm
-from bridge.triton_kernels.tiling import Tiling, choose_tiling
+from bridge.triton_kernels.tiling import Tiling, tiling_for
 from bridge.triton_kernels.time_loop import time_loop
 
 PATIENCE = 1 << 23  # polls of a barrier, each a trip to L2: a few seconds in all
@@ -20,54 +22,62 @@ _TIMED_OUT = "bridge: a recurrent kernel timed out waiting for its other program
 
 def lstm(call: LstmCall) -> tuple[Tensor, ...]:
     """`why_not_lstm(call)` must be None."""
-    options = call.gate_clip, call.cell_clip, call.repeat_output
-    cells = [
-        Cell(call.hidden_size, call.gates, len(call.gates), gate, candidate, squash, *options)
-        for gate, candidate, squash in call.functions
-    ]
-    with torch.cuda.device(call.x.device) if call.x.is_cuda else nullcontext():
-        return _run(call, cells, {"h": call.h0, "c": call.c0}, peephole=_each_dense(call.peephole))
+    # Layer norm comes before the bias.
+    input_bias, late_bias = (None, call.bias) if call.norm_gain else (call.bias, None)
+    return _run(call, input_bias, late_bias, [call.h0, call.c0])
 
 
-def tiling_for(call: LstmCall) -> Tiling:
-    limits = devices.limits(call.x.device)
-    return choose_tiling(call.hidden_size, call.x.shape[1], len(call.w_hh), _precision(call.x.dtype), limits)
+def gru(call: GruCall) -> tuple[Tensor, ...]:
+    """`why_not_gru(call)` must be None."""
+    return _run(call, call.bias_ih, call.bias_hh, [call.h0])
 
 
 def _run(
-    call: LstmCall, cells: list[Cell], initial: dict[str, Tensor | None], **arguments: Any
+    call: LstmCall | GruCall, input_bias: Tensors, late_bias: Tensors, state: Sequence[Tensor | None]
 ) -> tuple[Tensor, ...]:
     x, limits, tiling = call.x, devices.limits(call.x.device), tiling_for(call)
+    assert tiling is not None
     steps, batch, _ = x.shape
-    shape = len(cells), batch, call.hidden_size
-    y = x.new_empty(steps, batch, len(cells) * call.hidden_size)
-    arguments |= _weight_arguments(call.w_hh, call.w_hh_scale, call.w_hh_zero) | {
-        "projected": _project_inputs(call, tiling.precision),
-        "lengths": _dense(call.lengths),
-        "mask": _dense(call.mask),
-        "y": y,
-        "steps": steps,
-        "batch": batch,
-        "reverse": int(call.reverse),
-    }
+    cells = [cell_of(call, direction) for direction in range(len(call.w_hh))]
+    shapes = [(len(cells), batch, size) for size in (cells[0].outputs, cells[0].hidden)[: len(state)]]
 
-    def advance(state: dict[str, Any], start: int, stop: int, dtype: torch.dtype) -> dict[str, Tensor]:
-        final = {name: x.new_empty(shape, dtype=dtype) for name in state}
-        states = {f"{name}0": _dense(s) for name, s in state.items()} | {
-            f"{n}_n": s for n, s in final.items()
-        }
-        _launch_time_loop(arguments | states | {"start": start, "stop": stop}, cells, tiling, limits)
+    def advance(state: Sequence[Tensor | None], start: int, stop: int, dtype: torch.dtype) -> list[Tensor]:
+        final = [x.new_empty(shape, dtype=dtype) for shape in shapes]
+        share: dict[str, Any] = {"start": start, "stop": stop}
+        share.update(zip_longest(("h0", "c0"), map(_dense, state)))
+        share.update(zip_longest(("h_n", "c_n"), final))
+        _launch_time_loop(arguments | share, cells, tiling, limits)
         return final
 
-    if tiling.is_persistent(limits):
-        return y, *advance(initial, 0, steps, x.dtype).values()
-    # The slices cannot all run at once, so the end of a launch has to serve as their barrier.
-    state = {
-        n: x.new_zeros(shape, dtype=torch.float32) if s is None else s.float() for n, s in initial.items()
+    with torch.cuda.device(x.device) if x.is_cuda else nullcontext():
+        y = x.new_empty(steps, batch, len(cells) * cells[0].outputs)
+        projected = _project_inputs(call, input_bias, tiling.precision)
+        arguments = _layer_arguments(call) | {"projected": projected, "y": y, "bias": _each_dense(late_bias)}
+        if tiling.is_persistent(limits):
+            return y, *advance(state, 0, steps, x.dtype)
+        # The slices cannot all run at once, so the end of a launch has to serve as their barrier.
+        wide = [
+            x.new_zeros(shape, dtype=torch.float32) if initial is None else initial.float()
+            for initial, shape in zip(state, shapes, strict=True)
+        ]
+        for step in range(steps):
+            wide = advance(wide, step, step + 1, torch.float32)
+        return y, *(final.to(x.dtype) for final in wide)
+
+
+def _layer_arguments(call: LstmCall | GruCall) -> dict[str, Any]:
+    proj_scale = getattr(call, "w_proj_scale", None)
+    return {
+        **_weight_arguments(call, "w_hh"),
+        **{n: _each_dense(getattr(call, n, None)) for n in ("peephole", "norm_gain", "w_proj", "proj_bias")},
+        "proj_scale": _each_dense(proj_scale),
+        "proj_scale_stride": _stride(proj_scale),
+        "lengths": _dense(call.lengths),
+        "mask": _dense(call.mask),
+        "steps": call.x.shape[0],
+        "batch": call.x.shape[1],
+        "reverse": int(call.reverse),
     }
-    for step in range(steps):
-        state = advance(state, step, step + 1, torch.float32)
-    return y, *(s.to(x.dtype) for s in state.values())
 
 
 def _launch_time_loop(
@@ -82,7 +92,7 @@ def _launch_time_loop(
             count = min(room, tiles - first_tile)
             mailboxes = counters = timed_out = None
             if swaps:
-                mailboxes = y.new_empty(count * directions, 2, tiling.tile, tiling.width)
+                mailboxes = y.new_empty(count * directions, 2, tiling.tile, tiling.width, dtype=torch.float32)
                 counters = y.new_zeros(count * directions + 1, COUNTER_STRIDE.value, dtype=torch.int64)
                 timed_out = counters[-1, 0]
             time_loop[tiling.slices, count, directions](
@@ -106,7 +116,7 @@ def _launch_time_loop(
                 torch._assert_async(timed_out == 0, _TIMED_OUT)
 
 
-def _project_inputs(call: LstmCall, precision: str) -> Tensor:
+def _project_inputs(call: LstmCall | GruCall, bias: Tensors, precision: str) -> Tensor:
     (steps, batch, inputs), directions, rows = call.x.shape, len(call.w_ih), call.w_ih[0].shape[0]
     projected = call.x.new_empty(directions, steps, batch, rows, dtype=torch.float32)
     block, depth = 128, 128 // call.x.itemsize
@@ -116,8 +126,8 @@ def _project_inputs(call: LstmCall, precision: str) -> Tensor:
         depth = 32
     input_gemm[-(-steps * batch // block) * -(-rows // block), directions](
         x=_dense(call.x),
-        **_weight_arguments(call.w_ih, call.w_ih_scale, call.w_ih_zero),
-        bias=_each_dense(call.bias),
+        **_weight_arguments(call, "w_ih"),
+        bias=_each_dense(bias),
         projected=projected,
         tokens=steps * batch,
         ROWS=rows,
@@ -132,22 +142,20 @@ def _project_inputs(call: LstmCall, precision: str) -> Tensor:
     return projected
 
 
-def _precision(dtype: torch.dtype) -> str:
-    if dtype == torch.float32:
-        switch = torch.backends.cudnn.rnn.fp32_precision  # type: ignore[attr-defined]
-        return "tf32" if switch == "tf32" else "tf32x3"
-    return "fp16" if dtype == torch.float16 else "bf16"
-
-
-def _weight_arguments(weights: Tensors, scales: Tensors, zeros: Tensors) -> dict[str, Any]:
-    """A stride of 0 repeats a per-tensor scale or zero point for every row."""
+def _weight_arguments(call: LstmCall | GruCall, name: str) -> dict[str, Any]:
+    scales, zeros = getattr(call, f"{name}_scale"), getattr(call, f"{name}_zero", None)
     return {
-        "weight": _each_dense(weights),
+        "weight": _each_dense(getattr(call, name)),
         "scale": _each_dense(scales),
-        "scale_stride": int(len(scales[0]) > 1) if scales else 0,
+        "scale_stride": _stride(scales),
         "zero": _each_dense(zeros),
-        "zero_stride": int(len(zeros[0]) > 1) if zeros else 0,
+        "zero_stride": _stride(zeros),
     }
+
+
+def _stride(vectors: Tensors) -> int:
+    """0 repeats a per-tensor scale or zero point for every row."""
+    return int(len(vectors[0]) > 1) if vectors else 0
 
 
 def _each_dense(tensors: Tensors) -> tuple[Tensor | None, ...] | None:

@@ -6,11 +6,17 @@ The bounds come from compiling, not from timing: they are the largest blocks tha
 from functools import lru_cache
 from typing import NamedTuple
 
+import torch
+
+from bridge._calls import GruCall, LstmCall
+from bridge.triton_kernels import devices
+from bridge.triton_kernels.cells import Cell, cell_of
 from bridge.triton_kernels.devices import Limits
 
 MAX_HIDDEN = 1024
 _MAX_GRID_AXIS = 65535
 _REGISTER_BYTES = 128 * 1024  # half of a multiprocessor's: the rest hold the state and addresses
+_LEAST_SLICED_WIDTH = 128  # each of 8 warps sums at least 16 columns
 _STORED_BYTES = {"fp16": 2, "bf16": 2, "tf32": 4, "tf32x3": 4}
 
 
@@ -37,8 +43,14 @@ class Tiling(NamedTuple):
         return limits.processors // self.slices if self.swaps(limits) else _MAX_GRID_AXIS
 
 
+def tiling_for(call: LstmCall | GruCall) -> Tiling | None:
+    """None if the layer does not fit the device."""
+    batch, directions, limits = call.x.shape[1], len(call.w_hh), devices.limits(call.x.device)
+    return choose_tiling(cell_of(call), batch, directions, _precision(call.x.dtype), limits)
+
+
 @lru_cache(maxsize=1024)
-def choose_tiling(hidden: int, batch: int, directions: int, precision: str, limits: Limits) -> Tiling:
+def choose_tiling(cell: Cell, batch: int, directions: int, precision: str, limits: Limits) -> Tiling | None:
     """The tiling that needs the fewest rounds of the whole device, and then the least work in each."""
 
     def cost(tiling: Tiling) -> tuple[bool, int, int]:
@@ -47,21 +59,36 @@ def choose_tiling(hidden: int, batch: int, directions: int, precision: str, limi
             return False, -(-tiles // (limits.processors // tiling.slices)), tiling.units * tiling.tile
         return True, -(-tiles * tiling.slices // limits.processors), tiling.units * tiling.tile
 
-    return min(tilings(hidden, precision, limits), key=cost)
+    tilings = _fitting_one_multiprocessor(cell, precision, limits)
+    if cell.swaps_within_a_step:
+        tilings = [tiling for tiling in tilings if tiling.is_persistent(limits)]
+    return min(tilings, key=cost, default=None)
 
 
-def tilings(hidden: int, precision: str, limits: Limits) -> list[Tiling]:
-    """Every tiling that fits a multiprocessor."""
-    width = max(16, 1 << (hidden - 1).bit_length())
+def _fitting_one_multiprocessor(cell: Cell, precision: str, limits: Limits) -> list[Tiling]:
+    size = max(cell.hidden, cell.outputs)
+    width = max(16, 1 << (size - 1).bit_length())
+    rows = 8 if cell.projects else 4  # of weights, per unit
     stored = width * _STORED_BYTES[precision]
     held = 2 * stored if precision == "tf32x3" else stored  # as a leading and a trailing part
     # Weights pass through shared memory on their way to the registers.
-    most_units = min(_REGISTER_BYTES // held, limits.shared_bytes // stored) // 4
+    most_units = min(_REGISTER_BYTES // held, limits.shared_bytes // stored) // rows
+    most_cells = 128 if cell.normalises else 512  # rows times units
     if width <= most_units:
-        return [Tiling(precision, width, 1, width, tile) for tile in (1, 2, 4, 8) if tile * width <= 512]
+        return [
+            Tiling(precision, width, 1, width, tile) for tile in (1, 2, 4, 8) if tile * width <= most_cells
+        ]
     return [
-        Tiling(precision, width, -(-hidden // units), units, tile)
+        Tiling(precision, max(width, _LEAST_SLICED_WIDTH), -(-size // units), units, tile)
         for units in ((8, 16) if most_units >= 8 else (4,))
         for tile in (8, 16, 32)
-        if units <= most_units and (tile == 8 or (4 * units + 2 * tile) * held <= _REGISTER_BYTES)
+        if units <= most_units and tile * units <= most_cells
+        if tile == 8 or (rows * units + 2 * tile) * held <= _REGISTER_BYTES
     ]
+
+
+def _precision(dtype: torch.dtype) -> str:
+    if dtype == torch.float32:
+        switch = torch.backends.cudnn.rnn.fp32_precision  # type: ignore[attr-defined]
+        return "tf32" if switch == "tf32" else "tf32x3"
+    return "fp16" if dtype == torch.float16 else "bf16"

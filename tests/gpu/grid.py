@@ -1,10 +1,12 @@
 """The shapes that the GPU suite tests and times, and cuDNN's result for each."""
 
 import os
+from dataclasses import replace
 from itertools import product
 
 import torch
 
+from bridge._calls import GruCall
 from bridge._runtime.int8 import dequantize
 from tests.triton_kernels.cases import TOLERANCES, Case, allow_tf32, error
 
@@ -27,25 +29,40 @@ def layers(precision, int8=""):
     ]
 
 
+def other_cells():
+    """The GRUs and projected LSTMs that cuDNN also has, on long sequences."""
+    cases = [case for case in layers("fp16") if case.steps == STEPS[-1] and case.hidden in (8, 64, 256, 1024)]
+    projected = [replace(case, projection=case.hidden // 2, tensors="h0 c0") for case in cases]
+    return [replace(case, gru=True) for case in cases] + projected
+
+
 def cudnn(call, precision):
-    """A function that runs a plain one-direction call on `nn.LSTM`."""
-    layer = torch.nn.LSTM(call.x.shape[2], call.hidden_size, device=call.x.device, dtype=call.x.dtype)
-    layer.requires_grad_(False).eval()
-    for name in ("ih", "hh"):
-        (weight,), scales = getattr(call, f"w_{name}"), getattr(call, f"w_{name}_scale")
-        getattr(layer, f"weight_{name}_l0").copy_(
-            dequantize(weight, scales[0][:, None]) if scales else weight
-        )
-    layer.bias_ih_l0.copy_(call.bias[0])
-    layer.bias_hh_l0.zero_()
-    layer.flatten_parameters()
+    """A function that runs a plain one-direction call on `nn.LSTM` or `nn.GRU`."""
+    sizes, gru = (call.x.shape[2], call.hidden_size), isinstance(call, GruCall)
+    weights = {"weight_ih_l0": _float_weight(call, "w_ih"), "weight_hh_l0": _float_weight(call, "w_hh")}
+    if gru:
+        layer = torch.nn.GRU(*sizes)
+        weights |= {"bias_ih_l0": call.bias_ih[0], "bias_hh_l0": call.bias_hh[0]}
+    elif call.w_proj:
+        layer = torch.nn.LSTM(*sizes, bias=False, proj_size=len(call.w_proj[0]))
+        weights["weight_hr_l0"] = _float_weight(call, "w_proj")
+    else:
+        layer = torch.nn.LSTM(*sizes)
+        weights |= {"bias_ih_l0": call.bias[0], "bias_hh_l0": torch.zeros_like(call.bias[0])}
+    layer.load_state_dict(weights)
+    layer.to(call.x.device, call.x.dtype).requires_grad_(False).eval().flatten_parameters()
 
     def run():
         with allow_tf32(torch.backends.cudnn.rnn, precision == "tf32"):
-            y, state = layer(call.x, (call.h0, call.c0))
-        return y, *state
+            y, state = layer(call.x, call.h0 if gru else (call.h0, call.c0))
+        return (y, state) if gru else (y, *state)
 
     return run
+
+
+def _float_weight(call, name):
+    (weight,), scales = getattr(call, name), getattr(call, f"{name}_scale")
+    return dequantize(weight, scales[0][:, None]) if scales else weight
 
 
 def allowed_error(call, precision, expected):

@@ -8,8 +8,9 @@ import torch
 from bridge import triton_kernels
 from bridge._runtime import backends
 from bridge.triton_kernels.tiling import MAX_HIDDEN
-from tests.gpu.grid import DEVICE, MODE, allowed_error, layers
+from tests.gpu.grid import DEVICE, MODE, allowed_error, layers, other_cells
 from tests.triton_kernels.cases import (
+    SWAPPING_VARIANTS,
     TOLERANCES,
     VARIANTS,
     Case,
@@ -21,7 +22,7 @@ from tests.triton_kernels.cases import (
 
 pytestmark = pytest.mark.skipif(DEVICE == "cuda" and not torch.cuda.is_available(), reason="needs a GPU")
 
-PLAIN = layers("fp16") + layers("fp16", int8="row")
+PLAIN = layers("fp16") + layers("fp16", int8="row") + other_cells()
 if MODE == "full":
     PLAIN += [case for p in ("bf16", "tf32", "fp32") for case in layers(p) if case.steps == 128]
 
@@ -39,10 +40,14 @@ AWKWARD = [
     Case(1000, "fp32", batch=3),
     Case(1023, "tf32", batch=9),
     Case(1024, "fp16", batch=33),
+    Case(300, "bf16", batch=50, gru=True),
+    Case(500, "fp32", batch=9, projection=333, norm=True),
 ]
-OPTIONS = [(variant, hidden) for variant in VARIANTS for hidden in (40, 200)]
+AWKWARD = [case.with_everything(int8) for case in AWKWARD for int8 in ("", "row")]
+EVERY_VARIANT = VARIANTS | SWAPPING_VARIANTS
+OPTIONS = [(variant, hidden) for variant in EVERY_VARIANT for hidden in (40, 200)]
 if MODE == "quick":
-    OPTIONS = OPTIONS[::3]
+    AWKWARD, OPTIONS = AWKWARD[::4] + AWKWARD[3::4], OPTIONS[::3]
 elif MODE == "rehearsal":
     AWKWARD, OPTIONS = AWKWARD[:1], OPTIONS[:1]
 
@@ -60,15 +65,14 @@ def test_plain_layers(case):
     assert error(results, expected) <= allowed_error(call, case.precision, expected)
 
 
-@pytest.mark.parametrize("int8", ["", "row"])
 @pytest.mark.parametrize("case", AWKWARD, ids=str)
-def test_awkward_sizes_with_every_option(case, int8):
-    check(replace(case, steps=20, inputs=37).with_everything(int8))
+def test_awkward_sizes_with_every_option(case):
+    check(replace(case, steps=20, inputs=37))
 
 
 @pytest.mark.parametrize(("variant", "hidden"), OPTIONS)
 def test_each_option(variant, hidden):
-    check(Case(hidden, batch=11, steps=20, **VARIANTS[variant]))
+    check(Case(hidden, batch=11, steps=20, **EVERY_VARIANT[variant]))
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")

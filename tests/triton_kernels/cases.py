@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 import bridge
-from bridge._calls import LstmCall
+from bridge._calls import GruCall, LstmCall
 from bridge._runtime import reference
 from bridge.triton_kernels import devices
 
@@ -31,21 +31,25 @@ class Case:
     tensors: str = "bias h0 c0"  # the optional tensors that are given
     int8: str = ""  # "row" or "tensor", for the scales and zero points
     options: dict = field(default_factory=dict)
+    projection: int = 0  # its size
+    norm: bool = False
+    gru: bool = False
 
     def __str__(self):
-        extras = [self.int8 and "int8", self.options and "options", self.directions == 2 and "both"]
-        return "-".join([self.precision, f"h{self.hidden}", f"b{self.batch}", *filter(None, extras)])
+        extras = [name for name in ("gru", "projection", "norm", "int8", "options") if getattr(self, name)]
+        return "-".join([self.precision, f"h{self.hidden}", f"b{self.batch}", *extras])
 
     def with_everything(self, int8="row"):
         """Every optional tensor at once, which also takes the most registers."""
-        options = {"gate_clip": 1.5, "cell_clip": 0.7, "repeat_output": True} | self.options
+        options = {"gate_clip": 1.5, "repeat_output": True} | ({} if self.gru else {"cell_clip": 0.7})
         tensors = "bias h0 c0 peephole lengths mask zero"
-        return replace(self, directions=2, tensors=tensors, int8=int8, options=options)
+        return replace(self, directions=2, tensors=tensors, int8=int8, options=options | self.options)
 
     def call(self, device="cpu"):
         generator = torch.Generator().manual_seed(self.hidden)
         given = self.tensors.split()
-        rows = self.hidden * len(self.options.get("gates", "ifgo"))
+        rows = self.hidden * (3 if self.gru else len(self.options.get("gates", "ifgo")))
+        outputs = self.projection or self.hidden
 
         def floats(*shape, bound=1.0):
             values = (torch.rand(shape, generator=generator) * 2 - 1) * bound
@@ -58,7 +62,10 @@ class Case:
             return [make(*arguments, **keywords) for _ in range(self.directions)]
 
         fields = {"x": floats(self.steps, self.batch, self.inputs, bound=2)}
-        for name, shape in {"w_ih": (rows, self.inputs), "w_hh": (rows, self.hidden)}.items():
+        weights = {"w_ih": (rows, self.inputs), "w_hh": (rows, outputs)}
+        if self.projection:
+            weights["w_proj"] = outputs, self.hidden
+        for name, shape in weights.items():
             bound = shape[1] ** -0.5
             if not self.int8:
                 fields[name] = each(floats, *shape, bound=bound)
@@ -71,13 +78,19 @@ class Case:
         optional = {
             "bias": each(floats, rows),
             "peephole": each(floats, rows - self.hidden),
-            "h0": floats(self.directions, self.batch, self.hidden),
+            "h0": floats(self.directions, self.batch, outputs),
             "c0": floats(self.directions, self.batch, self.hidden),
             "lengths": self.steps - torch.arange(self.batch, device=device) * 2 % (self.steps + 1),
             "mask": integers(0, 3, self.steps, self.batch) > 0,
         }
         fields |= {name: optional[name] for name in given if name != "zero"}
-        return LstmCall(**fields, **self.options)
+        if "bias" in given:
+            fields |= {"bias_ih": each(floats, rows), "bias_hh": each(floats, rows)}
+            fields["proj_bias"] = each(floats, outputs, bound=0.3) if self.projection else None
+        if self.norm:
+            fields["norm_gain"] = each(floats, rows)
+        kind = GruCall if self.gru else LstmCall
+        return kind(**{name: fields[name] for name in kind._fields if name in fields}, **self.options)
 
 
 _HARD = "hard_sigmoid(0.2,0.5)"
@@ -106,6 +119,25 @@ VARIANTS = {
     "int8 per tensor": {"int8": "tensor", "directions": 2},
     "zero points per row": {"int8": "row", "tensors": "h0 zero", "directions": 2},
     "zero points per tensor": {"int8": "tensor", "tensors": "h0 zero"},
+    "gru": {"gru": True},
+    "gru with no bias or state": {"gru": True, "tensors": "", "options": {"reverse": True}},
+    "gru with a clip and masks": {
+        "gru": True,
+        "tensors": "bias h0 mask lengths",
+        "directions": 2,
+        "int8": "row",
+        "options": {"gate_clip": 0.6, "repeat_output": True, "activations": f"{_HARD} tanh"},
+    },
+}
+# These swap within a step, so slices can run them only side by side.
+SWAPPING_VARIANTS = {
+    "projection": {"projection": 6, "tensors": "h0 c0"},
+    "projection with a bias and a clip": {"projection": 9, "directions": 2, "options": {"proj_clip": 0.2}},
+    "int8 projection per row": {"projection": 6, "int8": "row", "tensors": "bias h0 mask"},
+    "int8 projection per tensor": {"projection": 6, "int8": "tensor"},
+    "layer norm": {"norm": True, "tensors": "bias h0 c0 peephole"},
+    "coupled layer norm": {"norm": True, "tensors": "h0", "options": {"gates": "fgo", "norm_eps": 0.1}},
+    "gru that resets first": {"gru": True, "int8": "row", "options": {"reset_after": False}},
 }
 
 
@@ -119,13 +151,19 @@ def map_tensors(function, call):
 
 
 def in_float64(call):
-    return reference.lstm(map_tensors(lambda t: t.double() if t.is_floating_point() else t, call))
+    return getattr(reference, _op(call))(
+        map_tensors(lambda t: t.double() if t.is_floating_point() else t, call)
+    )
 
 
 def run(call, precision="fp32", backend="triton"):
     """Through the public op."""
     with bridge.use_backend(backend), allow_tf32(torch.backends.cudnn.rnn, precision == "tf32"):
-        return torch.ops.bridge.lstm(**call._asdict())
+        return getattr(torch.ops.bridge, _op(call))(**call._asdict())
+
+
+def _op(call):
+    return "gru" if isinstance(call, GruCall) else "lstm"
 
 
 @contextmanager

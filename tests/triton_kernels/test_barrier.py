@@ -5,9 +5,16 @@ from unittest import mock
 import pytest
 import torch
 
-from bridge.triton_kernels import launch, recurrence
+from bridge.triton_kernels import launch, mailboxes
 from bridge.triton_kernels.devices import Limits
-from tests.triton_kernels.cases import TOLERANCES, Case, assert_matches_float64, on_device, run
+from tests.triton_kernels.cases import (
+    SWAPPING_VARIANTS,
+    TOLERANCES,
+    Case,
+    assert_matches_float64,
+    on_device,
+    run,
+)
 from tests.triton_kernels.forked_grid import ForkedGrid
 from tests.triton_kernels.workers import interpreted
 
@@ -39,24 +46,39 @@ def test_slices_wait_for_each_other(case, processors, grids):
     assert check_in_processes(case, processors) == grids
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(Case(65, steps=2, **SWAPPING_VARIANTS[name]) for name in ("layer norm", "gru that resets first")),
+        Case(40, steps=2, projection=67, norm=True).with_everything(),
+        Case(70, "fp16", steps=2, projection=21, norm=True).with_everything(int8=""),
+        Case(65, gru=True),
+    ],
+    ids=str,
+)
+@interpreted
+def test_other_cells(case):
+    assert check_in_processes(case, processors=5)[0] == (5, 1, 1)
+
+
 @pytest.mark.parametrize("fault", ["missing", "one arrival short", "a step behind", "one mailbox"])
 @interpreted
 def test_a_broken_barrier_is_caught(fault):
-    meet, swap, slices = recurrence.meet, recurrence.swap, 5
+    meet, swap, slices = mailboxes.meet, mailboxes.swap, 5
     barriers = {
         "missing": lambda counter, arrivals, patience, on_time: on_time,
         "one arrival short": lambda counter, arrivals, *rest: meet(counter, arrivals - 1, *rest),
         "a step behind": lambda counter, arrivals, *rest: meet(counter, arrivals - slices, *rest),
     }
 
-    def swap_in_one_mailbox(h, row_exists, step, mailboxes, *rest):
-        tiling = rest[-1]
-        return swap(h, row_exists, step, mailboxes - (step & 1) * tiling.tile * tiling.width, *rest)
+    def swap_in_one_mailbox(part, wanted, post, turn, tiling):
+        pair, *rest = post
+        return swap(part, wanted, (pair - (turn & 1) * tiling.tile * tiling.width, *rest), turn, tiling)
 
     if fault in barriers:
-        broken = mock.patch.object(recurrence, "meet", barriers[fault])
+        broken = mock.patch.object(mailboxes, "meet", barriers[fault])
     else:
-        broken = mock.patch("bridge.triton_kernels.time_loop.swap", swap_in_one_mailbox)
+        broken = mock.patch.object(mailboxes, "swap", swap_in_one_mailbox)
     with broken, pytest.raises(AssertionError, match="not close"):
         check_in_processes(Case(65, steps=2), slices)
 

@@ -7,6 +7,7 @@ from itertools import product
 
 import pytest
 
+from bridge.triton_kernels.cells import cell_of
 from bridge.triton_kernels.tiling import choose_tiling
 from tests.triton_kernels.cases import GPUS, Case
 from tests.triton_kernels.offline import launches, spills_in_loops
@@ -28,17 +29,34 @@ LARGEST = [
         1, "bf16", batch=1, tensors="", options={"gates": "igo", "activations": "hard_sigmoid(1,0) tanh tanh"}
     ),
 ]
+OTHER_CELLS = [
+    Case(128, "fp16", batch=600, gru=True).with_everything(),
+    Case(1024, "tf32", batch=8, gru=True, options={"reset_after": False}).with_everything(int8=""),
+    Case(1024, "fp16", batch=8, projection=512).with_everything(int8=""),
+    Case(1024, "fp16", batch=64, norm=True).with_everything(),
+    Case(64, "tf32", batch=600, projection=32, norm=True).with_everything(),
+]
 
 
 def every_tiling():
-    """A case for each tiling that the launcher can pick, at an even and an odd size."""
+    """A case for each tiling that the launcher can pick for each kind of cell, at even and odd sizes."""
     found = {}
     sizes = [2**power - odd for power in range(4, 11) for odd in (0, 1)] + [767, 768]
     precisions = {"fp16": "fp16", "bf16": "bf16", "tf32": "tf32", "fp32": "tf32x3"}
-    for capability, precision, hidden, power in product((90, 80), precisions, sizes, range(11)):
-        tiling = choose_tiling(hidden, 2**power, 2, precisions[precision], GPUS[capability])
-        case = Case(hidden, precision, batch=2**power).with_everything("row" if hidden % 2 else "")
-        found.setdefault((capability, hidden, tiling), (case, capability))
+    for hidden in sizes:
+        kinds = {
+            "lstm": Case(hidden),
+            "gru": Case(hidden, gru=True, options={"reset_after": False}),
+            "norm": Case(hidden, norm=True),
+            "projection": Case(hidden, projection=hidden // 2, norm=True),
+        }
+        for kind, case in kinds.items():
+            cell = cell_of(case.call())
+            for capability, precision, batch in product((90, 80), precisions, [2**n for n in range(11)]):
+                if tiling := choose_tiling(cell, batch, 2, precisions[precision], GPUS[capability]):
+                    sized = replace(case, precision=precision, batch=batch)
+                    full = sized.with_everything("row" if hidden % 2 else "")
+                    found.setdefault((kind, capability, hidden, tiling), (full, capability))
     return list(found.values())
 
 
@@ -46,6 +64,7 @@ if os.environ.get("BRIDGE_COMPILE_EVERY_TILING"):
     CONFIGURATIONS = every_tiling()
 else:
     CONFIGURATIONS = [*product(LARGEST, (90, 80)), (LARGEST[0], 86), (LARGEST[5], 86)]
+    CONFIGURATIONS += [*product(OTHER_CELLS, [90]), (OTHER_CELLS[0], 80), (OTHER_CELLS[4], 80)]
 
 
 def assert_fits(launch, capability):

@@ -17,8 +17,10 @@ REFUSED = {
     "not 1025": Case(1025).call(),
     "round activations": Case(4, int8="row", options={"compute": "int8"}).call(),
     "no relu": Case(4, directions=2, options={"activations": "sigmoid tanh tanh sigmoid tanh relu"}).call(),
-    "projection": PLAIN._replace(w_proj=[torch.ones(4, 4)]),
-    "layer norm": PLAIN._replace(norm_gain=[torch.ones(16)]),
+    "not 1030": Case(4, projection=1030).call(),
+    "a projection, .* cannot hold": Case(600, projection=8).call(),
+    "layer norm .* cannot hold": Case(600, norm=True).call(),
+    "reset before .* cannot hold": Case(600, gru=True, options={"reset_after": False}).call(),
 }
 
 

@@ -43,6 +43,11 @@ def test_a_rehearsal_needs_only_torch_triton_and_pytest(tmp_path):
     machine, barrier, *rows = map(json.loads, (tmp_path / "results/timings.jsonl").read_text().splitlines())
     assert "interpreter" in machine["device"]
     assert barrier["barrier_programs"] == 1
-    assert [row["weights"] for row in rows if "eager_speedup" in row] == ["fp16", "int8"]
+    assert [row["cell"] for row in rows if "eager_speedup" in row] == [
+        "lstm",
+        "lstm",
+        "gru",
+        "projected lstm",
+    ]
     assert set(rows[0]["microseconds"]["eager"]) == {"bridge", "cudnn", "cudnn_padded"}
     assert "hidden sizes" in rows[1]["not_timed"]

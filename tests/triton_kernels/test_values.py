@@ -5,9 +5,11 @@ from unittest import mock
 import pytest
 import torch
 
-from bridge.triton_kernels import launch, tiling
+from bridge._calls import GruCall
+from bridge.triton_kernels import tiling
 from tests.triton_kernels.cases import (
     GPUS,
+    SWAPPING_VARIANTS,
     TOLERANCES,
     VARIANTS,
     Case,
@@ -33,8 +35,14 @@ def check(call, precision="fp32"):
 @interpreted
 def test_each_option(variant, hidden):
     call = Case(hidden, **VARIANTS[variant]).call()
-    assert (launch.tiling_for(call).slices > 1) == (hidden == SLICED)
+    assert (tiling.tiling_for(call).slices > 1) == (hidden == SLICED)
     check(call)
+
+
+@pytest.mark.parametrize("variant", SWAPPING_VARIANTS)
+@interpreted
+def test_each_option_that_swaps_within_a_step(variant):
+    check(Case(ONE_PROGRAM, **SWAPPING_VARIANTS[variant]).call())
 
 
 @pytest.mark.parametrize(
@@ -52,6 +60,10 @@ def test_each_option(variant, hidden):
         Case(144, "bf16", steps=2),
         Case(1024, "fp16", batch=1, steps=1),
         Case(515, steps=1),
+        Case(5, projection=19).with_everything(),
+        Case(60, "fp16", projection=33, norm=True).with_everything(),
+        Case(1, norm=True),
+        Case(130, "bf16", gru=True).with_everything(),
     ],
     ids=str,
 )
@@ -72,10 +84,18 @@ def test_agrees_with_torch_lstm():
 
 
 @interpreted
+def test_agrees_with_torch_gru():
+    torch.manual_seed(0)
+    layer, x = torch.nn.GRU(6, 9, bidirectional=True).requires_grad_(False), torch.randn(4, 2, 6)
+    results = run(GruCall(x, *map(list, zip(*layer.all_weights, strict=True))))
+    torch.testing.assert_close([r.double() for r in results], layer.double()(x.double()), rtol=0, atol=1e-5)
+
+
+@interpreted
 def test_a_row_per_program():
     call = Case(ONE_PROGRAM).with_everything().call()
     with on_device(GPUS[90]):
-        assert launch.tiling_for(call).tile == 1
+        assert tiling.tiling_for(call).tile == 1
         check(call)
 
 
