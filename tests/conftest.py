@@ -2,12 +2,17 @@ import pytest
 import torch
 
 try:
-    from hypothesis import HealthCheck, settings
+    from hypothesis import HealthCheck, Phase, settings
 except ImportError:  # the GPU suite runs without it
     pass
 else:
     settings.register_profile(
-        "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        phases=[Phase.explicit, Phase.generate],
+        database=None,
+        suppress_health_check=list(HealthCheck),
     )
     settings.load_profile("seeded")
 

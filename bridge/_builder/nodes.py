@@ -35,6 +35,8 @@ def _operator(op: Callable[..., Any], reflected: bool = False, **options: Any) -
     def method(*operands: Any) -> Any:
         from bridge._builder.record import call
 
+        if isinstance(operands[0], Size) and isinstance(operands[-1], Value):
+            return NotImplemented  # the tensor's own operator takes sizes
         return call(op, *(operands[::-1] if reflected else operands), **options)
 
     return method

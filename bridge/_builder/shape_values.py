@@ -88,6 +88,8 @@ def read_items(x: Value) -> np.ndarray:
 
     if (items := items_of(x)) is not None:
         return items
+    if x.op in (torch.cat, torch.stack) and (moved := _move(x)) is not None:
+        return _array(moved, x.shape)  # its constant parts stay known
     flat = call(torch.reshape, call(Tensor.to, x, torch.int64), [-1])
     count = operator.index(flat.shape[0])
     return _array([call(Tensor.item, call(torch.select, flat, 0, i)) for i in range(count)], x.shape)

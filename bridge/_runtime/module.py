@@ -64,6 +64,11 @@ class ConvertedModule(StoredGraph):
     def _fields(self) -> dict[str, Any]:
         return {**super()._fields(), "_ports": self._ports, "_output_names": self._output_names}
 
+    def recompile(self) -> Any:
+        code = super().recompile()
+        del type(self).__call__  # fx's wrapper costs time, and cannot pass on an input named `self`
+        return code
+
     def current_signature(self) -> Signature:
         ports = (
             Port(name, self.get_buffer(f"_input_{i}").dtype, dims, optional)

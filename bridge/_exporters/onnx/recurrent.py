@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from bridge._builder import Kind, T, Value
+from bridge._builder import Constant, Kind, T, Value
 from bridge._builder.constants import renamed
 from bridge._builder.indexing import chunk
 from bridge._builder.recurrent import arguments_of, reorder_gates
@@ -55,7 +55,9 @@ def _lstm(w: Writer, *_: Any, **__: Any) -> Any:
     if a.compute == "int8" and a.w_ih_scale and a.w_hh_scale and a.x.dtype == torch.float32:
         weights = [T.permute(values, [0, 2, 1]) for values, _, _ in matrices]
         for _, scale, zero in matrices:
-            rest += [scale, full(scale.shape, 0, torch.int8) if zero is None else zero]
+            # onnxruntime fails to convert a zero point that two weights share.
+            zeros = Constant(torch.zeros(scale.shape, dtype=torch.int8), "zero_point")
+            rest += [scale, zeros if zero is None else zero]
         results = w.op(
             "DynamicQuantizeLSTM", a.x, *weights, *rest, domain="com.microsoft", outputs=3, **options
         )
