@@ -1,5 +1,6 @@
 """Reads ONNX."""
 
+from collections import Counter
 from pathlib import Path
 
 import onnx
@@ -32,6 +33,13 @@ def read(source: onnx.ModelProto | Path | bytes, request: Request) -> Program:
         results = translator.main_graph(graph, Names(dict(inputs)), outputs)
         problems.raise_any()
         return Program(Signature(ports, outputs), Block(list(inputs.values()), results))
+
+
+def op_counts(source: onnx.ModelProto | Path | bytes) -> Counter[str]:
+    """The model's nodes by op, those in subgraphs and in the model's own functions included."""
+    model = source if isinstance(source, onnx.ModelProto) else _parse(source)
+    bodies = (model.graph, *model.functions)
+    return Counter(protos.full_name(node) for body in bodies for node in protos.walk(body.node))
 
 
 def _parse(source: Path | bytes) -> onnx.ModelProto:

@@ -95,6 +95,13 @@ def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
     return (entry.g for entry in node.attribute if entry.type == AttributeProto.GRAPH)
 
 
+def walk(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from walk(graph.node)
+
+
 def names_read(node: NodeProto) -> list[str]:
     """The node's inputs, and the outer values that its subgraphs capture."""
     names = [name for name in node.input if name]
@@ -135,3 +142,7 @@ def needed(
 
 def node_name(node: NodeProto) -> str:
     return node.name or next(filter(None, node.output), node.op_type)
+
+
+def full_name(node: NodeProto) -> str:
+    return f"{node.domain}.{node.op_type}" if domain(node.domain) else node.op_type

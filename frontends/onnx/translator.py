@@ -107,10 +107,10 @@ class Translator:
             if error.__cause__ is not None and isinstance(error.__cause__, Invalid):
                 raise error
             raise Invalid(f"{node.op_type} at {protos.node_name(node)!r}: {error}") from error
-        self.problems.add(_full_name(node), str(error), protos.node_name(node))
+        self.problems.add(protos.full_name(node), str(error), protos.node_name(node))
 
     def _node(self, node: NodeProto, names: Names) -> Sequence[Value] | None:
-        inputs = [self._value(names, name, _full_name(node)) if name else None for name in node.input]
+        inputs = [self._value(names, name, protos.full_name(node)) if name else None for name in node.input]
         blocked = any(name and value is None for name, value in zip(node.input, inputs, strict=True))
         if not self._check(node, nested=blocked) or blocked:
             return None
@@ -131,7 +131,7 @@ class Translator:
         attributes = {entry.name: protos.attribute(entry) for entry in node.attribute}
         causes = ["the op is not supported"] if function is None else function.check(attributes)
         for cause in causes:
-            self.problems.add(_full_name(node), cause, protos.node_name(node))
+            self.problems.add(protos.full_name(node), cause, protos.node_name(node))
         for graph in protos.subgraphs(node) if nested or causes else ():
             for inner in graph.node:
                 self._check(inner, nested=True)
@@ -178,10 +178,6 @@ class Translator:
                 from_source(protos.tensor(proto, self.folder), readable or "weight"),
             )
         return self._tensors[id(proto)][1]
-
-
-def _full_name(node: NodeProto) -> str:
-    return f"{node.domain}.{node.op_type}" if protos.domain(node.domain) else node.op_type
 
 
 def _layer_name(node: NodeProto) -> str:
