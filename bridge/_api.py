@@ -67,6 +67,29 @@ def to_onnx(
     return model
 
 
+def to_tflite(
+    module: nn.Module,
+    example_inputs: Any = None,
+    path: str | os.PathLike[str] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    lstm: Literal["fused", "loop"] = "fused",
+) -> bytes:
+    """Export a module to TFLite, and write it to `path` if that is given. The arguments are `to_onnx`'s.
+
+    The file stores the example's shapes. `lstm="loop"` is for runtimes that refuse variable tensors.
+    """
+    from bridge import _conversion
+    from bridge._exporters.files import staged
+
+    _check_choice("lstm", lstm, ("fused", "loop"))
+    content = _conversion.export_tflite(module, example_inputs, dynamic_shapes, lstm)
+    if path is not None:
+        with staged(Path(path)) as draft:
+            draft.write_bytes(content)
+    return content
+
+
 def quantize(module: _Module, *, compute: Compute = "float") -> _Module:
     """A copy of `module` whose recurrent, linear and convolution weights are int8, with a scale per row.
 

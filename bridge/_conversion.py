@@ -4,11 +4,14 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from bridge._builder.layout import cancel_transposes
 from bridge._builder.lift import to_program
+from bridge._builder.nodes import Foreign
 from bridge._builder.program import Program
-from bridge._errors import BridgeError, Unsupported
-from bridge._exporters.examples import specialised
+from bridge._errors import BridgeError, Unsupported, import_with_extras
+from bridge._exporters.examples import example_shapes, flattened, specialised
 from bridge._passes.modules import with_bridge_layers
+from bridge._passes.real_pairs import with_real_pairs
 from bridge._passes.state import with_state_mode
 from bridge._runtime.module import ConvertedModule
 from bridge._runtime.state import State
@@ -21,6 +24,7 @@ if TYPE_CHECKING:
 
 def convert(model: Any, request: Request, fuse: bool, state: str) -> Program:
     program = formats.read(model, request)
+    program = cancel_transposes(program)
     return with_state_mode(program, state)
 
 
@@ -30,19 +34,50 @@ def export_onnx(
     from bridge._exporters.onnx import from_program
     from bridge._exporters.onnx.writer import UnknownCall
 
+    try:
+        return from_program(_lifted(module, example_inputs, dynamic_shapes), opset)
+    except (_NeedsTracing, UnknownCall) as reason:
+        return _traced(module, example_inputs, dynamic_shapes, opset, str(reason))
+
+
+def export_tflite(module: nn.Module, example_inputs: Any, dynamic_shapes: Any, lstm: str) -> bytes:
+    writer = import_with_extras("bridge._exporters.tflite")
+    try:
+        program = _lifted(module, example_inputs, dynamic_shapes)
+        if any(isinstance(node.op, Foreign) for node in program.body.walk()):
+            raise _NeedsTracing("its graph holds calls that bridge did not write")
+    except _NeedsTracing as reason:
+        # ONNX is the way from torch's several thousand ops to the few that the writer knows.
+        model = _traced(module, example_inputs, dynamic_shapes, None, str(reason))
+        program = with_real_pairs(convert(model, Request(), fuse=True, state="keep"))
+        example_inputs = flattened(example_inputs)
+    shapes = None if example_inputs is None else example_shapes(program, example_inputs)
+    return writer.from_program(program, shapes, lstm)
+
+
+class _NeedsTracing(Exception):
+    """Why a module cannot be written from its own graph."""
+
+
+def _lifted(module: nn.Module, example_inputs: Any, dynamic_shapes: Any) -> Program:
     if not isinstance(module, nn.Module):
         raise BridgeError(f"an exporter takes a torch.nn.Module, not a {type(module).__name__}")
-    reason = "the module did not come from to_torch"
-    if isinstance(module, ConvertedModule):
-        try:
-            return from_program(specialised(to_program(module), example_inputs, dynamic_shapes), opset)
-        except (UnknownCall, Unsupported) as error:  # the graph was edited, or holds a user's op
-            reason = str(error)
+    if not isinstance(module, ConvertedModule):
+        raise _NeedsTracing("it did not come from to_torch")
+    try:
+        program = to_program(module)
+    except Unsupported as error:
+        raise _NeedsTracing(error) from error
+    return with_real_pairs(specialised(program, example_inputs, dynamic_shapes))
+
+
+def _traced(
+    module: nn.Module, example_inputs: Any, dynamic_shapes: Any, opset: int | None, reason: str
+) -> "onnx.ModelProto":
+    from bridge._exporters.onnx.traced import from_module
+
     if example_inputs is None:
         raise BridgeError(f"example_inputs is needed to trace the module, because {reason}")
     if any(isinstance(part, State) and part.kept for part in module.modules()):
         raise BridgeError(f"the module must be traced, because {reason}; convert it with state='explicit'")
-
-    from bridge._exporters.onnx.traced import from_module
-
     return from_module(with_bridge_layers(module).eval(), example_inputs, dynamic_shapes, opset)

@@ -1,5 +1,16 @@
 """The errors that bridge raises."""
 
+import importlib
+from types import ModuleType
+
+_EXTRAS = {
+    "tensorflow": "tf",
+    "tf_keras": "tf",
+    "keras": "tf",
+    "ai_edge_litert": "tflite",
+    "onnxruntime": "verify",
+}
+
 
 class BridgeError(Exception):
     """Base of every error about a model or its use."""
@@ -13,3 +24,14 @@ class Unsupported(BridgeError):
 
 class Invalid(Unsupported):
     """One operation provably cannot run on its operands, in any runtime."""
+
+
+def import_with_extras(name: str) -> ModuleType:
+    """Imports a module, and says how to install the extra that it needs if that is missing."""
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if (extra := _EXTRAS.get((error.name or "").partition(".")[0])) is None:
+            raise
+        step = f"in bridge's folder, run: pip install '.[{extra}]'"
+        raise BridgeError(f"this needs bridge's {extra} extra; {step}") from error

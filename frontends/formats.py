@@ -1,14 +1,14 @@
 """Tells a model's format from its content, never from its name, and hands it to that frontend."""
 
-import importlib
 import os
 import re
+from collections import Counter
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from bridge._builder.program import Program
-from bridge._errors import BridgeError
+from bridge._errors import BridgeError, import_with_extras
 from bridge.frontends.request import Request
 
 # The package that defines a live model's class, or one of its bases.
@@ -25,15 +25,11 @@ _FORMATS = {
     rb"(\xef\xbb\xbf)?\s*(#|(node|library|versions|saved_model_schema_version|meta_graphs)\b)": "tf",
     rb"[\x0a\x12\x22]": "tf",  # a GraphDef's nodes, library or versions
 }
-_EXTRAS = {"tensorflow": "tf", "tf_keras": "tf", "keras": "tf", "ai_edge_litert": "tflite"}
 
 
 def read(model: Any, request: Request) -> Program:
     """A frontend's `read` takes a `Path`, bytes or a live object."""
-    if isinstance(model, str | os.PathLike):
-        model = Path(model)
-    elif isinstance(model, bytearray | memoryview):
-        model = bytes(model)
+    model = _normalised(model)
     try:
         return _frontend(format_of(model)).read(model, request)
     except OSError as error:
@@ -42,6 +38,18 @@ def read(model: Any, request: Request) -> Program:
         if isinstance(model, Path):
             error.args = (f"{str(model)!r}: {error}",)
         raise
+
+
+def op_counts(model: Any) -> Counter[str]:
+    """How often the source uses each of its format's ops."""
+    model = _normalised(model)
+    return _frontend(format_of(model)).op_counts(model)
+
+
+def _normalised(model: Any) -> Any:
+    if isinstance(model, str | os.PathLike):
+        return Path(model)
+    return bytes(model) if isinstance(model, bytearray | memoryview) else model
 
 
 def format_of(model: Any) -> str:
@@ -66,15 +74,4 @@ def format_of(model: Any) -> str:
 
 
 def _frontend(name: str) -> ModuleType:
-    try:
-        return importlib.import_module(f"bridge.frontends.{name}")
-    except ModuleNotFoundError as error:
-        if (extra := _EXTRAS.get(error.name or "")) is None:
-            raise
-        raise missing_extra(extra) from error
-
-
-def missing_extra(extra: str) -> BridgeError:
-    return BridgeError(
-        f"this needs bridge's {extra} extra; in bridge's folder, run: pip install '.[{extra}]'"
-    )
+    return import_with_extras(f"bridge.frontends.{name}")

@@ -56,7 +56,7 @@ def test_weights_are_parameters_and_tied_ones_stay_tied(module):
 
 
 def test_inputs_by_position_or_name_as_tensors_arrays_or_numbers(module, expected):
-    x, ids, gain = INPUTS
+    x, ids, _ = INPUTS
     with torch.no_grad():
         assert_same(module(torch.from_numpy(x), gain=2, ids=[4, 0]), expected)
         assert_same(module(x[::-1][::-1], ids, 2.0), expected)

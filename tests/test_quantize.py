@@ -110,7 +110,8 @@ def test_an_lstm_of_256_cells_shrinks():
 
 def test_weights_inside_a_branch_and_rows_of_zeros():
     text = """g (float[n, 3] x, bool c) => (y) {
-        y = If(c) <then_branch = a () => (t) { t = MatMul(x, w) }, else_branch = b () => (e) { e = Neg(x) }> }"""
+        y = If(c) <then_branch = a () => (t) { t = MatMul(x, w) },
+                   else_branch = b () => (e) { e = Neg(x) }> }"""
     weight = np.float32([[0, 127, 2], [0, -3, 254], [0, 64, -8]])
     quantized = bridge.quantize(bridge.to_torch(parse(text, w=weight)))
     assert quantized.w.dtype == torch.int8

@@ -12,7 +12,7 @@ from bridge._builder.nodes import Constant, Dim, Value
 from bridge._builder.record import SIMPLIFICATIONS, F, T, call
 from bridge._builder.sizes import with_rank
 from bridge._builder.tensors import dequantize, is_weight, quantized_parts
-from bridge._builder.vocabulary import CASTS, RULES
+from bridge._builder.vocabulary import CASTS, CONVS, RULES, TRANSPOSED_CONVS
 from bridge._errors import Invalid
 
 
@@ -109,6 +109,18 @@ def _flip(x: Value, dims: Sequence[int]) -> Value | None:
     return x if not dims else x.args[0] if x.op is torch.flip and x.args[1] == dims else None
 
 
+@_simplifies(torch.real)
+def _real(x: Value) -> Value | None:
+    if not x.dtype.is_complex:
+        return x
+    return T.broadcast_to(x.args[0], x.shape) if x.op is torch.complex and x.dims is not None else None
+
+
+@_simplifies(torch.imag)
+def _imag(x: Value) -> Value | None:
+    return T.broadcast_to(x.args[1], x.shape) if x.op is torch.complex and x.dims is not None else None
+
+
 @_simplifies(torch.matmul)
 def _matmul(a: Value, b: Value) -> Value | None:
     """A product with a weight is a linear layer, which passes and writers then find in one form."""
@@ -127,6 +139,9 @@ def _add(a: Value, b: Value) -> Value | None:
         and b.dims == a.args[1].shape[:1]
     ):
         return F.linear(*a.args[:2], as_weight(b))
+    if a.op in (*CONVS, *TRANSPOSED_CONVS) and a.args[2] is None and isinstance(b, Constant) and b.name:
+        per_channel = with_rank(b.shape, a.ndim) == [1, a.shape[1], *[1] * (a.ndim - 2)] and b.ndim > 0
+        return call(a.op, *a.args[:2], as_weight(T.reshape(b, [-1])), *a.args[3:]) if per_channel else None
     return None
 
 

@@ -54,6 +54,10 @@ BINARY = (
 )
 REDUCTIONS = (torch.sum, torch.mean, torch.amax, torch.amin, torch.logsumexp)
 CASTS = (Tensor.to, Tensor.type_as)
+ELEMENTWISE = (
+    *(*FLOAT_UNARY, *UNARY, *BINARY, *CASTS, torch.where, torch.clamp, torch.clone, torch.logical_not),
+    *(F.elu, F.leaky_relu, F.gelu, torch.isnan, torch.isinf, torch.real, torch.imag, torch.complex),
+)
 VIEWS = (torch.reshape, torch.permute, torch.unsqueeze, torch.select, torch.broadcast_to, operator.getitem)
 FFTS = (torch.fft.fft, torch.fft.ifft, torch.fft.rfft, torch.fft.irfft)
 FACTORIES = (torch.arange, torch.full)  # they make int64 tensors on the module's device

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from bridge._builder.program import Program, rewrite
@@ -19,6 +20,12 @@ def as_call(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if isinstance(example, Mapping):
         return (), dict(example)
     return tuple(example) if isinstance(example, tuple | list) else (example,), {}
+
+
+def flattened(example_inputs: Any) -> list[Tensor]:
+    """The example's tensors, in the order in which tracing makes them inputs."""
+    args, named = as_call(example_inputs)
+    return [leaf for leaf in pytree.tree_leaves((args, named)) if isinstance(leaf, Tensor)]
 
 
 def example_shapes(program: Program, example_inputs: Any) -> list[tuple[int, ...]]:

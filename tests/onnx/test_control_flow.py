@@ -14,7 +14,8 @@ IF = """g (float[n, 3] x, bool c) => (float[n, 3] y) {
                    else_branch = q () => (float[n, 3] v) { v = Mul(doubled, w0) }> }>
 }"""
 COUNTED = """g (float[n, 3] x, int64 count) => (float[n, 3] last, float[m, n, 3] all) {
-    last, all = Loop(count, "", x) <body = b (int64 i, bool go, float[n, 3] h) => (bool on, float[n, 3] next, float[n, 3] out) {
+    last, all = Loop(count, "", x) <body = b (int64 i, bool go, float[n, 3] h)
+                                     => (bool on, float[n, 3] next, float[n, 3] out) {
         on = Identity(go)
         step = Cast<to = 1>(i)
         mixed = MatMul(h, w)
@@ -23,7 +24,8 @@ COUNTED = """g (float[n, 3] x, int64 count) => (float[n, 3] last, float[m, n, 3]
 }"""
 UNTIL = """g (float[3] x, int64 most) => (float[3] last, float[m] sums) {
     yes = Constant<value = bool {1}>()
-    last, sums = Loop(most, yes, x) <body = b (int64 i, bool go, float[3] h) => (bool on, float[3] next, float sum) {
+    last, sums = Loop(most, yes, x) <body = b (int64 i, bool go, float[3] h)
+                                     => (bool on, float[3] next, float sum) {
         next = Add(h, h)
         sum = ReduceL1<keepdims = 0>(next)
         limit = Constant<value = float {50}>()
@@ -38,8 +40,8 @@ GROWING = """g (float[1] x, int64 count) => (float[m] last) {
         next = Concat<axis = 0>(h, more) }>
 }"""
 SCAN = """g (float[n, t, 3] x, float[n, 3] h0) => (float[n, 3] last, float[n, 3, t] all) {
-    last, all = Scan<num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1], scan_output_axes = [-1],
-        body = b (float[n, 3] h, float[n, 3] row) => (float[n, 3] next, float[n, 3] out) {
+    last, all = Scan<num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1],
+        scan_output_axes = [-1], body = b (float[n, 3] h, float[n, 3] row) => (float[n, 3] next, float[n, 3] out) {
             mixed = MatMul(h, w)
             next = Add(mixed, row)
             out = Relu(next) }>(h0, x)

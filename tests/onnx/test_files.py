@@ -85,7 +85,8 @@ def test_one_error_lists_every_unsupported_op_attribute_and_type():
         [first] a = acme.Frob(x)
         [second] b = Gelu<approximate = "roughly">(a)
         [third] d = Relu<flavour = 1>(b)
-        y = If(c) <then_branch = p () => (t) { [inner] t = Grind(d) }, else_branch = q () => (e) { e = Neg(d) }>
+        y = If(c) <then_branch = p () => (t) { [inner] t = Grind(d) },
+                   else_branch = q () => (e) { e = Neg(d) }>
         [fourth] z = Cast<to = 8>(x)
         v = Identity(words) }"""
     with pytest.raises(bridge.BridgeError) as caught:

@@ -37,7 +37,10 @@ CASES = [
     case("Gelu", X, opset=20, approximate="tanh"),
     case("PRelu", X, Stored(Y)),
     case("IsInf", np.array([np.inf, -np.inf, np.nan, 1], np.float32), detect_negative=0),
-    *(case(name, X, Y) for name in ["Add", "Sub", "Mul", "Div", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"]),
+    *(
+        case(name, X, Y)
+        for name in ["Add", "Sub", "Mul", "Div", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"]
+    ),
     *(case(name, X, Y, X * 2) for name in ("Sum", "Mean", "Max", "Min")),
     *(case(name, X > 0, Y > 0) for name in ("And", "Or", "Xor")),
     *(case(name, WHOLE, DIVISORS) for name in ("Div", "Mod", "BitwiseAnd", "BitwiseOr", "BitwiseXor")),

@@ -1,0 +1,24 @@
+"""Builds a program directly, for tests of passes that need no particular format."""
+
+import torch
+
+from bridge._builder import Block, Constant, Kind, Value, scope
+from bridge._builder.program import Program, placeholder
+from bridge._runtime.signature import Port, Signature
+
+
+def program_of(function, **inputs):
+    """`function` gets a value for each input, given as its dims or as (dtype, dims)."""
+    types = {
+        name: spec if isinstance(spec, tuple) else (torch.float32, spec) for name, spec in inputs.items()
+    }
+    ports = tuple(Port(name, dtype, tuple(dims)) for name, (dtype, dims) in types.items())
+    with scope.program_scope():
+        params = [placeholder(port) for port in ports]
+        results = function(*params)
+        results = [results] if isinstance(results, Value) else results
+        return Program(Signature(ports, tuple(f"y{i}" for i in range(len(results)))), Block(params, results))
+
+
+def weight(tensor, name="w"):
+    return Constant(tensor, name, Kind.WEIGHT)
