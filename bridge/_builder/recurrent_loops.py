@@ -79,8 +79,8 @@ def _linear(
     arguments: Any, field: str, d: int, biases: Sequence[Value] | None = None
 ) -> Callable[[Value], Value]:
     weight, bias = float_weight(arguments, field, d), biases[d] if biases else None
-    rounds = arguments.compute == "int8" and getattr(arguments, f"{field}_scale")
-    return lambda x: F.linear(call(int8.round_rows, x, [-1]) if rounds else x, weight, bias)
+    rounding = int8.ROUNDINGS.get(arguments.compute) if getattr(arguments, f"{field}_scale") else None
+    return lambda x: F.linear(call(rounding, x, [-1]) if rounding else x, weight, bias)
 
 
 def _lstm(a: Any, d: int) -> Direction:

@@ -419,7 +419,7 @@ def _linear_dims(x: Value, weight: Value) -> Sequence[Dim | None] | None:
     return _replace(x, -1, outputs)
 
 
-@_types(int8.round_rows)
+@_types(int8.round_rows, int8.round_rows_asymmetric)
 def _round_rows(x: Value, dims: Ints) -> Type:
     return _float_unary(x)
 

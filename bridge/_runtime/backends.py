@@ -54,6 +54,8 @@ def choose(op: str, call: LstmCall | GruCall) -> Callable[..., tuple[Tensor, ...
         reason = f"it cannot be imported ({package})"
     elif not hasattr(package, op):
         reason = f"it has no {op.upper()} kernel"
+    elif call.compute == "int8_asymmetric":
+        reason = "it does not round activations about a zero point"
     elif (reason := getattr(package, f"why_not_{op}")(call)) is None:
         return getattr(package, op)
     if wanted != "auto":

@@ -29,6 +29,20 @@ def round_rows(x: Tensor, dims: Sequence[int] = (-1,)) -> Tensor:
     return values * scale + (x - x.detach())
 
 
+def round_rows_asymmetric(x: Tensor, dims: Sequence[int] = (-1,)) -> Tensor:
+    """As `round_rows`, with 256 levels that span each row's own range and include zero."""
+    fixed = x.detach()
+    low, high = fixed.amin(list(dims), True).clamp(max=0), fixed.amax(list(dims), True).clamp(min=0)
+    scale = torch.where(high > low, (high - low) / 255, 1.0)
+    zero = torch.floor(0.5 - low / scale)
+    levels = torch.floor(fixed / scale + zero + 0.5).clamp(0, 255)
+    return (levels - zero) * scale + (x - fixed)
+
+
+# What each `compute` of a recurrent op does to a row that meets an int8 weight.
+ROUNDINGS = {"int8": round_rows, "int8_asymmetric": round_rows_asymmetric}
+
+
 @torch.library.custom_op("bridge::int8_linear", mutates_args=())
 def _linear(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor:
     """A linear layer with int8 `weight`, one `scale` per row or in all, and inputs rounded to int8."""

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bridge._calls import Activation, GruCall, LstmCall, Tensors
-from bridge._runtime.int8 import dequantize, round_rows
+from bridge._runtime.int8 import ROUNDINGS, dequantize
 
 _State = tuple[Tensor, ...]  # h first
 _Step = Callable[[Tensor, _State], _State]
@@ -130,8 +130,8 @@ def _linear(
     if scales:
         weight = dequantize(weight, _widen(scales[d])[:, None], zeros[d][:, None] if zeros else None)
     weight, bias = _widen(weight)[rows], _widen(biases[d])[rows] if biases else None
-    rounds = scales and call.compute == "int8"
-    return lambda x: F.linear(round_rows(x) if rounds else x, weight, bias)
+    rounding = ROUNDINGS.get(call.compute) if scales else None
+    return lambda x: F.linear(rounding(x, [-1]) if rounding else x, weight, bias)
 
 
 def _activate(function: Activation, x: Tensor) -> Tensor:

@@ -82,6 +82,13 @@ def _round_rows(x: Value, dims: Sequence[int]) -> Value:
     return T.sign(scaled) * T.floor(T.abs(scaled) + 0.5) * (peak / 127.0)
 
 
+def _round_rows_asymmetric(x: Value, dims: Sequence[int]) -> Value:
+    low, high = T.minimum(T.amin(x, dims, True), 0.0), T.maximum(T.amax(x, dims, True), 0.0)
+    scale = T.where(high > low, (high - low) / 255.0, 1.0)
+    zero = T.floor(0.5 - low / scale)
+    return (T.clamp(T.floor(x / scale + zero + 0.5), 0.0, 255.0) - zero) * scale
+
+
 _SPELLED: dict[Any, Callable[..., Value]] = {
     torch.clone: lambda x: x,
     torch.ne: lambda a, b: ~T.eq(a, b),
@@ -94,6 +101,7 @@ _SPELLED: dict[Any, Callable[..., Value]] = {
     functional.mish: lambda x: x * T.tanh(F.softplus(x)),
     functional.hardswish: lambda x: x * T.clamp(x / 6.0 + 0.5, 0.0, 1.0),
     int8.round_rows: _round_rows,
+    int8.round_rows_asymmetric: _round_rows_asymmetric,
 }
 RULES |= {op: widened(_direct(name)) for op, name in _DIRECT.items()}
 RULES |= {op: _direct(name) for op, name in _LOGICAL.items()}

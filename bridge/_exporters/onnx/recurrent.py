@@ -19,6 +19,8 @@ from bridge._runtime import recurrent_ops
 def _fits(a: Any) -> bool:
     functions = [function for direction in a.functions for function in direction]
     skips_differently = a.mask is not None or (a.repeat_output and a.lengths is not None)
+    if a.compute == "int8_asymmetric":
+        return False
     # onnxruntime has no float64 LSTM or GRU.
     return not skips_differently and a.x.dtype != torch.float64 and all(f.name != "clip" for f in functions)
 
