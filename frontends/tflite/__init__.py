@@ -1,0 +1,112 @@
+"""Reads TFLite flatbuffers."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from bridge._builder import Block, T, Value, scope
+from bridge._builder.names import Namer
+from bridge._builder.program import Program, placeholder
+from bridge._builder.sizes import agree
+from bridge._errors import BridgeError, Unsupported
+from bridge._runtime.signature import Port, Signature
+from bridge.frontends.request import Problems, Request, check_names
+from bridge.frontends.tflite import storage
+from bridge.frontends.tflite.flatbuffer import Entry, File, Graph, Operator, unpack
+from bridge.frontends.tflite.translator import Abandoned, Frame, Translator
+from bridge.frontends.tflite.variables import Handle, state_tensors
+
+
+def op_counts(source: Path | bytes) -> Counter[str]:
+    graphs = unpack(source).graphs
+    return Counter(operator.type.removeprefix("CUSTOM ") for graph in graphs for operator in graph.operators)
+
+
+def read(source: Path | bytes, request: Request) -> Program:
+    file, problems = unpack(source), Problems()
+    entry = _entry(file, request.signature)
+    graph = file.graphs[entry.graph]
+    outputs = _named(graph, entry.outputs, request.outputs, graph.outputs)
+    inputs = _named(graph, entry.inputs, request.inputs, graph.inputs)
+    if not outputs:
+        raise BridgeError("the model has no outputs; name some with outputs=")
+    operators, needed = _needed(graph, outputs.values(), inputs.values())
+    if request.outputs and request.inputs is None:
+        inputs = {name: index for name, index in inputs.items() if index in needed}
+    ports = request.ports(_ports(graph, inputs, problems))
+    translator = Translator(file, entry.graph, problems, request.compute)
+    with scope.program_scope():
+        params = [placeholder(port) for port in ports]
+        frame = Frame(translator, entry.graph, dict(zip(inputs.values(), params, strict=True)))
+        results = []
+        try:
+            results = frame.run(operators, list(outputs.values()))
+            if not all(isinstance(result, Value) for result in results):
+                raise Unsupported("a resource cannot be an output")
+            for key, (slot, param) in translator.state.items():
+                params.append(param)
+                last = translator.resources[key] if isinstance(key, Handle) else frame.values[key]
+                results.append(_next_state(last, param, slot.name))
+        except Unsupported as error:
+            problems.add("output", str(error), ", ".join(outputs))
+        except Abandoned:
+            pass
+        problems.raise_any()
+        state = tuple(slot for slot, _ in translator.state.values())
+        return Program(Signature(ports, tuple(outputs)), Block(params, results), state)
+
+
+def _entry(file: File, key: str | None) -> Entry:
+    """Without a signature, the first subgraph runs under its tensors' names, as in an interpreter."""
+    if key is None:
+        return Entry(0, {}, {})
+    check_names([key], file.entries, "signature")
+    return file.entries[key]
+
+
+def _named(
+    graph: Graph, aliases: dict[int, str], wanted: Sequence[str] | None, declared: Sequence[int]
+) -> dict[str, int]:
+    """Tensors by name. A signature's name for one comes before its own."""
+    if wanted is None:
+        namer = Namer()
+        return {namer.unique(aliases.get(index) or graph.names[index]): index for index in declared}
+    indices = {name: index for index, name in (*enumerate(graph.names), *aliases.items())}
+    check_names(wanted, indices, "tensor")
+    return {name: indices[name] for name in wanted}
+
+
+def _needed(
+    graph: Graph, outputs: Collection[int], given: Collection[int]
+) -> tuple[list[Operator], set[int]]:
+    """The operators that lead to the outputs or may change a resource, and the tensors that they read."""
+    needed, operators = set(outputs), []
+    cut = {index for index in given if not graph.tensors[index].isVariable}
+    for operator in reversed(graph.operators):
+        written = {*operator.outputs, *state_tensors(graph, operator)}
+        acts = not operator.outputs or (operator.subgraphs and set(outputs) == set(graph.outputs))
+        if acts or not needed.isdisjoint(written - cut):
+            operators.append(operator)
+            needed.update(operator.inputs)
+    return operators[::-1], needed
+
+
+def _ports(graph: Graph, inputs: dict[str, int], problems: Problems) -> list[Port]:
+    ports = []
+    for name, index in inputs.items():
+        try:
+            ports.append(
+                Port(name, storage.dtype_of(graph.tensors[index]), storage.dims_of(graph.tensors[index]))
+            )
+        except Unsupported as error:
+            problems.add("input", str(error), name)
+    problems.raise_any()
+    return ports
+
+
+def _next_state(last: Value, first: Value, name: str) -> Value:
+    if (last.dtype, last.ndim) != (first.dtype, first.ndim):
+        raise Unsupported(f"the variable {name!r} changes from {first} to {last}")
+    for sizes in zip(first.shape, last.shape, strict=True):
+        agree(*sizes, what=f"the sizes of the variable {name!r} before and after a call")
+    return T.reshape(last, first.shape)

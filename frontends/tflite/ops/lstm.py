@@ -1,0 +1,228 @@
+"""The three LSTM ops, each as one `bridge::lstm`."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import torch
+
+from bridge._builder import Constant, Dim, Kind, T, Value, recurrent
+from bridge._builder.indexing import chunk, split
+from bridge._builder.tensors import dequantize, full, quantized_parts
+from bridge._errors import Invalid, Unsupported
+from bridge.frontends.tflite.ops.table import op
+
+if TYPE_CHECKING:
+    from bridge.frontends.tflite.translator import Variable
+
+Variables = Callable[[int], Any]  # the Variable at a position among the inputs
+
+_ACTIVATIONS = {"TANH": "tanh", "RELU": "relu", "RELU6": "clip(0.0,6.0)", "RELU_N1_TO_1": "clip(-1.0,1.0)"}
+
+
+class _Cell(NamedTuple):
+    """The options that all directions share."""
+
+    activation: str = "NONE"
+    cell_clip: float = 0.0
+    proj_clip: float = 0.0
+    asymmetric_quantize_inputs: bool = False
+    rounds: bool = False
+
+    def arguments(self, tensors: Sequence[Any], gains: Sequence[Any] = ()) -> dict[str, Any]:
+        """One direction's arguments of `bridge::lstm`, from its 17 weights in TFLite's order."""
+        if self.activation not in _ACTIVATIONS:
+            raise Unsupported(f"the activation {self.activation} is not supported: LiteRT mishandles it")
+        first = 1 if tensors[0] is None else 0  # a coupled input gate has no tensors
+        projection, projection_bias = tensors[15:17]
+        recurrent_weights = [_square(w) if w is not None and w.ndim == 1 else w for w in tensors[4:8]]
+        lists = {
+            "w_ih": _joined(tensors[first:4]),
+            "w_hh": _joined(recurrent_weights[first:]),
+            "peephole": _joined(tensors[8 + first : 11]),
+            "bias": _joined(tensors[11 + first : 15]),
+            "norm_gain": _joined(gains[first:]),
+            "w_proj": projection,
+            "proj_bias": None if projection is None else projection_bias,
+        }
+        function = _ACTIVATIONS[self.activation]
+        rounding = "int8_asymmetric" if self.asymmetric_quantize_inputs else "int8"
+        return {name: [x] for name, x in lists.items() if x is not None} | {
+            "gates": "ifgo"[first:],
+            "activations": f"sigmoid {function} {function}",
+            "cell_clip": max(self.cell_clip, 0.0),
+            "proj_clip": 0.0 if projection is None else max(self.proj_clip, 0.0),
+            "compute": rounding if self.rounds else "float",
+        }
+
+
+def _square(diagonal: Value) -> Value:
+    if not isinstance(diagonal, Constant):
+        raise Unsupported("diagonal recurrent weights must be float constants")
+    return Constant(torch.diag(diagonal.tensor), diagonal.name, Kind.FROZEN)  # training would fill it in
+
+
+def _joined(gates: Sequence[Any]) -> Value | None:
+    """The gates' rows in one tensor. Each gate's int8 weights keep their own scale."""
+    if all(gate is None for gate in gates):
+        return None
+    if None in gates:
+        raise Invalid("some of its gates lack a tensor that the others have")
+    parts: list[Any] = [quantized_parts(gate) for gate in gates]
+    if not all(parts):
+        return T.cat(gates)
+    scales = [scale.tensor.expand(len(values.tensor), *[1] * (values.ndim - 1)) for values, scale in parts]
+    return dequantize(T.cat([values for values, _ in parts]), Constant(torch.cat(scales), parts[0][1].name))
+
+
+def _check_scales(tensors: Sequence[Any], hybrid: bool) -> None:
+    if hybrid and any(x is not None and (p := quantized_parts(x)) and p[1].ndim for x in tensors):
+        raise Unsupported("LiteRT's hybrid LSTM misreads weights with a scale for each row")
+
+
+def _run(
+    x: Value, directions: Sequence[dict[str, Any]], states: Sequence["Variable"], name: str, **more: Any
+) -> Value:
+    """`x` is time major, and `states` holds h and c for each direction."""
+    arguments = {
+        key: [*value, *(other[key][0] for other in directions[1:])] if isinstance(value, list) else value
+        for key, value in directions[0].items()
+    }
+    sizes = _sizes(arguments)
+    initial = [
+        T.reshape(s.read(x.shape[1], sizes[i % 2]), [x.shape[1], sizes[i % 2]]) for i, s in enumerate(states)
+    ]
+    if limit := states[1].limit:  # an integer cell saturates
+        arguments["cell_clip"] = min(arguments["cell_clip"] or limit, limit)
+    y, *finals = recurrent.lstm(
+        x, name, h0=T.stack(initial[::2]), c0=T.stack(initial[1::2]), **arguments, **more
+    )
+    for i, state in enumerate(states):
+        state.write(finals[i % 2][i // 2])
+    return y
+
+
+def _sizes(arguments: dict[str, Any]) -> tuple[Dim, Dim]:
+    """Of h and of c."""
+    rows, outputs = arguments["w_hh"][0].shape
+    return outputs, rows // len(arguments["gates"])
+
+
+def time_major_view(x: Value, time_major: bool) -> Value:
+    if x.ndim != 3:
+        raise Invalid(f"the sequence must have rank 3, and is {x}")
+    return x if time_major else T.permute(x, [1, 0, 2])
+
+
+def _one_direction(
+    x: Value, inputs: Sequence[Any], cell: _Cell, variable: Variables, name: str
+) -> list[Value]:
+    """The op's results, with y last and time major."""
+    if len(inputs) not in (17, 19, 23):
+        raise Invalid(f"it takes 18, 20 or 24 inputs, not {len(inputs) + 1}")
+    _check_scales(inputs, cell.rounds)
+    arguments = cell.arguments(inputs[:17], inputs[19:])
+    if len(inputs) > 17:
+        return [_run(x, [arguments], [variable(18), variable(19)], name)]
+    # The oldest form keeps its state in its outputs, which are scratch memory, h, c and y.
+    states = [variable(-3), variable(-2)]
+    y = _run(x, [arguments], states, name)
+    scratch = full([x.shape[1], arguments["w_hh"][0].shape[0]], 0.0, x.dtype)
+    return [scratch, *(state.value for state in states), y]
+
+
+@op
+def UNIDIRECTIONAL_SEQUENCE_LSTM(
+    x: Value,
+    *inputs: Any,
+    activation: str = "NONE",
+    cell_clip: float = 0.0,
+    proj_clip: float = 0.0,
+    asymmetric_quantize_inputs: bool = False,
+    time_major: bool = False,
+    diagonal_recurrent_tensors: bool = False,
+    _rounds: bool,
+    _variable: Variables,
+    _name: str,
+) -> list[Value]:
+    cell = _Cell(activation, cell_clip, proj_clip, asymmetric_quantize_inputs, _rounds)
+    *rest, y = _one_direction(time_major_view(x, time_major), inputs, cell, _variable, _name)
+    return [*rest, time_major_view(y, time_major)]
+
+
+@op
+def LSTM(
+    x: Value,
+    *inputs: Any,
+    activation: str = "NONE",
+    cell_clip: float = 0.0,
+    proj_clip: float = 0.0,
+    asymmetric_quantize_inputs: bool = False,
+    kernel_type: Literal[0, 1] = 0,
+    _rounds: bool,
+    _variable: Variables,
+    _name: str,
+) -> list[Value]:
+    if kernel_type == 1:
+        return _basic(x, inputs[1], inputs[2], _variable(1), _variable(4), _name)
+    cell = _Cell(activation, cell_clip, proj_clip, asymmetric_quantize_inputs, _rounds)
+    *rest, y = _one_direction(x[None], inputs, cell, _variable, _name)
+    return [*rest, y[0]]
+
+
+def _basic(x: Value, weight: Value, bias: Value, h: "Variable", c: "Variable", name: str) -> list[Value]:
+    """Its last two outputs are scratch memory. It ignores the options."""
+    if x.ndim != 2:
+        raise Unsupported(f"the basic kernel's input must have rank 2, and is {x}")
+    hidden = weight.shape[0] // 4
+    w_ih, w_hh = split(weight, 1, [weight.shape[1] - hidden, hidden])
+    tensors = {"w_ih": w_ih, "w_hh": w_hh, "bias": bias}
+    arguments = {key: [recurrent.reorder_gates(rows, "igfo", "ifgo")] for key, rows in tensors.items()}
+    _run(x[None], [arguments | {"gates": "ifgo", "cell_clip": 0.0}], [h, c], name)
+    return [h.value, c.value, *(full([x.shape[0], size], 0.0, x.dtype) for size in weight.shape[::-1])]
+
+
+@op
+def BIDIRECTIONAL_SEQUENCE_LSTM(
+    x: Value,
+    *inputs: Any,
+    activation: str = "NONE",
+    cell_clip: float = 0.0,
+    proj_clip: float = 0.0,
+    asymmetric_quantize_inputs: bool = False,
+    merge_outputs: bool = False,
+    time_major: bool = True,
+    _rounds: bool,
+    _variable: Variables,
+    _name: str,
+) -> list[Value]:
+    if len(inputs) != 47:
+        raise Invalid(f"it takes 48 inputs, not {len(inputs) + 1}")
+    _check_scales(inputs, _rounds)
+    cell = _Cell(activation, cell_clip, proj_clip, asymmetric_quantize_inputs, _rounds)
+    forward, backward = cell.arguments(inputs[:17]), cell.arguments(inputs[17:34])
+    states, extra = [_variable(position) for position in range(35, 39)], inputs[38]
+    sequences = [time_major_view(x, time_major)] * 2
+    if (
+        extra is not None and inputs[40] is None
+    ):  # without weights of its own, it feeds the backward direction
+        sequences[1] = time_major_view(extra, time_major)
+    elif extra is not None:
+        if _rounds:
+            raise Unsupported("compute='int8' does not support auxiliary weights")
+        sequences = [time_major_view(T.cat([x, extra], -1), time_major)] * 2
+        for arguments, weights in ((forward, inputs[39:43]), (backward, inputs[43:47])):
+            arguments["w_ih"] = [T.cat([*arguments["w_ih"], _joined(weights[-len(arguments["gates"]) :])], 1)]
+    if sequences[0] is sequences[1] and _layout(forward) == _layout(backward):
+        y = _run(sequences[0], [forward, backward], states, _name)
+        results = [y] if merge_outputs else chunk(y, -1, 2)
+    else:
+        results = [
+            _run(sequences[0], [forward], states[:2], _name),
+            _run(sequences[1], [backward], states[2:], f"{_name}_reverse", reverse=True),
+        ]
+        results = [T.cat(results, -1)] if merge_outputs else results
+    return [time_major_view(y, time_major) for y in results]
+
+
+def _layout(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {key: value[0].shape if isinstance(value, list) else value for key, value in arguments.items()}
