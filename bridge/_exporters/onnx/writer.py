@@ -35,6 +35,14 @@ class UnknownCall(BridgeError):
     """The graph holds a torch call that has no rule here."""
 
 
+class NeedsOpset(BridgeError):
+    """The graph can be written, but only at `opset` or a newer one."""
+
+    def __init__(self, message: str, opset: int = 0) -> None:
+        super().__init__(message)
+        self.opset = opset
+
+
 class Writer:
     def __init__(self, opset: int, reserved: Iterable[str]) -> None:
         self.opset, self.namer = opset, Namer(reserved)
@@ -80,7 +88,10 @@ class Writer:
     ) -> Any:
         """Adds a node, and returns its output's name, or that many `outputs`."""
         if not domain and not onnx.defs.has(op_type, self.opset):
-            raise Unsupported(f"{op_type} is not in opset {self.opset}")
+            newer = range(self.opset, onnx.defs.onnx_opset_version() + 1)
+            if (first := next((v for v in newer if onnx.defs.has(op_type, v)), None)) is None:
+                raise Unsupported(f"{op_type} needs a newer onnx package")
+            self.needs(first, op_type)
         names = list(self.name(inputs))
         while names and not names[-1]:
             names.pop()
@@ -91,7 +102,9 @@ class Writer:
 
     def needs(self, opset: int, what: str) -> None:
         if self.opset < opset:
-            raise Unsupported(f"{what} needs opset {opset}, not {self.opset}")
+            where = f"{self.node.op.__name__} at {self.node.label!r}" if self.node else "the model"
+            cause = f"{what} is not in opset {self.opset}, and needs {opset}"
+            raise NeedsOpset(f"cannot write {where} as ONNX: {cause}", opset)
 
     def ints(self, dims: Sequence[Dim]) -> Any:
         """An int64 vector."""
