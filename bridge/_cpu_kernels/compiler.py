@@ -3,7 +3,6 @@
 import hashlib
 import inspect
 from collections.abc import Callable
-from functools import cache
 from importlib import resources
 from typing import Any, TypeVar
 
@@ -60,7 +59,7 @@ def primitive(emit: Callable[..., Any]) -> Callable[..., Any]:
 def entry_point(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` compiled for Python to call without the GIL, and cached on disk where possible."""
     # Numba watches only the function's own file. The name of the cache entry covers the others.
-    function.__qualname__ = f"{function.__name__}_{_source_digest()}"
+    function.__qualname__ = f"{function.__name__}_{_SOURCE_DIGEST}"
     signature = _signature(function)
     try:
         return njit(signature, nogil=True, cache=True, **_OPTIONS)(function).get_overload(signature)
@@ -85,8 +84,10 @@ def _signature(function: Callable[..., Any], skip: int = 0) -> Any:
     return numba_type(declared.return_annotation)(*(numba_type(p.annotation) for p in parameters))
 
 
-@cache
 def _source_digest() -> str:
     files = sorted(resources.files(__package__).iterdir(), key=lambda file: file.name)
     source = b"".join(file.read_bytes() for file in files if file.name.endswith(".py"))
     return hashlib.sha256(source).hexdigest()[:16]
+
+
+_SOURCE_DIGEST = _source_digest()  # now, in case an upgrade replaces the files before the first call

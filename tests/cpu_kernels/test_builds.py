@@ -72,7 +72,7 @@ def test_a_second_process_compiles_nothing():
 
 
 def test_editing_any_file_renames_the_cache_entry(installation):
-    code = "from bridge._cpu_kernels import compiler; print(compiler._source_digest())"
+    code = "from bridge._cpu_kernels import compiler; print(compiler._SOURCE_DIGEST)"
     before = python(code, installation)
     with open(installation / "bridge" / "_cpu_kernels" / "tiles.py", "a") as file:
         file.write("# edited\n")
