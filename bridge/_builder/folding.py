@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from bridge._builder import scope, vocabulary
-from bridge._builder.constants import literal
+from bridge._builder.constants import is_zero, literal
 from bridge._builder.nodes import Constant, Kind, Type, map_nodes, nodes_in
 from bridge._builder.sizes import product
 from bridge._errors import Invalid, Unsupported
@@ -50,6 +50,8 @@ def _worth_folding(op: Any, operands: list[Constant], source: Constant | None, t
     numel = sum(int(product(dim or 1 for dim in type.dims or ())) for type in types)
     if op in vocabulary.CASTS and kind == Kind.STORED and operands[0].dtype.itemsize == 1:
         return False  # a dequantisation: int8 weights stay int8
+    if op is torch.nn.functional.linear and kind != Kind.LITERAL and is_zero(operands[0]):
+        return False  # a zero initial state: the product would become a weight of its own
     growth = numel - sum(operand.tensor.numel() for operand in operands)
     if growth <= 0:
         return True

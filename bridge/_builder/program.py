@@ -96,13 +96,15 @@ class Rewriter:
             return _CONTROL[node.op](*args)
         return call(node.op, *args, **self.new(node.kwargs))
 
+    def program(self, program: Program) -> Program:
+        with scope.program_scope():
+            params = [placeholder(port) for port in program.signature.inputs]
+            self.replaced.update(zip(program.inputs, params, strict=True))
+            state = tuple(replace(slot, shape=self.new(slot.shape)) for slot in program.state)
+            params += [Value(Type(slot.initial.dtype, slot.shape)) for slot in state]
+            return replace(program, body=Block(params, self.inline(program.body, params)), state=state)
+
 
 def rewrite(program: Program, rule: Rule = _copy_all) -> Program:
     """A new program in which `rule` has been offered every node, in order and in nested blocks too."""
-    with scope.program_scope():
-        rewriter = Rewriter(rule)
-        params = [placeholder(port) for port in program.signature.inputs]
-        rewriter.replaced.update(zip(program.inputs, params, strict=True))
-        state = tuple(replace(slot, shape=rewriter.new(slot.shape)) for slot in program.state)
-        params += [Value(Type(slot.initial.dtype, slot.shape)) for slot in state]
-        return replace(program, body=Block(params, rewriter.inline(program.body, params)), state=state)
+    return Rewriter(rule).program(program)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bridge._builder.constants import as_stored, as_weight, number_in
+from bridge._builder.constants import as_stored, as_weight, is_zero, number_in
 from bridge._builder.nodes import Constant, Dim, Value
 from bridge._builder.record import SIMPLIFICATIONS, F, T, call
 from bridge._builder.sizes import with_rank
@@ -124,7 +124,8 @@ def _imag(x: Value) -> Value | None:
 @_simplifies(torch.matmul)
 def _matmul(a: Value, b: Value) -> Value | None:
     """A product with a weight is a linear layer, which passes and writers then find in one form."""
-    layer = is_weight(b) and b.ndim == 2 and b.dtype.is_floating_point and not isinstance(a, Constant)
+    activation = not isinstance(a, Constant) or is_zero(a)
+    layer = activation and is_weight(b) and b.ndim == 2 and b.dtype.is_floating_point
     return F.linear(a, T.permute(as_weight(b), [1, 0])) if layer else None
 
 
