@@ -1,5 +1,6 @@
 """The order in which frontends, passes and exporters run."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -10,6 +11,7 @@ from bridge._builder.nodes import Foreign
 from bridge._builder.program import Program
 from bridge._errors import BridgeError, Unsupported, import_with_extras
 from bridge._exporters.examples import example_shapes, flattened, specialised
+from bridge._passes.batch import IsTime, free_batch
 from bridge._passes.modules import with_bridge_layers
 from bridge._passes.real_pairs import with_real_pairs
 from bridge._passes.state import with_state_mode
@@ -25,7 +27,22 @@ if TYPE_CHECKING:
 def convert(model: Any, request: Request, fuse: bool, state: str) -> Program:
     program = formats.read(model, request)
     program = cancel_transposes(program)
+    try:
+        program = _with_requested_batch(program, request)
+    except IsTime:  # a time-major source
+        return convert(model, replace(request, batch_axis=request.batch_axis + 1), fuse, state)
     return with_state_mode(program, state)
+
+
+def _with_requested_batch(program: Program, request: Request) -> Program:
+    axes, size = {}, None
+    for port in program.signature.inputs:
+        for axis, (read, wanted) in enumerate(
+            zip(port.dims or (), request.shapes.get(port.name, ()), strict=False)
+        ):
+            if isinstance(read, int) and read != wanted:
+                axes[port.name], size = axis, wanted
+    return free_batch(program, axes, size) if axes else program
 
 
 def export_onnx(

@@ -8,6 +8,8 @@ _EXTRAS = {
     "tf_keras": "tf",
     "keras": "tf",
     "ai_edge_litert": "tflite",
+    "flatbuffers": "tflite",
+    "h5py": "tf",
     "onnxruntime": "verify",
 }
 

@@ -17,18 +17,36 @@ class Request:
     shapes: Mapping[str, Sequence[int | None]] = field(default_factory=dict)
     signature: str | None = None
     compute: str = "float"
+    batch_axis: int = 0
 
     def ports(self, declared: Sequence[Port]) -> tuple[Port, ...]:
-        """The inputs as the source declares them, overridden by `shapes`."""
+        """The inputs as the source declares them, overridden by `shapes`.
+
+        A fixed batch size stays for now: the graph may have baked it in, and a later pass frees it.
+        """
         check_names(self.shapes, [port.name for port in declared], "input")
-        return tuple(_overridden(p, self.shapes[p.name]) if p.name in self.shapes else p for p in declared)
+        ports, batch = [], None
+        changes = {port.name: self._changes(port) for port in declared}
+        for port in declared:
+            batch = batch or changes[port.name].get(self.batch_axis)
+        for port in declared:
+            if port.name in self.shapes:
+                dims = list(self.shapes[port.name])
+                # Other inputs may hold the batch elsewhere, as a state of [layers, batch, cells] does.
+                axes = [axis for axis, change in changes[port.name].items() if change == batch]
+                if batch and axes:
+                    dims[self.batch_axis if self.batch_axis in axes else axes[0]] = batch[0]
+                port = port._replace(dims=tuple(dims))
+            ports.append(port)
+        return tuple(ports)
 
-
-def _overridden(port: Port, shape: Sequence[int | None]) -> Port:
-    """A fixed batch size stays for now: the graph may have baked it in, and a later pass frees it."""
-    if port.dims and len(shape) == len(port.dims) and isinstance(port.dims[0], int):
-        shape = [port.dims[0], *shape[1:]]
-    return port._replace(dims=tuple(shape))
+    def _changes(self, port: Port) -> dict[int, tuple[int, int | None]]:
+        """The old and new size of each fixed axis that `shapes` changes."""
+        wanted = self.shapes.get(port.name, ())
+        pairs = zip(port.dims, wanted, strict=True) if port.dims and len(port.dims) == len(wanted) else ()
+        return {
+            axis: (old, new) for axis, (old, new) in enumerate(pairs) if isinstance(old, int) and old != new
+        }
 
 
 def check_names(wanted: Collection[str], available: Collection[str], what: str) -> None:

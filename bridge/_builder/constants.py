@@ -1,5 +1,6 @@
 """Making constants, reading them, and deciding which of them are weights."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from bridge._builder.nodes import Constant, Kind, Value
 from bridge._errors import Unsupported
 
 _SHARED_NUMEL = 64
+_TENSORFLOW_NOISE = re.compile(r"(Stateful)?PartitionedCall(_\d+)?/|/ReadVariableOp(/resource)?")
 
 
 def literal(data: Any, dtype: torch.dtype | None = None) -> Constant:
@@ -30,6 +32,7 @@ def from_source(tensor: Tensor, name: str) -> Constant:
 
     Single numbers are taken for epsilons and tables with infinities for masks, until an op says otherwise.
     """
+    name = _TENSORFLOW_NOISE.sub("", name) or name
     if tensor.numel() > 1 and tensor.is_floating_point() and all(map(torch.isfinite, tensor.aminmax())):
         return Constant(tensor, name, Kind.WEIGHT)
     quantised = tensor.numel() > 1 and tensor.dtype in (torch.int8, torch.uint8)

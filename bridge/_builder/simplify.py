@@ -69,6 +69,14 @@ def _select(x: Value, dim: int, index: Dim) -> Value | None:
     ):
         part = x.args[0] if x.op is torch.unsqueeze else x.args[0][index]
         return part if part.dims is not None else None
+    if x.shape[dim] == 1 and isinstance(index, int) and not isinstance(x, Constant):  # a squeeze
+        axis = dim % x.ndim
+        if x.op is torch.reshape and x.args[0].dims == x.shape[:axis] + x.shape[axis + 1 :]:
+            return x.args[0]
+        if x.op is torch.permute and x.args[0].op in (torch.reshape, torch.unsqueeze):
+            dropped = x.args[1][axis]
+            order = [source - (source > dropped) for source in x.args[1] if source != dropped]
+            return T.permute(T.select(x.args[0], dropped, 0), order)
     return None
 
 
