@@ -14,7 +14,7 @@ from bridge._builder.program import Program
 from bridge._errors import BridgeError
 from bridge._exporters.files import staged
 from bridge._exporters.onnx import control, layers, ops, recurrent, spectral  # noqa: F401  (they register rules)
-from bridge._exporters.onnx.writer import Writer, add_initializers, live_nodes, value_info
+from bridge._exporters.onnx.writer import NeedsOpset, Writer, add_initializers, live_nodes, value_info
 
 OLDEST_OPSET, DEFAULT_OPSET, _BFLOAT16_OPSET = 13, 18, 22
 _MOST_BYTES = 2**31 - 2**20  # protobuf's limit, less room for the graph
@@ -30,6 +30,18 @@ def checked_opset(opset: int | None, dtypes: set[torch.dtype]) -> int:
 
 
 def from_program(program: Program, opset: int | None) -> ModelProto:
+    """With no `opset`, the default is raised as far as the graph needs."""
+    version = opset
+    while True:
+        try:
+            return _written(program, version)
+        except NeedsOpset as error:
+            if opset is not None:
+                raise
+            version = error.opset
+
+
+def _written(program: Program, opset: int | None) -> ModelProto:
     ports, state, body = program.signature.inputs, program.state, program.body
     input_names = [*(port.name for port in ports), *(slot.name for slot in state)]
     output_names = [*program.signature.outputs, *(f"{slot.name}_next" for slot in state)]
