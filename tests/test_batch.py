@@ -27,8 +27,8 @@ INDEPENDENT = {
         },
     ),
     "lstm": (
-        """t = Transpose<perm = [1, 0, 2]>(x) h0 = Expand(h, state) all, last = LSTM<hidden_size = 5>(t, w, r, "", "", h0)
-        y = Reshape(last, back)""",
+        """t = Transpose<perm = [1, 0, 2]>(x) h0 = Expand(h, state)
+        all, last = LSTM<hidden_size = 5>(t, w, r, "", "", h0) y = Reshape(last, back)""",
         lambda b: {**LSTM, "state": [1, b, 5], "back": [b, 5]},
     ),
     "scan": (
@@ -78,7 +78,8 @@ def test_rows_that_mix_are_refused_at_their_node(nodes, batch, stored):
 
 
 def test_a_time_major_source_frees_its_time_and_its_batch():
-    text = 'g (float[{}, {}, 3] x, float[1, {}, 5] h0) => (y) {{ y = LSTM<hidden_size = 5>(x, w, r, "", "", h0) }}'
+    text = """g (float[{}, {}, 3] x, float[1, {}, 5] h0) => (y) {{
+        y = LSTM<hidden_size = 5>(x, w, r, "", "", h0) }}"""
     shapes = {"x": (None, None, 3), "h0": (1, None, 5)}
     module = bridge.to_torch(parse(text.format(4, 1, 1), **LSTM), shapes=shapes)
     inputs = normal(7, 3, 3), normal(1, 3, 5)

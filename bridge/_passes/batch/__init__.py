@@ -9,10 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from bridge._builder import Block, Constant, Dim, Node, T, Value, control, scope
-from bridge._builder.nodes import Results, Type, map_nodes, nodes_in
+from bridge._builder.nodes import Results, Type, map_nodes
 from bridge._builder.program import Program, Rewriter, State, placeholder
 from bridge._errors import BridgeError, Unsupported
 from bridge._passes.batch.ops import RULES

@@ -97,6 +97,14 @@ def _padded_axes(rank: int, pad: Sequence[Dim], *_: Any) -> list[int]:
     return [-1 - i for i in range(len(pad) // 2) if tuple(pad[2 * i : 2 * i + 2]) != (0, 0)]
 
 
+_CHANNELS_FIRST = (
+    *vocabulary.CONVS,
+    *vocabulary.TRANSPOSED_CONVS,
+    *vocabulary.MAX_POOLS,
+    *vocabulary.AVERAGE_POOLS,
+    functional.group_norm,
+    functional.interpolate,
+)
 _ALONG: dict[Any, Callable[..., Sequence[int]]] = {
     (torch.softmax, torch.log_softmax, torch.cumsum, torch.cumprod): lambda rank, dim: [dim],
     (torch.sort,): lambda rank, dim, **_: [dim],
@@ -107,8 +115,7 @@ _ALONG: dict[Any, Callable[..., Sequence[int]]] = {
     (functional.linear, int8.linear): lambda rank, *_: [-1],
     (functional.layer_norm,): lambda rank, shape, *_: range(-len(shape), 0),
     (functional.batch_norm,): lambda rank, *_, **__: [1],
-    (*vocabulary.CONVS, *vocabulary.TRANSPOSED_CONVS, *vocabulary.MAX_POOLS, *vocabulary.AVERAGE_POOLS)
-    + (functional.group_norm, functional.interpolate): lambda rank, *_, **__: range(1, rank),
+    _CHANNELS_FIRST: lambda rank, *_, **__: range(1, rank),
 }
 RULES |= {op: _along(axes_of) for ops, axes_of in _ALONG.items() for op in ops}
 
