@@ -1,0 +1,171 @@
+"""Chooses the part of a model to convert, and finds the types of its inputs."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from bridge._builder import Value, scope
+from bridge._builder.program import placeholder
+from bridge._errors import BridgeError, Unsupported
+from bridge._runtime.signature import Port, Signature
+from bridge.frontends.request import Problems, Request, check_names
+from bridge.frontends.tf import frames, patterns, protos
+from bridge.frontends.tf.constants import Constants
+from bridge.frontends.tf.graph import Graph, Node, Nodes, Ref, reachable
+from bridge.frontends.tf.model import Model
+from bridge.frontends.tf.ops.signals import DecodeWav
+from bridge.frontends.tf.translator import Translator
+from bridge.frontends.tf.variables import Store
+
+_PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
+_NEVER_OUTPUTS = (*_PLACEHOLDERS, "Const", "NoOp", "Assert", "SaveV2", "RestoreV2", "Exit", "Switch")
+_NEVER_OUTPUTS += ("VarIsInitializedOp", "ReadVariableOp", "PlaceholderWithDefault", "MergeV2Checkpoints")
+_MOST_FOUND = 16  # more loose ends than this is a training graph
+
+
+class Cut(NamedTuple):
+    graph: Graph  # takes the inputs, and then the model's variables
+    signature: Signature
+
+
+def cut(model: Model, request: Request) -> Cut:
+    nodes = model.nodes
+    if request.outputs is not None:
+        outputs = [(name, _find(name, model, nodes, model.outputs)) for name in request.outputs]
+    else:
+        outputs = list((_loose_ends(nodes) if model.outputs is None else model.outputs).items())
+    if not outputs:
+        raise BridgeError("the model has no outputs; name some with outputs=")
+    names, results = zip(*outputs, strict=True)
+    inputs = {name: _find(name, model, nodes, model.inputs) for name in request.inputs or ()}
+    if request.inputs is None:
+        inputs = _placeholders(nodes, model) if model.inputs is None else dict(model.inputs)
+    # Writes outside the cut belong to the part that was cut away.
+    whole = request.inputs is None and request.outputs is None
+    graph = _between(nodes, inputs.values(), results, model, model.targets if whole else ())
+    plan = graph.plan(range(len(results)))
+    if request.inputs is None and (model.inputs is None or not whole):
+        inputs = {name: ref for i, (name, ref) in enumerate(inputs.items()) if i in plan.params}
+        graph = replace(graph, params=[*inputs.values(), *map(Ref, model.variables)])
+    _refuse_wav(node for node, _, _ in plan.steps)
+    spelled = {Ref.parse(name): name for name in request.shapes}  # "x" and "x:0" are one tensor
+    problems, ports = Problems(), []
+    for name, ref in inputs.items():
+        try:
+            ports.append(_port(spelled.get(Ref.parse(name), name), ref, nodes, model))
+        except Unsupported as error:
+            problems.add("input", str(error), name)
+    problems.raise_any()
+    return Cut(graph, Signature(request.ports(ports), names))
+
+
+def _between(
+    nodes: Nodes, inputs: Iterable[Ref], results: Sequence[Ref], model: Model, targets: Sequence[str] = ()
+) -> Graph:
+    params = [*inputs, *map(Ref, model.variables)]
+    needed = patterns.simplified(reachable(nodes, results, params, targets), params)
+    return frames.structured(needed, params, results)
+
+
+def _find(name: str, model: Model, nodes: Nodes, declared: dict[str, Ref] | None) -> Ref:
+    known = {**model.aliases, **(model.outputs or {}), **(model.inputs or {}), **(declared or {})}
+    if name not in known and Ref.parse(name).node not in nodes:
+        check_names([name], [*known, *nodes], "tensor")
+    return known.get(name, Ref.parse(name))
+
+
+def _placeholders(nodes: Nodes, model: Model) -> dict[str, Ref]:
+    found = (name for name, node in nodes.items() if node.op in _PLACEHOLDERS)
+    return {name: Ref(name) for name in found if name not in model.variables}
+
+
+def _loose_ends(nodes: Nodes) -> dict[str, Ref]:
+    """The nodes that nothing reads, but for those that save, initialise or check."""
+    read = {name for node in nodes.values() for name in (*(ref.node for ref in node.inputs), *node.after)}
+    ends = [
+        node
+        for name, node in nodes.items()
+        if name not in read
+        and node.op not in _NEVER_OUTPUTS
+        and not node.writes
+        and not _is_stub(node, nodes)
+    ]
+    trains = any(node.op.startswith(("Apply", "ResourceApply", "SaveV2")) for node in nodes.values())
+    if len(ends) > (1 if trains else _MOST_FOUND):
+        shown = [node.name for node in ends[: 2 * _MOST_FOUND]]
+        raise BridgeError(f"name its outputs with outputs=; {len(ends)} tensors could be, such as {shown}")
+    return {node.name: Ref(node.name) for node in ends}
+
+
+def _is_stub(node: Node, nodes: Nodes) -> bool:
+    """TensorFlow adds these copies whether or not they are used."""
+    source = nodes.get(node.inputs[0].node) if node.op == "Identity" and node.inputs else None
+    return source is not None and (source.op in ("Switch", "Exit") or node.name.endswith("/read"))
+
+
+def _refuse_wav(nodes: Iterable[Node]) -> None:
+    """Its input is a string, which would be refused with less helpful advice."""
+    problems = Problems()
+    for node in nodes:
+        if node.op == "DecodeWav":
+            try:
+                DecodeWav(_node=node)
+            except Unsupported as error:
+                problems.add(node.op, str(error), node.name)
+    problems.raise_any()
+
+
+def _port(name: str, ref: Ref, nodes: Nodes, model: Model) -> Port:
+    if ref.node not in nodes:
+        raise Unsupported("the graph has no such tensor")
+    node = nodes[ref.node]
+    if node.op in (*_PLACEHOLDERS, "PlaceholderWithDefault"):
+        return Port(name, protos.dtype(node.attr("dtype") or 0), _declared_dims(node, model))
+    if node.op == "DecodeWav":
+        sizes = (node.attr(key) for key in ("desired_samples", "desired_channels"))
+        samples = Port(name, torch.float32, tuple(size if size > 0 else None for size in sizes))
+        return Port(name, torch.int32, ()) if ref.port else samples
+    if (x := _computed(ref, nodes, model)) is not None:
+        return Port(name, x.dtype, x.dims and tuple(dim if isinstance(dim, int) else None for dim in x.dims))
+    hints = node.attr("_output_shapes") or ()
+    hint = hints[ref.port] if ref.port < len(hints) else None
+    return Port(name, protos.dtype(_dtype_number(ref, nodes)), hint and (None,) * len(hint))
+
+
+def _declared_dims(node: Node, model: Model) -> tuple[int | None, ...] | None:
+    dims = node.attr("shape")
+    if dims == () and node.op == "Placeholder" and model.graph_def.versions.producer <= 21:
+        dims = None  # these files write an unknown shape as a scalar's, unless the version was dropped
+    if dims is None and Ref(node.name) in model.declared:
+        dims = protos.dims(model.declared[Ref(node.name)])
+    return dims
+
+
+def _computed(ref: Ref, nodes: Nodes, model: Model) -> Value | None:
+    """An inner tensor as the graph before it would make it, if that much can be converted."""
+    before = reachable(nodes, [ref])
+    sources = list(_placeholders(before, model).values())
+    sources += [Ref(name, port) for name, node in before.items() if node.op == "DecodeWav" for port in (0, 1)]
+    graph = _between(before, sources, [ref], model)
+    with scope.program_scope():
+        arguments = []
+        for source in sources:
+            try:
+                arguments.append(placeholder(_port(source.node, source, nodes, model)))
+            except Unsupported:
+                arguments.append(None)
+        translator = Translator(Store({}), Constants(frozen=True))
+        x = translator.try_run(graph, [*arguments, *model.variables.values()])
+    return x if isinstance(x, Value) else None
+
+
+def _dtype_number(ref: Ref, nodes: Nodes) -> int:
+    """From the definition of the op that makes the tensor, or else of one that reads it."""
+    uses = [(nodes[ref.node], ref.port, True)]
+    uses += [(node, i, False) for node in nodes.values() for i, read in enumerate(node.inputs) if read == ref]
+    for node, position, is_output in uses:
+        if (types := protos.types(node.op, node.attrs, is_output)[position:]) and types[0]:
+            return types[0]
+    raise Unsupported("its dtype cannot be told from the graph")

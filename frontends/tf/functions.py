@@ -1,0 +1,115 @@
+"""Reads a GraphDef's nodes, with every function call replaced by the function's body."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from bridge._errors import BridgeError
+from bridge.frontends.tf import frames, protos
+from bridge.frontends.tf.graph import BRANCHES, WHILES, Graph, Node, Nodes, Ref, reachable
+
+MOST_NODES = 2_000_000  # counting a function's once for each call
+DEEPEST = 48  # functions within functions
+
+_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+
+
+def nodes_of(graph_def: Any) -> Nodes:
+    """The node `n` of the function that node `call` calls is named `call/n`."""
+    return _Library(graph_def.library).nodes(graph_def.node, Ref.parse)
+
+
+class _Library:
+    def __init__(self, library: Any) -> None:
+        self._definitions = {function.signature.name: function for function in library.function}
+        self._graphs: dict[str, Graph] = {}
+        self._callers: list[str] = []
+
+    def nodes(self, messages: Iterable[Any], parse: Callable[[str], Ref]) -> Nodes:
+        nodes: Nodes = {}
+        size = 0
+        for message in messages:
+            inputs = [parse(text) for text in message.input if not text.startswith("^")]
+            after = [text[1:] for text in message.input if text.startswith("^")]
+            node = Node(message.name, message.op, inputs, after, message.attr)
+            node.bodies = [self._graph(name) for name in self._function_names(node)]
+            if (size := size + 1 + sum(body.size for body in node.bodies)) > MOST_NODES:
+                raise BridgeError(f"with its function calls expanded, it has more than {MOST_NODES} nodes")
+            _check_arity(node)
+            is_call = node.bodies and node.op not in (*WHILES, *BRANCHES)
+            for part in _inlined(node) if is_call else [node]:
+                if nodes.setdefault(part.name, part) is not part:
+                    raise BridgeError(f"two nodes are named {part.name!r}")
+        return nodes
+
+    def _function_names(self, node: Node) -> Sequence[str]:
+        if node.op in self._definitions:
+            return [node.op]
+        if node.op in ("Case", "StatelessCase"):
+            return [function.name for function in node.attr("branches") or ()]
+        keys = ["cond", "body"] if node.op in WHILES else ["f"] * (node.op in _CALLS)
+        keys += ["then_branch", "else_branch"] * (node.op in BRANCHES)
+        return [getattr(node.attr(key), "name", "") for key in keys]
+
+    def _graph(self, name: str) -> Graph:
+        if name not in self._graphs:
+            if name not in self._definitions:
+                raise BridgeError(f"it calls a function {name!r} that it does not hold")
+            if name in self._callers or len(self._callers) >= DEEPEST:
+                raise BridgeError(f"function {name!r} calls itself, or is more than {DEEPEST} calls deep")
+            self._callers.append(name)
+            self._graphs[name] = self._read(self._definitions[name])
+            self._callers.pop()
+        return self._graphs[name]
+
+    def _read(self, function: Any) -> Graph:
+        messages = {message.name: message for message in function.node_def}
+
+        def parse(text: str) -> Ref:
+            name, _, rest = text.partition(":")
+            output, _, index = rest.partition(":")
+            if not rest or name not in messages:
+                return _parameter(name)
+            first = protos.first_port(messages[name].op, messages[name].attr, output)
+            return Ref(name, first + Ref.parse(f"{output}:{index}").port)
+
+        nodes = self.nodes(function.node_def, parse)
+        params = [_parameter(arg.name) for arg in function.signature.input_arg]
+        results = [parse(function.ret.get(arg.name, "")) for arg in function.signature.output_arg]
+        writers = [name for name, node in nodes.items() if node.writes]
+        return frames.structured(reachable(nodes, results, params, writers), params, results)
+
+
+def _parameter(name: str) -> Ref:
+    return Ref(f"({name})")  # a node may have a parameter's name
+
+
+def _check_arity(node: Node) -> None:
+    count = len(node.inputs) - (node.op in BRANCHES)
+    fits = all(len(body.params) == count for body in node.bodies)
+    if node.op in WHILES:
+        fits = fits and [len(body.results) for body in node.bodies] == [1, count]
+    if node.op in BRANCHES:
+        fits = fits and len({len(body.results) for body in node.bodies}) == 1
+    if not fits:
+        raise BridgeError(f"the functions of node {node.name!r} do not fit its inputs and outputs")
+
+
+def _inlined(call: Node) -> list[Node]:
+    (body,) = call.bodies
+
+    def inner(ref: Ref) -> Ref:
+        return Ref(f"{call.name}/{ref.node}", ref.port)
+
+    # What waited for the call, or was waited for by it, keeps its place among reads and writes.
+    nodes = [
+        Node(inner(param).node, "Identity", [argument], call.after)
+        for param, argument in zip(body.params, call.inputs, strict=True)
+    ]
+    for node in body.nodes.values():
+        after = [f"{call.name}/{name}" for name in node.after] if node.inputs else call.after
+        nodes.append(
+            replace(node, name=f"{call.name}/{node.name}", inputs=list(map(inner, node.inputs)), after=after)
+        )
+    everything = [*call.after, *(node.name for node in nodes)]
+    return [*nodes, Node(call.name, "IdentityN", list(map(inner, body.results)), everything)]

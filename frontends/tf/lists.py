@@ -1,0 +1,73 @@
+"""A TensorList or TensorArray, held as one tensor with a row for each element."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from bridge._builder import Dim, T, Value, windows
+from bridge._builder.indexing import gather
+from bridge._builder.sizes import largest
+from bridge._builder.tensors import cast, full, to_sizes
+from bridge._errors import Unsupported
+
+
+@dataclass(frozen=True, eq=False)
+class TensorList:
+    dtype: torch.dtype
+    length: Dim
+    element: Sequence[Dim | None] | None = None  # the shape that the source declares
+    rows: Value | None = None  # None until something is written
+    grows: bool = False  # when written past its end
+
+    def holding(self, rows: Value) -> "TensorList":
+        return replace(self, length=rows.shape[0], rows=rows)
+
+    @property
+    def has_shape(self) -> bool:
+        return self.rows is not None or (self.element is not None and None not in self.element)
+
+    def stacked(self, like: Sequence[Any] | None = None) -> Value:
+        """Elements that were never written are zeros, shaped as declared or else `like` that."""
+        if self.rows is not None:
+            return self.rows
+        shape: Any = self.element if self.has_shape else like
+        if shape is None or None in shape:
+            raise Unsupported(
+                "it needs the shape of a list's elements; give the TensorArray an element_shape"
+            )
+        return full([self.length, *shape], 0, self.dtype)
+
+    def read(self, index: Value) -> Value:
+        return gather(self.stacked(), 0, index)
+
+    def write(self, indices: Value, rows: Value) -> "TensorList":
+        """`rows` at the positions in the vector `indices`."""
+        old = self.stacked(rows.shape[1:])
+        if self.grows:
+            old = _lengthened(old, to_sizes(T.amax(indices, [0]))[0] + 1)
+        rows = T.reshape(rows, [rows.shape[0], *old.shape[1:]])  # or another shape might broadcast
+        return self.holding(T.index_put(old, [cast(indices, torch.int64)], rows))
+
+    def write_from(self, start: Dim, rows: Value) -> "TensorList":
+        """`rows` at consecutive positions."""
+        if self.rows is None and start == 0:
+            return self.holding(_lengthened(rows, self.length))
+        old, end = _lengthened(self.stacked(rows.shape[1:]), start), start + rows.shape[0]
+        parts = [part for part in (old[:start], old[end:]) if part.shape[0] != 0]
+        parts.insert(start != 0, rows)
+        return self.holding(T.reshape(T.cat(parts), [largest(self.length, end), *rows.shape[1:]]))
+
+    def resized(self, length: Dim) -> "TensorList":
+        if self.rows is None:
+            return replace(self, length=length)
+        return self.holding(
+            T.reshape(_lengthened(self.rows, length)[:length], [length, *self.rows.shape[1:]])
+        )
+
+
+def _lengthened(rows: Value, length: Dim) -> Value:
+    missing = largest(length - rows.shape[0], 0)
+    padded = windows.pad(rows, [(0, missing), *[(0, 0)] * (rows.ndim - 1)])
+    return T.reshape(padded, [largest(length, rows.shape[0]), *rows.shape[1:]])

@@ -1,0 +1,25 @@
+"""What every kind of source is read into."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from bridge.frontends.tf import functions
+from bridge.frontends.tf.graph import Nodes, Ref
+from bridge.frontends.tf.variables import Variable
+
+
+@dataclass
+class Model:
+    graph_def: Any
+    inputs: dict[str, Ref] | None = None  # None where the source does not say
+    outputs: dict[str, Ref] | None = None
+    variables: dict[str, Variable] = field(default_factory=dict)  # by node
+    targets: Sequence[str] = ()  # nodes that run with every call
+    aliases: dict[str, Ref] = field(default_factory=dict)  # other names at which it can be cut
+    declared: dict[Ref, Any] = field(default_factory=dict)  # a signature's shapes, as messages
+
+    @cached_property
+    def nodes(self) -> Nodes:
+        return functions.nodes_of(self.graph_def)

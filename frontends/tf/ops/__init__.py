@@ -1,0 +1,17 @@
+"""TensorFlow's ops. Each is named as TensorFlow names it."""
+
+from bridge.frontends.tf.ops import (  # noqa: F401
+    control,
+    elementwise,
+    images,
+    layers,
+    lists,
+    movement,
+    recurrent,
+    reductions,
+    signals,
+    variables,
+)
+from bridge.frontends.tf.ops.table import op
+
+__all__ = ["op"]

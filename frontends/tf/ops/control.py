@@ -1,0 +1,135 @@
+"""Branches and loops, and the nodes that only pass values on."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from bridge._builder import Constant, T, Value, control
+from bridge._errors import Unsupported
+from bridge.frontends.tf.graph import Graph, Node
+from bridge.frontends.tf.lists import TensorList
+from bridge.frontends.tf.loops import Loop, as_condition
+from bridge.frontends.tf.ops.table import op
+from bridge.frontends.tf.variables import Store, Variable
+
+if TYPE_CHECKING:
+    from bridge.frontends.tf.translator import Translator
+else:
+    Translator = Any
+
+
+@op
+def Identity(x: Any, *, _store: Store) -> Any:
+    return [_store.read(x) if isinstance(x, Variable) and x.is_tensor else x]
+
+
+@op
+def IdentityN(*xs: Any, _node: Node) -> Sequence[Any]:
+    return xs
+
+
+op.add_all(dict.fromkeys(("RefIdentity", "Print", "Assert", "NoOp", "PrintV2")), lambda _: IdentityN)
+
+
+@op
+def While(*initial: Any, _node: Node, _translator: Translator) -> Sequence[Any]:
+    return Loop(_translator, _node, initial).results()
+
+
+@op
+def If(condition: Value, *inputs: Any, _node: Node, _ports: Collection[int], _translator: Translator) -> Any:
+    return _choose([as_condition(condition)], inputs, _node, _ports, _translator)
+
+
+@op
+def Case(index: Value, *inputs: Any, _node: Node, _ports: Collection[int], _translator: Translator) -> Any:
+    conditions = [T.eq(index, i) for i in range(len(_node.bodies) - 1)]  # the last is the default
+    return _choose(conditions, inputs, _node, _ports, _translator)
+
+
+op.add_all({"StatelessWhile": While, "StatelessIf": If, "StatelessCase": Case}, lambda function: function)
+
+
+def _choose(
+    conditions: Sequence[Value],
+    inputs: Sequence[Any],
+    node: Node,
+    ports: Collection[int],
+    translator: Translator,
+) -> Sequence[Any]:
+    """Runs the body of the first condition that holds, or else the last body."""
+    ports = sorted(port for port in ports if port < len(node.bodies[0].results))
+    if all(isinstance(condition, Constant) for condition in conditions):
+        chosen = next((i for i, condition in enumerate(conditions) if control.is_true(condition)), -1)
+        return translator.run(node.bodies[chosen], inputs, ports)
+    store, lists = translator.store, {}
+
+    def traced(body: Graph) -> Sequence[Value]:
+        with store.restored():
+            results = translator.run(body, inputs, ports)
+            values = {port: translator.as_carried(results[port]) for port in ports}
+            lists.update({port: x for port, x in values.items() if isinstance(x, TensorList)})
+            tensors = [x.stacked() if isinstance(x, TensorList) else x for x in values.values()]
+            return [*tensors, *(store.values() if node.writes else ())]
+
+    def among(first: int, end: int) -> Sequence[Value]:
+        if end - first == 1:
+            return traced(node.bodies[first])
+        middle = (first + end) // 2  # halving keeps a Case with many bodies shallow
+        early = conditions[first]
+        for condition in conditions[first + 1 : middle]:
+            early |= condition
+        return control.branch(early, lambda: among(first, middle), lambda: among(middle, end))
+
+    tensors = among(0, len(node.bodies))
+    store.replace(tensors[len(ports) :])
+    by_port = {
+        port: lists[port].holding(x) if port in lists else x for port, x in zip(ports, tensors, strict=False)
+    }
+    return [by_port.get(port) for port in range(len(node.bodies[0].results))]
+
+
+@op
+def Switch(x: Any, condition: Value) -> Sequence[Any]:
+    """One without a Merge, as is left when a graph is pruned for a fixed condition."""
+    if not isinstance(condition, Constant):
+        raise Unsupported("it is inside a conditional or loop that the inputs and outputs cut through")
+    return [None, x] if control.is_true(condition) else [x, None]
+
+
+@op
+def Merge(x: Any, *others: Any, _node: Node) -> Sequence[Any]:
+    if others:
+        raise Unsupported("its inputs are not the two sides of one condition")
+    return [x]
+
+
+def _refused(cause: str) -> Callable[..., NoReturn]:
+    def run(*inputs: Any, _node: Node) -> NoReturn:
+        raise Unsupported(cause)
+
+    return run
+
+
+# frames.py and functions.py replace these wherever they are used in the regular way.
+_FRAME_OPS = ("Enter", "Exit", "NextIteration", "LoopCond", "RefEnter", "RefExit", "RefNextIteration")
+op.add_all(dict.fromkeys(_FRAME_OPS, "it is inside a loop that the inputs and outputs cut through"), _refused)
+op.add_all(dict.fromkeys(("PartitionedCall", "StatefulPartitionedCall"), "it names no function"), _refused)
+op.add_all({"RefSwitch": Switch, "RefMerge": Merge}, lambda function: function)
+
+
+@op
+def Placeholder(*, _node: Node) -> NoReturn:
+    raise Unsupported("the outputs need it, and it is not among the inputs")
+
+
+op.add("PlaceholderV2", Placeholder)
+
+
+@op
+def PlaceholderWithDefault(x: Value, *, _node: Node) -> Value:
+    return x
+
+
+@op
+def Const(*, _node: Node, _translator: Translator) -> Value:
+    return _translator.constants.value(_node)

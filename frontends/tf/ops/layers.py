@@ -1,0 +1,246 @@
+"""Products, convolutions, pools and normalisations."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from bridge._builder import F, T, Value, tensors, tf_semantics, windows
+from bridge._builder.constants import as_stored, as_weight
+from bridge._builder.sizes import largest, product
+from bridge._builder.tensors import along, cast, move_axis, reduce
+from bridge._builder.tf_semantics import channels_first, channels_last, pairs, ranked
+from bridge._errors import Invalid, Unsupported
+from bridge.frontends.registry import Ints, Sizes
+from bridge.frontends.tf import protos
+from bridge.frontends.tf.ops.signals import conjugate
+from bridge.frontends.tf.ops.table import op
+
+Padding = Literal["SAME", "VALID", "EXPLICIT"]
+Format = Literal["NHWC", "NCHW", "NDHWC", "NCDHW"]
+
+
+@op
+def MatMul(a: Value, b: Value, *, transpose_a: bool, transpose_b: bool) -> Value:
+    a, b = (T.permute(x, [1, 0] if swap else [0, 1]) for x, swap in ((a, transpose_a), (b, transpose_b)))
+    return a @ b
+
+
+op.add("SparseMatMul", MatMul)
+
+
+@op
+def BatchMatMulV2(a: Value, b: Value, *, adj_x: bool, adj_y: bool) -> Value:
+    a, b = (conjugate(move_axis(x, -1, -2)) if swap else x for x, swap in ((a, adj_x), (b, adj_y)))
+    return a @ b
+
+
+op.add("BatchMatMul", BatchMatMulV2)
+
+
+@op
+def BatchMatMulV3(a: Value, b: Value, *, Tout: int, adj_x: bool, adj_y: bool) -> Value:
+    return BatchMatMulV2(cast(a, protos.dtype(Tout)), cast(b, protos.dtype(Tout)), adj_x=adj_x, adj_y=adj_y)
+
+
+@op
+def Einsum(*operands: Value, equation: str) -> Value:
+    return tensors.einsum(equation, operands)
+
+
+@op
+def BiasAdd(x: Value, bias: Value, *, data_format: Format = "NHWC") -> Value:
+    return x + (as_weight(bias) if data_format[-1] == "C" else along(as_weight(bias), 1, x.ndim))
+
+
+op.add("BiasAddV1", BiasAdd)
+
+
+class _Layout(NamedTuple):
+    data_format: str
+    rank: int
+
+    def to_torch(self, x: Value) -> Value:
+        return channels_first(x, self.rank) if self.data_format[-1] == "C" else ranked(x, self.rank)
+
+    def from_torch(self, x: Value) -> Value:
+        return channels_last(x) if self.data_format[-1] == "C" else x
+
+    def spatial(self, per_axis: Sequence[Any], neutral: Any = 1) -> list[Any]:
+        """`neutral` is what the batch and the channels must have, unless it is None."""
+        if len(per_axis) != self.rank or (neutral == 1 and min(per_axis) < 1):
+            raise Invalid(f"{list(per_axis)} does not fit {self.rank} axes")
+        spatial = list(per_axis)
+        others = [spatial.pop(-1 if self.data_format[-1] == "C" else 1), spatial.pop(0)]
+        if neutral is not None and others != [neutral] * 2:
+            raise Unsupported("a window, stride or padding across the batch or channels is not supported")
+        return spatial
+
+    def pads(
+        self, padding: str, explicit: Ints, sizes: Sizes, kernel: Sizes, strides: Ints, dilations: Ints
+    ) -> windows.Pads:
+        if padding == "EXPLICIT":
+            return self.spatial(pairs(explicit), (0, 0))
+        return tf_semantics.window_pads(padding == "SAME", sizes, kernel, strides, dilations)
+
+
+def _filter(w: Value, rank: int) -> Value:
+    """[*kernel, inputs, outputs] as [outputs, inputs, *kernel]."""
+    return T.permute(as_weight(w), [rank - 1, rank - 2, *range(rank - 2)])
+
+
+@op
+def Conv2D(
+    x: Value,
+    w: Value,
+    *,
+    strides: Ints,
+    padding: Padding,
+    data_format: Format,
+    dilations: Ints,
+    explicit_paddings: Ints = (),
+) -> Value:
+    layout = _Layout(data_format, len(data_format))
+    x, w = layout.to_torch(x), _filter(w, layout.rank)
+    strides, dilations = layout.spatial(strides), layout.spatial(dilations)
+    pads = layout.pads(padding, explicit_paddings, x.shape[2:], w.shape[2:], strides, dilations)
+    groups = x.shape[1] // w.shape[1]
+    if not isinstance(groups, int):  # if there are more, torch refuses the call
+        groups = 1
+    return layout.from_torch(windows.conv(x, w, None, strides, pads, dilations, groups))
+
+
+op.add("Conv3D", Conv2D)
+
+
+@op
+def DepthwiseConv2dNative(
+    x: Value,
+    w: Value,
+    *,
+    strides: Ints,
+    padding: Padding,
+    data_format: Format,
+    dilations: Ints,
+    explicit_paddings: Ints = (),
+) -> Value:
+    layout, (height, width, channels, multiplier) = _Layout(data_format, 4), ranked(w, 4).shape
+    x, w = layout.to_torch(x), _filter(T.reshape(as_weight(w), [height, width, 1, channels * multiplier]), 4)
+    strides, dilations = layout.spatial(strides), layout.spatial(dilations)
+    pads = layout.pads(padding, explicit_paddings, x.shape[2:], w.shape[2:], strides, dilations)
+    return layout.from_torch(windows.conv(x, w, None, strides, pads, dilations, int(channels)))
+
+
+@op
+def Conv2DBackpropInput(
+    shape: Sizes,
+    w: Value,
+    x: Value,
+    *,
+    strides: Ints,
+    padding: Padding,
+    data_format: Format,
+    dilations: Ints,
+    explicit_paddings: Ints = (),
+) -> Value:
+    layout = _Layout(data_format, len(data_format))
+    x, w = layout.to_torch(x), _filter(w, layout.rank)
+    sizes = shape if len(shape) == layout.rank - 2 else layout.spatial(shape, None)
+    channels = w.shape[1] if sizes is shape else shape[data_format.index("C")]
+    groups = channels // w.shape[1] if isinstance(channels, int) else 1
+    window = w.shape[2:], layout.spatial(strides), layout.spatial(dilations)
+    pads = layout.pads(padding, explicit_paddings, sizes, *window)
+    crops = tf_semantics.transposed_crops(pads, x.shape[2:], sizes, *window)
+    y = windows.conv_transpose(x, w, None, window[1], crops, window[2], int(groups))
+    return layout.from_torch(T.reshape(y, [y.shape[0], channels, *sizes]))
+
+
+op.add("Conv3DBackpropInputV2", Conv2DBackpropInput)
+
+
+def _pool(function: Callable[..., Value]) -> Callable[..., Value]:
+    def run(
+        x: Value,
+        ksize: Ints,
+        strides: Ints,
+        *,
+        padding: Padding,
+        data_format: Format,
+        explicit_paddings: Ints = (),
+    ) -> Value:
+        layout = _Layout(data_format, len(data_format))
+        x, kernel, strides = layout.to_torch(x), layout.spatial(ksize), layout.spatial(strides)
+        ones = [1] * len(kernel)
+        pads = layout.pads(padding, explicit_paddings, x.shape[2:], kernel, strides, ones)
+        return layout.from_torch(function(x, kernel, strides, pads, ones))
+
+    return run
+
+
+op.add_all(dict.fromkeys(("MaxPool", "MaxPoolV2", "MaxPool3D"), windows.max_pool), _pool)
+op.add_all(dict.fromkeys(("AvgPool", "AvgPool3D"), windows.average_pool), _pool)
+
+
+@op
+def ExtractImagePatches(x: Value, *, ksizes: Ints, strides: Ints, rates: Ints, padding: Padding) -> Value:
+    layout = _Layout("NHWC", 4)
+    x, window = layout.to_torch(x), [layout.spatial(numbers) for numbers in (ksizes, strides, rates)]
+    patches = windows.windows(windows.pad(x, layout.pads(padding, (), x.shape[2:], *window)), *window)
+    batch, channels, rows, columns, count = patches.shape
+    return T.reshape(T.permute(patches, [0, 2, 3, 4, 1]), [batch, rows, columns, count * channels])
+
+
+@op
+def LRN(x: Value, *, depth_radius: int, bias: float, alpha: float, beta: float) -> Value:
+    return tf_semantics.local_response_norm(ranked(x, 4), depth_radius, bias, alpha, beta)
+
+
+@op
+def FusedBatchNorm(
+    x: Value,
+    scale: Value,
+    offset: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float,
+    exponential_avg_factor: float,
+    data_format: Format,
+    is_training: bool,
+) -> Sequence[Value]:
+    layout = _Layout(data_format, len(data_format))
+    wide = cast(layout.to_torch(x), scale.dtype)
+    scale, offset, mean, variance = as_weight(scale), as_weight(offset), as_stored(mean), as_stored(variance)
+    if not is_training:
+        y = F.batch_norm(wide, mean, variance, scale, offset, eps=epsilon)
+        return layout.from_torch(cast(y, x.dtype)), mean, variance
+    axes = [0, *range(2, layout.rank)]
+    count = product(wide.shape[axis] for axis in axes)
+    centred = wide - along(batch_mean := reduce(torch.mean, wide, axes, False), 1, wide.ndim)
+    spread = reduce(torch.mean, centred * centred, axes, False)
+    y = centred * along(T.rsqrt(spread + epsilon) * scale, 1, wide.ndim) + along(offset, 1, wide.ndim)
+    moments, rate = [batch_mean, spread * count / largest(count - 1, 1)], exponential_avg_factor
+    if rate != 1:
+        moments = [old * (1 - rate) + new * rate for old, new in zip((mean, variance), moments, strict=True)]
+    return layout.from_torch(cast(y, x.dtype)), *moments
+
+
+op.add_all(dict.fromkeys(("FusedBatchNormV2", "FusedBatchNormV3"), FusedBatchNorm), lambda same: same)
+
+
+@op
+def BatchNormWithGlobalNormalization(
+    x: Value,
+    mean: Value,
+    variance: Value,
+    offset: Value,
+    scale: Value,
+    *,
+    variance_epsilon: float,
+    scale_after_normalization: bool,
+) -> Value:
+    scale = as_weight(scale) if scale_after_normalization else tensors.full(mean.shape, 1, x.dtype)
+    statistics = as_stored(mean), as_stored(variance)
+    return channels_last(
+        F.batch_norm(channels_first(x), *statistics, scale, as_weight(offset), eps=variance_epsilon)
+    )

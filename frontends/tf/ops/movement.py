@@ -1,0 +1,338 @@
+"""Shapes, and ops that move elements without changing them."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+
+from bridge._builder import Dim, T, Value, indexing, tensors, tf_semantics, windows
+from bridge._builder.constants import literal
+from bridge._builder.sizes import axis_of, largest, product, smallest, with_rank
+from bridge._builder.tensors import as_value, cast, from_sizes, full, to_sizes
+from bridge._builder.tf_semantics import pairs, ranked
+from bridge._errors import Unsupported
+from bridge.frontends.registry import Ints, SizeArg, Sizes
+from bridge.frontends.tf import protos
+from bridge.frontends.tf.ops.table import op
+
+
+@op
+def Shape(x: Value, *, out_type: int) -> Value:
+    return from_sizes(x.shape, protos.dtype(out_type))
+
+
+@op
+def ShapeN(*xs: Value, out_type: int) -> list[Value]:
+    return [Shape(x, out_type=out_type) for x in xs]
+
+
+@op
+def Size(x: Value, *, out_type: int) -> Value:
+    return as_value(product(x.shape), protos.dtype(out_type))
+
+
+op.add("Rank", lambda x: literal(x.ndim, torch.int32))
+
+
+@op
+def BroadcastArgs(a: Value, b: Value) -> Value:
+    rank = max(len(to_sizes(x)) for x in (a, b))
+    a, b = (from_sizes(with_rank(to_sizes(x), rank), x.dtype) for x in (a, b))
+    return T.maximum(a, b) * T.minimum(a * b, 1)  # a 1 stretches, even to nothing
+
+
+@op
+def Fill(shape: Sizes, value: Value, *, index_type: int) -> Value:
+    return full(shape, T.reshape(value, []), value.dtype)
+
+
+@op
+def Empty(shape: Sizes, *, dtype: int, init: bool) -> Value:
+    return full(shape, 0, protos.dtype(dtype))
+
+
+@op
+def Range(start: Value, limit: Value, delta: Value) -> Value:
+    if not start.dtype.is_floating_point and [to_sizes(start), to_sizes(delta)] == [[0], [1]]:
+        return cast(T.arange(largest(to_sizes(limit)[0], 0)), start.dtype)
+    return tensors.arange(start, limit, delta)
+
+
+@op
+def LinSpace(start: Value, stop: Value, count: SizeArg) -> Value:
+    return start + cast(T.arange(count), start.dtype) * ((stop - start) / largest(count - 1, 1))
+
+
+@op
+def Reshape(x: Value, shape: Sizes) -> Value:
+    return T.reshape(x, shape)
+
+
+@op
+def ExpandDims(x: Value, axis: int) -> Value:
+    return T.unsqueeze(x, axis)
+
+
+@op
+def Squeeze(x: Value, *, squeeze_dims: Ints) -> Value:
+    return tf_semantics.squeeze_axes(x, squeeze_dims)
+
+
+@op
+def Transpose(x: Value, order: Ints) -> Value:
+    return T.permute(x, [axis_of(axis, len(order)) for axis in order])
+
+
+@op
+def InvertPermutation(order: Value) -> Value:
+    positions = cast(T.arange(order.shape[0]), order.dtype)
+    return T.index_put(positions, [cast(order, torch.int64)], positions)
+
+
+@op
+def ConcatV2(x: Value, *rest: Value) -> Value:
+    return Concat(*to_sizes(rest[-1]), x, *rest[:-1])  # type: ignore[arg-type]
+
+
+@op
+def Concat(axis: int, *xs: Value) -> Value:
+    return T.cat(xs, int(axis))
+
+
+@op
+def Pack(x: Value, *xs: Value, axis: int) -> Value:
+    known = next((part.shape for part in (x, *xs) if part.dims is not None), None)
+    return T.stack(
+        [T.reshape(p, known) if p.dims is None and known is not None else p for p in (x, *xs)], axis
+    )
+
+
+@op
+def Unpack(x: Value, *, num: int, axis: int) -> list[Value]:
+    return tf_semantics.unpack(x, num, axis)
+
+
+@op
+def Split(axis: int, x: Value, *, num_split: int) -> list[Value]:
+    return indexing.chunk(x, axis_of(axis, x.ndim), num_split)
+
+
+@op
+def SplitV(x: Value, sizes: Sizes, axis: int, *, num_split: int) -> list[Value]:
+    return tf_semantics.split_sizes(x, sizes, axis)
+
+
+@op
+def Slice(x: Value, begin: Sizes, size: Sizes) -> Value:
+    return tf_semantics.sized_slice(x, begin, size)
+
+
+@op
+def StridedSlice(
+    x: Value,
+    begin: Sizes,
+    end: Sizes,
+    strides: Ints,
+    *,
+    begin_mask: int,
+    end_mask: int,
+    ellipsis_mask: int,
+    new_axis_mask: int,
+    shrink_axis_mask: int,
+) -> Value:
+    masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
+    return tf_semantics.strided_slice(x, begin, end, strides, *masks)
+
+
+@op
+def Tile(x: Value, multiples: Sizes) -> Value:
+    x = ranked(x, len(multiples))
+    if all(1 in pair for pair in zip(x.shape, multiples, strict=True)):  # no copy is needed
+        return T.broadcast_to(x, [size * times for size, times in zip(x.shape, multiples, strict=True)])
+    return T.tile(x, multiples)
+
+
+@op
+def BroadcastTo(x: Value, shape: Sizes) -> Value:
+    return T.broadcast_to(x, shape)
+
+
+@op
+def Pad(x: Value, paddings: Sizes, value: Value | float = 0) -> Value:
+    return windows.pad(ranked(x, len(paddings) // 2), pairs(paddings), value=value)
+
+
+op.add("PadV2", Pad)
+
+
+@op
+def MirrorPad(x: Value, paddings: Sizes, *, mode: Literal["REFLECT", "SYMMETRIC"]) -> Value:
+    return windows.pad(ranked(x, len(paddings) // 2), pairs(paddings), mode.lower())
+
+
+@op
+def ReverseV2(x: Value, axes: Ints) -> Value:
+    return T.flip(x, sorted(axis_of(axis, x.ndim) for axis in axes))
+
+
+@op
+def Reverse(x: Value, chosen: Ints) -> Value:
+    return T.flip(x, [axis for axis, flag in enumerate(chosen) if flag])
+
+
+@op
+def ReverseSequence(x: Value, lengths: Value, *, seq_dim: int, batch_dim: int) -> Value:
+    return indexing.reverse_sequence(x, ranked(lengths, 1), seq_dim, batch_dim)
+
+
+@op
+def Roll(x: Value, shifts: Sizes, axes: Ints) -> Value:
+    for shift, axis in zip(shifts, axes, strict=True):
+        size = x.shape[axis_of(axis, x.ndim)]
+        x = indexing.gather(x, axis, (T.arange(size) - shift) % largest(size, 1))
+    return x
+
+
+@op
+def GatherV2(x: Value, indices: Value, axis: int = 0, *, batch_dims: int = 0) -> Value:
+    return tf_semantics.gather(x, indices, axis, batch_dims)
+
+
+op.add("Gather", GatherV2)
+op.add("GatherNd", lambda x, indices: indexing.gather_nd(x, indices))
+
+
+@op
+def ScatterNd(indices: Value, updates: Value, shape: Sizes) -> Value:
+    return indexing.scatter_nd(full(shape, 0, updates.dtype), indices, updates, "sum")
+
+
+def _scatter(reduce: str | None) -> Callable[..., Value]:
+    return lambda x, indices, updates: indexing.scatter_nd(x, indices, updates, reduce)
+
+
+_SCATTERS = {"Update": None, "Add": "sum", "Max": "amax", "Min": "amin"}
+op.add_all({f"TensorScatter{name}": reduce for name, reduce in _SCATTERS.items()}, _scatter)
+op.add("TensorScatterSub", lambda x, indices, updates: indexing.scatter_nd(x, indices, -updates, "sum"))
+
+
+@op
+def SparseToDense(indices: Value, shape: Sizes, values: Value, default: Value) -> Value:
+    indices = indices if indices.ndim == 2 else T.reshape(indices, [-1, 1])
+    values = T.broadcast_to(values, indices.shape[:1])
+    return indexing.scatter_nd(full(shape, default, values.dtype), indices, values)
+
+
+@op
+def DynamicPartition(x: Value, partitions: Value, *, num_partitions: int) -> list[Value]:
+    rows, flat = (
+        T.reshape(x, [product(partitions.shape), *x.shape[partitions.ndim :]]),
+        T.reshape(partitions, [-1]),
+    )
+    return [indexing.gather(rows, 0, T.nonzero(T.eq(flat, i))[:, 0]) for i in range(num_partitions)]
+
+
+@op
+def DynamicStitch(*inputs: Value) -> Value:
+    indices, parts = inputs[: len(inputs) // 2], inputs[len(inputs) // 2 :]
+    element = parts[0].shape[indices[0].ndim :]
+    everywhere = T.cat([*(T.reshape(index, [-1]) for index in indices), literal([-1], torch.int32)])
+    y = full([largest(to_sizes(T.amax(everywhere, [0]))[0] + 1, 0), *element], 0, parts[0].dtype)
+    for index, part in zip(indices, parts, strict=True):  # a later part overwrites an earlier one
+        y = indexing.scatter_nd(y, index[..., None], part)
+    return y
+
+
+op.add("ParallelDynamicStitch", DynamicStitch)
+op.add("Where", lambda x: T.nonzero(x))
+
+
+@op
+def OneHot(indices: Value, depth: SizeArg, on: Value, off: Value, *, axis: int) -> Value:
+    return indexing.one_hot(indices, depth, on, off, axis)
+
+
+def _above_diagonal(rows: Dim, columns: Dim) -> Value:
+    return T.arange(columns) - T.arange(rows)[:, None]
+
+
+@op
+def MatrixBandPart(x: Value, lower: Value, upper: Value) -> Value:
+    offsets = cast(_above_diagonal(x.shape[axis_of(-2, x.ndim)], x.shape[-1]), lower.dtype)
+    return T.where(((lower < 0) | (-offsets <= lower)) & ((upper < 0) | (offsets <= upper)), x, 0)
+
+
+def _main_diagonal_only(k: Ints) -> None:
+    if any(k):
+        raise Unsupported("only the main diagonal is supported")
+
+
+@op
+def MatrixDiagV3(
+    x: Value,
+    k: Ints = (),
+    rows: SizeArg = -1,
+    columns: SizeArg = -1,
+    padding: Value | float = 0,
+    *,
+    align: str = "",
+) -> Value:
+    _main_diagonal_only(k)
+    size = x.shape[axis_of(-1, x.ndim)]
+    rows, columns = largest(rows, size), largest(columns, size)
+    return T.where(
+        T.eq(_above_diagonal(rows, columns), 0), windows.pad(x, [(0, rows - size)])[..., None], padding
+    )
+
+
+@op
+def MatrixDiagPartV3(x: Value, k: Ints = (), padding: Value | float = 0, *, align: str = "") -> Value:
+    _main_diagonal_only(k)
+    rows, columns = x.shape[axis_of(-2, x.ndim)], x.shape[-1]
+    flat = T.reshape(x, [*x.shape[:-2], rows * columns])
+    return indexing.gather(flat, -1, T.arange(smallest(rows, columns)) * (columns + 1))
+
+
+@op
+def MatrixSetDiagV3(x: Value, diagonal: Value, k: Ints = (), *, align: str = "") -> Value:
+    _main_diagonal_only(k)
+    rows, columns = x.shape[axis_of(-2, x.ndim)], x.shape[-1]
+    return MatrixDiagV3(diagonal, k, rows, columns, x)
+
+
+for _function in (MatrixDiagV3, MatrixDiagPartV3, MatrixSetDiagV3):
+    op.add_all({_function.__name__[:-2] + version: _function for version in ("", "V2")}, lambda same: same)
+
+
+@op
+def SpaceToBatchND(x: Value, block: Ints, paddings: Sizes) -> Value:
+    return tf_semantics.space_to_batch(x, block, pairs(paddings))
+
+
+@op
+def BatchToSpaceND(x: Value, block: Ints, crops: Sizes) -> Value:
+    return tf_semantics.batch_to_space(x, block, pairs(crops))
+
+
+@op
+def SpaceToBatch(x: Value, paddings: Sizes, *, block_size: int) -> Value:
+    return SpaceToBatchND(x, [block_size] * 2, paddings)
+
+
+@op
+def BatchToSpace(x: Value, crops: Sizes, *, block_size: int) -> Value:
+    return BatchToSpaceND(x, [block_size] * 2, crops)
+
+
+def _blocks(function: Callable[[Value, int], Value]) -> Callable[..., Value]:
+    def run(x: Value, *, block_size: int, data_format: Literal["NHWC", "NCHW"]) -> Value:
+        if data_format == "NHWC":
+            return function(x, block_size)
+        return tf_semantics.channels_first(function(tf_semantics.channels_last(x), block_size))
+
+    return run
+
+
+op.add_all(
+    {"SpaceToDepth": tf_semantics.space_to_depth, "DepthToSpace": tf_semantics.depth_to_space}, _blocks
+)

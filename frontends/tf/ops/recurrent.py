@@ -1,0 +1,175 @@
+"""The ops that hold a whole LSTM or GRU: block cells, and cuDNN's layers."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, Literal
+
+from bridge._builder import F, T, Value, control, recurrent
+from bridge._builder.constants import as_weight
+from bridge._builder.indexing import chunk, split
+from bridge._builder.tensors import to_sizes
+from bridge._builder.tf_semantics import ranked
+from bridge._errors import Unsupported
+from bridge.frontends.tf.graph import Node
+from bridge.frontends.tf.ops.table import op
+
+_CELL, _OUTPUT = 1, 6  # among a block op's outputs: i, c, f, o, candidate, tanh(c), h
+
+
+def _layer_name(node: Node) -> str:
+    return node.name.rpartition("/")[0] or "lstm"
+
+
+class _Block:
+    """A block op's weights, in the order and form that `bridge::lstm` takes."""
+
+    def __init__(self, w: Value, peepholes: Sequence[Value], b: Value, node: Node) -> None:
+        order = "ifgo" if node.op == "BlockLSTMV2" else "igfo"
+        rows = recurrent.reorder_gates(T.permute(as_weight(w), [1, 0]), order, "ifgo")
+        hidden = rows.shape[0] // 4
+        self.w_ih, self.w_hh = split(rows, 1, [rows.shape[1] - hidden, hidden])
+        i, f, g, o = chunk(recurrent.reorder_gates(as_weight(ranked(b, 1)), order, "ifgo"), 0, 4)
+        self.bias = T.cat([i, f + (node.attr("forget_bias") or 0.0), g, o])
+        self.peephole = T.cat(list(map(as_weight, peepholes))) if node.attr("use_peephole") else None
+        self.clip, self.name = max(node.attr("cell_clip"), 0.0), _layer_name(node)
+
+    def run(self, x: Value, c: Value, h: Value, lengths: Value | None) -> tuple[Value, Value]:
+        """Every step's output, and the last cell state."""
+        y, _, last = recurrent.lstm(
+            x,
+            self.name,
+            w_ih=[self.w_ih],
+            w_hh=[self.w_hh],
+            bias=[self.bias],
+            peephole=None if self.peephole is None else [self.peephole],
+            h0=h[None],
+            c0=c[None],
+            lengths=lengths,
+            cell_clip=self.clip,
+        )
+        self._share(y.args[0])
+        return y, last[0]
+
+    def _share(self, node: Any) -> None:
+        """The gates must be computed from the very tensors that the op was given, to train with them."""
+        given = recurrent.arguments_of(node)
+        self.w_ih, self.w_hh, self.bias = given.w_ih[0], given.w_hh[0], given.bias[0]
+        self.peephole = given.peephole[0] if given.peephole else None
+
+    def sums(self, x: Value, h: Value) -> Value:
+        return F.linear(x, self.w_ih, self.bias) + F.linear(h, self.w_hh)
+
+    def gates(self, c: Value, sums: Value) -> list[Value]:
+        """One step's outputs but the last, from the old cell state."""
+        i, f, g, o = chunk(sums, -1, 4)
+        peeks = None if self.peephole is None else chunk(self.peephole, 0, 3)
+        i, f = (T.sigmoid(z + peeks[k] * c if peeks else z) for k, z in enumerate((i, f)))
+        c = recurrent.clip(f * c + i * T.tanh(g), self.clip)
+        return [i, c, f, T.sigmoid(o + peeks[2] * c if peeks else o), T.tanh(g), T.tanh(c)]
+
+
+@op
+def LSTMBlockCell(
+    x: Value, c: Value, h: Value, w: Value, wci: Value, wcf: Value, wco: Value, b: Value, *, _node: Node
+) -> Sequence[Value]:
+    block, (x, c, h) = _Block(w, (wci, wcf, wco), b, _node), (ranked(t, 2) for t in (x, c, h))
+    y, last = block.run(x[None], c, h, None)
+    outputs = [*block.gates(c, block.sums(x, h)), y[0]]
+    outputs[_CELL] = last
+    return outputs
+
+
+@op
+def BlockLSTM(
+    limit: Value,
+    x: Value,
+    c: Value,
+    h: Value,
+    w: Value,
+    wci: Value,
+    wcf: Value,
+    wco: Value,
+    b: Value,
+    *,
+    _node: Node,
+    _ports: Collection[int],
+) -> Sequence[Value | None]:
+    block, x, c, h = _Block(w, (wci, wcf, wco), b, _node), ranked(x, 3), ranked(c, 2), ranked(h, 2)
+    (steps, batch, _), limit = x.shape, T.reshape(limit, [])
+    whole = to_sizes(limit)[0] == steps
+    y, last = block.run(x, c, h, None if whole else T.broadcast_to(limit, [batch]))
+    outputs: list[Value | None] = [*[None] * _OUTPUT, y, last if whole else T.where(limit < steps, 0.0, last)]
+    # With every h known, the gates need no product inside the loop.
+    if inner := sorted(port for port in _ports if port < _OUTPUT):
+        previous = T.reshape(T.cat([h[None], y])[:-1], y.shape)
+
+        def step(old: Value, sums: Value) -> Sequence[Value]:
+            gates = block.gates(old, sums)
+            return gates[_CELL], *(gates[port] for port in inner)
+
+        for port, rows in zip(inner, control.scan(step, [c], [block.sums(x, previous)])[1:], strict=True):
+            outputs[port] = rows if whole else T.where((T.arange(steps) < limit)[:, None, None], rows, 0.0)
+    return outputs
+
+
+op.add("BlockLSTMV2", BlockLSTM)
+
+
+@op
+def GRUBlockCell(
+    x: Value, h: Value, w_gates: Value, w_candidate: Value, b_gates: Value, b_candidate: Value, *, _node: Node
+) -> Sequence[Value | None]:
+    rows = T.cat([T.permute(as_weight(w), [1, 0]) for w in (w_gates, w_candidate)])
+    hidden = rows.shape[0] // 3
+    w_ih, w_hh = split(rows, 1, [rows.shape[1] - hidden, hidden])
+    bias = T.cat([as_weight(b_gates), as_weight(b_candidate)])
+    y, _ = recurrent.gru(
+        ranked(x, 2)[None],
+        _layer_name(_node),
+        w_ih=[w_ih],
+        w_hh=[w_hh],
+        bias_ih=[bias],
+        h0=ranked(h, 2)[None],
+        reset_after=False,
+    )
+    return None, None, None, y[0]
+
+
+@op
+def CudnnRNN(
+    x: Value,
+    h: Value,
+    c: Value,
+    params: Value,
+    lengths: Value | None = None,
+    *,
+    rnn_mode: Literal["lstm", "gru"],
+    input_mode: Literal["linear_input"],
+    direction: Literal["unidirectional", "bidirectional"],
+    dropout: float,
+    is_training: bool,
+    num_proj: Literal[0] = 0,
+    time_major: bool = True,
+    _node: Node,
+) -> Sequence[Value | None]:
+    def by_time(t: Value) -> Value:
+        return T.permute(t, [0, 1, 2] if time_major else [1, 0, 2])
+
+    is_lstm = rnn_mode == "lstm"
+    x, states = by_time(x), [by_time(state) for state in ((h, c) if is_lstm else (h,))]
+    if direction == "bidirectional" or states[0].shape[0] != 1:
+        raise Unsupported("how cuDNN packs several layers or directions is not documented; one is supported")
+    hidden, gates = states[0].shape[2], 4 if is_lstm else 3
+    rows = gates * hidden
+    w_ih, w_hh, b_ih, b_hh = split(
+        as_weight(ranked(params, 1)), 0, [rows * x.shape[2], rows * hidden, rows, rows]
+    )
+    shared = {"w_ih": [T.reshape(w_ih, [rows, x.shape[2]])], "w_hh": [T.reshape(w_hh, [rows, hidden])]}
+    arguments: dict[str, Any] = {**shared, "h0": states[0], "lengths": lengths}
+    if is_lstm:
+        results: Any = recurrent.lstm(x, _layer_name(_node), bias=[b_ih + b_hh], c0=states[1], **arguments)
+    else:
+        results = recurrent.gru(x, _layer_name(_node), bias_ih=[b_ih], bias_hh=[b_hh], **arguments)
+    return list(map(by_time, results))
+
+
+op.add_all(dict.fromkeys(("CudnnRNNV2", "CudnnRNNV3"), CudnnRNN), lambda same: same)

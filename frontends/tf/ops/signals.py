@@ -1,0 +1,123 @@
+"""Complex numbers, Fourier transforms and audio features."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from bridge._builder import FFT, T, Value, call, indexing
+from bridge._builder.constants import literal
+from bridge._builder.sizes import axis_of, largest
+from bridge._builder.tensors import as_value, cast
+from bridge._builder.tf_semantics import ranked
+from bridge._errors import Invalid, Unsupported
+from bridge.frontends.registry import Ints, Sizes
+from bridge.frontends.tf.graph import Node
+from bridge.frontends.tf.ops.table import op
+
+_LONGEST_WINDOW = 1 << 20
+_MEL_FLOOR = 1e-12
+
+
+def conjugate(x: Value) -> Value:
+    return T.complex(T.real(x), -T.imag(x)) if x.dtype.is_complex else x
+
+
+_PARTS = {
+    "Real": T.real,
+    "Imag": T.imag,
+    "ComplexAbs": T.abs,
+    "Angle": lambda x: T.atan2(T.imag(x), T.real(x)),
+}
+op.add_all(_PARTS, lambda function: lambda x, *, Tout: function(x))
+op.add("Complex", lambda real, imag, *, Tout: T.complex(real, imag))
+op.add("Conj", conjugate)
+
+
+@op
+def ConjugateTranspose(x: Value, order: Ints) -> Value:
+    return conjugate(T.permute(x, [axis_of(axis, len(order)) for axis in order]))
+
+
+def _complex_fft(function: Callable[..., Value], axes: int) -> Callable[[Value], Value]:
+    def run(x: Value) -> Value:
+        for axis in range(-axes, 0):
+            x = function(x, x.shape[axis_of(axis, x.ndim)], axis)
+        return x
+
+    return run
+
+
+def _rfft(x: Value, lengths: Sizes, *, Tcomplex: int) -> Value:
+    x = FFT.rfft(x, lengths[-1], -1)
+    for axis in range(-len(lengths), -1):
+        x = FFT.fft(x, lengths[axis], axis)
+    return x
+
+
+def _irfft(x: Value, lengths: Sizes, *, Treal: int) -> Value:
+    for axis in range(-len(lengths), -1):
+        x = FFT.ifft(x, lengths[axis], axis)
+    return FFT.irfft(x, lengths[-1], -1)
+
+
+for _axes, _suffix in enumerate(("", "2D", "3D"), 1):
+    op.add(f"FFT{_suffix}", _complex_fft(FFT.fft, _axes))
+    op.add(f"IFFT{_suffix}", _complex_fft(FFT.ifft, _axes))
+    op.add(f"RFFT{_suffix}", _rfft)
+    op.add(f"IRFFT{_suffix}", _irfft)
+
+
+@op
+def DecodeWav(*contents: Any, _node: Node) -> NoReturn:
+    cut = [f"{_node.name}:{port}" for port in (0, 1)]
+    raise Unsupported(
+        f"torch cannot take the bytes of a WAV file; cut the graph after it with inputs={cut}, "
+        "and pass the samples, as [samples, channels] between -1 and 1, and the sample rate"
+    )
+
+
+@op
+def AudioSpectrogram(samples: Value, *, window_size: int, stride: int, magnitude_squared: bool) -> Value:
+    if not 2 <= window_size <= _LONGEST_WINDOW or stride < 1:
+        raise Invalid(f"a window of {window_size} and a stride of {stride} are out of range")
+    channels = T.permute(samples, [1, 0])
+    count = largest((channels.shape[1] + (stride - window_size)) // stride, 0)
+    frames = indexing.gather(channels, 1, T.arange(count)[:, None] * stride + T.arange(window_size))
+    window = literal(torch.hann_window(window_size, dtype=torch.float64), samples.dtype)
+    spectrum = FFT.rfft(frames * window, 1 << (window_size - 1).bit_length(), -1)
+    real, imag = T.real(spectrum), T.imag(spectrum)
+    return real * real + imag * imag if magnitude_squared else T.abs(spectrum)
+
+
+def _float64(x: Value) -> Value:
+    return call(Tensor.to, x, torch.float64)
+
+
+@op
+def Mfcc(
+    power: Value,
+    rate: Value,
+    *,
+    upper_frequency_limit: float,
+    lower_frequency_limit: float,
+    filterbank_channel_count: int,
+    dct_coefficient_count: int,
+) -> Value:
+    low, high, bands = lower_frequency_limit, upper_frequency_limit, filterbank_channel_count
+    if not (0 <= low < high and 1 <= dct_coefficient_count <= bands):
+        raise Invalid("its frequency limits or its counts are out of range")
+    power = ranked(power, 3)
+    bins = _float64(T.arange(power.shape[2]))[:, None]
+    hertz = _float64(T.reshape(rate, [])) * 0.5 / _float64(as_value(power.shape[2] - 1, torch.int64))
+    # Triangles that are evenly spaced in mel, over the bins between the limits.
+    spacing = (math.log1p(high / 700) - math.log1p(low / 700)) / (bands + 1)
+    position = (T.log1p(bins * hertz / 700.0) - math.log1p(low / 700)) / spacing
+    triangles = T.relu(1.0 - T.abs(position - _float64(T.arange(bands) + 1)))
+    used = (bins >= T.floor(low / hertz + 1.5)) & (bins <= T.floor(high / hertz))
+    energies = T.sqrt(power) @ cast(T.where(used, triangles, 0.0), power.dtype)
+    angles = (_float64(T.arange(bands))[:, None] + 0.5) * _float64(T.arange(dct_coefficient_count))
+    cosines = T.cos(angles * (math.pi / bands)) * math.sqrt(2 / bands)
+    return T.log(T.clamp(energies, _MEL_FLOOR)) @ cast(cosines, power.dtype)

@@ -1,0 +1,3 @@
+from bridge.frontends.registry import OpTable
+
+op = OpTable()
