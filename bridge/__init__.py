@@ -1,11 +1,16 @@
 """Move models into PyTorch and out again, with every LSTM on one fast op."""
 
-from bridge import nn
-from bridge._api import accelerate, quantize, to_onnx, to_tflite, to_torch
-from bridge._errors import BridgeError
-from bridge._runtime import recurrent_ops as _recurrent_ops  # noqa: F401  (registers the ops)
-from bridge._runtime.backends import use_backend
-from bridge._runtime.state import reset_state
+import importlib as _importlib
+import os as _os
+import sys as _sys
+import typing as _typing
+
+if _typing.TYPE_CHECKING:
+    from bridge import nn
+    from bridge._api import accelerate, quantize, to_onnx, to_tflite, to_torch
+    from bridge._errors import BridgeError
+    from bridge._runtime.backends import use_backend
+    from bridge._runtime.state import reset_state
 
 __all__ = [
     "BridgeError",
@@ -18,3 +23,35 @@ __all__ = [
     "to_torch",
     "use_backend",
 ]
+
+# Each name is imported when it is first used. The rest are in bridge._api.
+_HOMES = {
+    "BridgeError": "_errors",
+    "reset_state": "_runtime.state",
+    "use_backend": "_runtime.backends",
+}
+_MODULES = ("nn",)
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'bridge' has no attribute {name!r}")
+    if name in _MODULES:
+        return _importlib.import_module(f"bridge.{name}")
+    return getattr(_importlib.import_module(f"bridge.{_HOMES.get(name, '_api')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def _is_command() -> bool:
+    program = _os.path.splitext(_os.path.basename(_sys.argv[0]))[0] if _sys.argv else ""
+    return program == "bridge" or (
+        program == "-m" and "bridge" in _sys.orig_argv[: -len(_sys.argv) + 1 or None]
+    )
+
+
+# Saved programs need the ops registered. `bridge --help` must not wait for torch.
+if not _is_command():
+    _importlib.import_module("bridge._runtime")

@@ -104,11 +104,12 @@ def quantize(module: _Module, *, compute: Compute = "float") -> _Module:
 def accelerate(module: _Module) -> _Module:
     """Replace each `torch.nn.LSTM` in `module`, in place, with a `bridge.nn.LSTM` on the same parameters.
 
-    Use the result if `module` may itself be an LSTM. Subclasses are left alone.
+    Subclasses are left alone. The LSTMs and Linears of `torch.ao.quantization.quantize_dynamic` become
+    layers like those of `quantize`.
     """
-    from bridge._passes.modules import replace_layers
+    from bridge._passes.modules import replace_dynamically_quantized, replace_layers
 
-    return replace_layers(module, (nn.LSTM,))
+    return replace_layers(replace_dynamically_quantized(module), (nn.LSTM,))
 
 
 def _names(names: Sequence[str] | None) -> Sequence[str] | None:

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import bridge
+from tests.helpers import assert_same, exported_onnx, outputs_of, run_onnx
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 OPTIONS = st.fixed_dictionaries(
@@ -73,3 +74,66 @@ def test_a_state_of_the_wrong_size_is_refused():
     for shape, message in (((2, 3, 6), "1 layers"), ((1, 2, 6), "h0 must be")):
         with pytest.raises(bridge.BridgeError, match=message):
             layer(x, (torch.zeros(shape), torch.zeros(shape)))
+
+
+def by_hand(layer, x, mask):
+    """Every keyword at once, from its definition, in float64."""
+    p = {name.removesuffix("_l0"): tensor.double() for name, tensor in layer.named_parameters()}
+    h, c, outputs = x.new_zeros(len(x), 3).double(), x.new_zeros(len(x), 6).double(), []
+    gains, biases, peepholes = (
+        p["norm_gain"].chunk(3),
+        (p["bias_ih"] + p["bias_hh"]).chunk(3),
+        p["peephole"].chunk(2),
+    )
+
+    def gate(k, z):
+        return (nn.functional.layer_norm(z, [6], eps=1e-8) * gains[k] + biases[k]).clamp(-1.5, 1.5)
+
+    for row, runs in zip(x.double().unbind(1), mask[..., None].unbind(1), strict=True):
+        i, g, o = (row @ p["weight_ih"].T + h @ p["weight_hh"].T).chunk(3, 1)
+        i = gate(0, i + peepholes[0] * c).sigmoid()
+        new_c = ((1 - i) * c + i * nn.functional.leaky_relu(gate(1, g), 0.1)).clamp(-0.4, 0.4)
+        new_h = (gate(2, o + peepholes[1] * new_c).sigmoid() * new_c.tanh() @ p["weight_hr"].T).clamp(
+            -0.05, 0.05
+        )
+        h, c = torch.where(runs, new_h, h), torch.where(runs, new_c, c)
+        outputs.append(h * runs)
+    return torch.stack(outputs, 1).float(), (h[None].float(), c[None].float())
+
+
+def test_the_keywords_that_torch_lacks():
+    flags = dict.fromkeys(["batch_first", "peephole", "coupled_gates", "layer_norm"], True)
+    clips = {"gate_clip": 1.5, "cell_clip": 0.4, "proj_clip": 0.05}
+    layer = bridge.nn.LSTM(
+        4, 6, proj_size=3, activations=["sigmoid", "leaky_relu(0.1)", "tanh"], **flags, **clips
+    )
+    x, mask = torch.randn(2, 7, 4), torch.rand(2, 7) > 0.3
+    torch.testing.assert_close(layer(x, mask=mask), by_hand(layer, x, mask))
+    assert layer.all_weights == [list(layer.parameters())]
+
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(4, 6, num_layers=2, bidirectional=True), nn.Linear(12, 3)
+
+    def forward(self, x):
+        return self.head(self.lstm(x)[0])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "config", ["default_dynamic_qconfig", "per_channel_dynamic_qconfig", "float16_dynamic_qconfig"]
+)
+def test_a_model_from_quantize_dynamic_keeps_its_weights_and_exports(config):
+    plain, x = Classifier().eval(), torch.randn(5, 2, 4)
+    configs = dict.fromkeys([nn.LSTM, nn.Linear], getattr(torch.ao.quantization, config))
+    packed = torch.ao.quantization.quantize_dynamic(plain, configs)
+    weights = {f"lstm.{name}": w for name, w in packed.lstm.get_weight().items()} | {
+        "head.weight": packed.head.weight()
+    }
+    plain.load_state_dict({name: w.dequantize() for name, w in weights.items()}, strict=False)
+    ours = bridge.accelerate(packed)
+    assert (ours.lstm.weight_hh_l1_reverse.dtype == torch.int8) == ("float16" not in config)
+    assert_same(outputs_of(ours, x), outputs_of(plain, x))
+    assert_same(run_onnx(exported_onnx(ours, x), x), outputs_of(plain, x))

@@ -45,11 +45,7 @@ def to_module(program: Program) -> runtime.ConvertedModule:
 
     holders = []
     for slot, value, passed in zip(program.state, program.body.params[len(inputs) :], given, strict=True):
-        holders.append(
-            writer.attach(
-                State(slot.name, slot.initial.tensor.clone(), program.keeps_state), slot.name, "state"
-            )
-        )
+        holders.append(writer.attach(State(slot.name, slot.start(), program.keeps_state), slot.name, "state"))
         shape = writer.argument(slot.shape)
         arguments = (shape,) if program.keeps_state else (shape, passed)
         writer.written[value] = writer.graph.call_module(holders[-1], arguments)

@@ -5,6 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from bridge._builder import control, scope
 from bridge._builder.nodes import Block, Constant, Dim, Node, Results, Type, Value, map_nodes
 from bridge._builder.record import call
@@ -21,6 +24,11 @@ class State:
     name: str
     initial: Constant  # broadcasts to the state's shape
     shape: tuple[Dim, ...]  # a dynamic size is one of an input's
+
+    def start(self) -> Tensor:
+        """The initial value in full, with 1 for each dynamic size."""
+        shape = [size if isinstance(size, int) else 1 for size in self.shape]
+        return self.initial.tensor.broadcast_to(shape).clone(memory_format=torch.contiguous_format)
 
 
 @dataclass(frozen=True)

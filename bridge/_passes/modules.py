@@ -3,8 +3,11 @@
 import copy
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from bridge._errors import BridgeError
+from bridge._runtime import int8_layers
 from bridge._runtime.recurrent_layers import GRU, LSTM
 
 _REPLACEMENTS = {nn.LSTM: LSTM, nn.GRU: GRU}
@@ -24,9 +27,63 @@ def replace_layers(module: Any, kinds: tuple[type[nn.Module], ...]) -> Any:
     return module
 
 
+def replace_dynamically_quantized(module: Any) -> Any:
+    """Likewise for the layers of torch's `quantize_dynamic`. Their weights keep their values and scales."""
+    for layer in list(module.modules()):
+        # By name: torch has deprecated these classes.
+        if type(layer).__module__.startswith("torch.ao.nn.quantized.dynamic."):
+            unpack = {"LSTM": _unpacked_lstm, "Linear": _unpacked_linear}.get(type(layer).__name__)
+            if unpack:
+                replacement = unpack(layer).train(layer.training)
+                hooks = {
+                    name: value
+                    for name, value in vars(layer).items()
+                    if name.startswith(("_forward", "_backward"))
+                }
+                layer.__class__, layer.__dict__ = type(replacement), vars(replacement) | hooks
+    return module
+
+
+def _unpacked_lstm(packed: Any) -> nn.Module:
+    options = ("input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional")
+    layer = LSTM(*(getattr(packed, name) for name in options), device="meta")
+    for name, tensor in (packed.get_weight() | packed.get_bias()).items():
+        if name in layer._parameters:
+            _install(layer, name, tensor, name, (-1,))
+    return layer
+
+
+def _unpacked_linear(packed: Any) -> nn.Module:
+    weight, bias = packed.weight(), packed.bias()
+    layer: Any = nn.Linear(packed.in_features, packed.out_features, bias is not None, device="meta")
+    _install(layer, "weight", weight, "weight_int8", (-1, 1))
+    if bias is not None:
+        layer.bias = nn.Parameter(bias.detach())
+    if weight.is_quantized:
+        layer.__class__, layer.compute = int8_layers.Linear, "float"
+    return layer
+
+
+def _install(
+    layer: nn.Module, name: str, tensor: Tensor, int8_name: str, scale_shape: tuple[int, ...]
+) -> None:
+    delattr(layer, name)
+    if not tensor.is_quantized:
+        layer.register_parameter(name, nn.Parameter(tensor.detach()))
+        return
+    if tensor.qscheme() == torch.per_tensor_affine:
+        scale, zero = torch.tensor([tensor.q_scale()]), torch.tensor(tensor.q_zero_point())
+    else:
+        scale, zero = tensor.q_per_channel_scales().float(), tensor.q_per_channel_zero_points()
+    if zero.any():
+        raise BridgeError(f"{name} is quantised about a zero point, and only symmetric weights are supported")
+    layer.register_buffer(int8_name, tensor.int_repr())
+    layer.register_buffer(f"{name}_scale", scale.reshape(scale_shape))
+
+
 def with_bridge_layers(module: nn.Module) -> nn.Module:
     """A copy that shares the module's tensors."""
     shared = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
     # Tensors that hooks compute, such as weight_norm's, are plain attributes and cannot be deep-copied.
     shared |= {id(x): x for part in module.modules() for x in vars(part).values() if isinstance(x, Tensor)}
-    return replace_layers(copy.deepcopy(module, shared), tuple(_REPLACEMENTS))
+    return replace_layers(replace_dynamically_quantized(copy.deepcopy(module, shared)), tuple(_REPLACEMENTS))

@@ -1,6 +1,8 @@
 """The `GraphModule` that a conversion returns."""
 
 import copy
+import os
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -8,7 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from bridge._errors import BridgeError
-from bridge._runtime import storage
+from bridge._runtime import source, storage
 from bridge._runtime.signature import Port, Signature
 
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
@@ -68,6 +70,10 @@ class ConvertedModule(StoredGraph):
         code = super().recompile()
         del type(self).__call__  # fx's wrapper costs time, and cannot pass on an input named `self`
         return code
+
+    def to_folder(self, folder: str | os.PathLike[str], module_name: str = "FxModule") -> None:
+        """Write a Python package in which `module_name()` builds this model as a plain `nn.Module`."""
+        source.write_folder(self, Path(folder), module_name)
 
     def current_signature(self) -> Signature:
         ports = (

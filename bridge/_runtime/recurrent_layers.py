@@ -4,6 +4,7 @@ They are not subclasses of torch's layers, because `torch.compile` refuses those
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
+from bridge._calls import parse_activations
 from bridge._errors import BridgeError
 from bridge._runtime import recurrent_ops
 
@@ -20,6 +22,7 @@ class Recurrent(nn.Module):
 
     gate_count: int
     compute = "float"
+    peephole = layer_norm = False
 
     def __init__(
         self,
@@ -50,6 +53,8 @@ class Recurrent(nn.Module):
             }
             shapes |= {"bias_ih": [rows], "bias_hh": [rows]} if bias else {}
             shapes |= {"weight_hr": [out, hidden_size]} if proj_size else {}
+            shapes |= {"peephole": [rows - hidden_size]} if self.peephole else {}
+            shapes |= {"norm_gain": [rows]} if self.layer_norm else {}
             for suffix in self._suffixes(layer):
                 for name, shape in shapes.items():
                     setattr(self, name + suffix, nn.Parameter(torch.empty(shape, device=device, dtype=dtype)))
@@ -57,8 +62,16 @@ class Recurrent(nn.Module):
 
     def reset_parameters(self) -> None:
         bound = 1 / math.sqrt(self.hidden_size)
-        for parameter in self.parameters():
-            nn.init.uniform_(parameter, -bound, bound)
+        for name, parameter in self.named_parameters():
+            if name.startswith("norm_gain"):
+                nn.init.ones_(parameter)
+            else:
+                nn.init.uniform_(parameter, -bound, bound)
+
+    @property
+    def all_weights(self) -> list[list[nn.Parameter]]:
+        suffixes = [suffix for layer in range(self.num_layers) for suffix in self._suffixes(layer)]
+        return [[p for name, p in self.named_parameters() if name.endswith(suffix)] for suffix in suffixes]
 
     def flatten_parameters(self) -> None:
         """The kernels read weights where they are. This is for code written against torch's layer."""
@@ -73,18 +86,22 @@ class Recurrent(nn.Module):
         tensors = [getattr(self, name + suffix + ending, None) for suffix in self._suffixes(layer)]
         return None if tensors[0] is None else tensors
 
-    def _layer(self, x: Tensor, layer: int, state: list[Any], lengths: Tensor | None) -> tuple[Tensor, ...]:
+    def _layer(self, x: Tensor, layer: int, state: list[Any], *skipping: Tensor | None) -> tuple[Tensor, ...]:
         raise NotImplementedError
 
-    def _run(self, input: Any, state: list[Any]) -> tuple[Any, list[Tensor]]:
+    def _run(self, input: Any, state: list[Any], mask: Tensor | None = None) -> tuple[Any, list[Tensor]]:
         packed, lengths = input if isinstance(input, PackedSequence) else None, None
         if packed is not None:
             x, lengths = pad_packed_sequence(packed)
             lengths = lengths.to(x.device)
+            if mask is not None:
+                raise BridgeError("a PackedSequence takes no mask")
         elif input.dim() == 2:
             x, state = input.unsqueeze(1), [s if s is None else s.unsqueeze(1) for s in state]
+            mask = None if mask is None else mask.unsqueeze(1)
         elif input.dim() == 3:
             x = input.transpose(0, 1) if self.batch_first else input
+            mask = mask.transpose(0, 1) if self.batch_first and mask is not None else mask
         else:
             raise BridgeError(f"the input must have rank 2 or 3, not {input.dim()}")
         directions, finals = 1 + self.bidirectional, []
@@ -95,7 +112,7 @@ class Recurrent(nn.Module):
         for layer in range(self.num_layers):
             x = F.dropout(x, self.dropout) if layer and self.training and self.dropout else x
             first = [s if s is None else s[layer * directions : (layer + 1) * directions] for s in state]
-            x, *last = self._layer(x, layer, first, lengths)
+            x, *last = self._layer(x, layer, first, lengths, mask)
             finals.append(last)
         stacked = [parts[0] if len(parts) == 1 else torch.cat(parts) for parts in zip(*finals, strict=True)]
         if packed is not None:
@@ -112,18 +129,52 @@ def _packed_like(padded: Tensor, packed: PackedSequence) -> PackedSequence:
 
 
 class LSTM(Recurrent):
-    """`torch.nn.LSTM`'s constructor, parameters, initialisation and results, on `bridge::lstm`."""
+    """`torch.nn.LSTM`'s constructor, parameters, initialisation and results, on `bridge::lstm`.
+
+    Keywords add what torch's layer lacks:
+
+    - `peephole`: the gates also see the cell, through `peephole_l0` and so on;
+    - `coupled_gates`: the forget gate is one minus the input gate, and has no weights;
+    - `layer_norm`: each gate is normalised and scaled by `norm_gain_l0`, before its bias;
+    - `gate_clip`, `cell_clip`, `proj_clip`: bounds on the gates' inputs, the cell and the projection;
+    - `activations`: the functions of the gates, the candidate and the cell's output.
+    """
 
     __module__ = "bridge.nn"
-    gate_count = 4
+    # A layer that `accelerate` has converted takes these defaults.
+    mode, gate_count, coupled_gates = "LSTM", 4, False
+    gate_clip = cell_clip = proj_clip = 0.0
+    activations: tuple[str, ...] = ("sigmoid", "tanh", "tanh")
+
+    def __init__(
+        self,
+        *args: Any,
+        peephole: bool = False,
+        coupled_gates: bool = False,
+        layer_norm: bool = False,
+        gate_clip: float = 0.0,
+        cell_clip: float = 0.0,
+        proj_clip: float = 0.0,
+        activations: Sequence[str] = activations,
+        **kwargs: Any,
+    ) -> None:
+        self.peephole, self.coupled_gates, self.layer_norm = peephole, coupled_gates, layer_norm
+        self.gate_clip, self.cell_clip, self.proj_clip = map(float, (gate_clip, cell_clip, proj_clip))
+        self.gate_count, self.activations = 4 - coupled_gates, tuple(a.replace(" ", "") for a in activations)
+        parse_activations(" ".join(self.activations), 3, 1)
+        super().__init__(*args, **kwargs)
+        if proj_clip and not self.proj_size:
+            raise ValueError("proj_clip needs proj_size")
 
     def forward(
-        self, input: Any, hx: tuple[Tensor, Tensor] | None = None
+        self, input: Any, hx: tuple[Tensor, Tensor] | None = None, *, mask: Tensor | None = None
     ) -> tuple[Any, tuple[Tensor, Tensor]]:
-        output, (h, c) = self._run(input, [None, None] if hx is None else list(hx))
+        """`mask` is bool, shaped like `input` without its last axis. A false step holds the state and
+        outputs zeros."""
+        output, (h, c) = self._run(input, [None, None] if hx is None else list(hx), mask)
         return output, (h, c)
 
-    def _layer(self, x: Tensor, layer: int, state: list[Any], lengths: Tensor | None) -> tuple[Tensor, ...]:
+    def _layer(self, x: Tensor, layer: int, state: list[Any], *skipping: Tensor | None) -> tuple[Tensor, ...]:
         halves = zip(
             self._tensors("bias_ih", layer) or (), self._tensors("bias_hh", layer) or (), strict=True
         )
@@ -133,11 +184,18 @@ class LSTM(Recurrent):
             self._tensors("weight_hh", layer),
             [a + b for a, b in halves] or None,
             *state,
-            lengths,
+            *skipping,
             w_ih_scale=self._tensors("weight_ih", layer, "_scale"),
             w_hh_scale=self._tensors("weight_hh", layer, "_scale"),
             w_proj=self._tensors("weight_hr", layer) if self.proj_size else None,
             w_proj_scale=self._tensors("weight_hr", layer, "_scale") if self.proj_size else None,
+            peephole=self._tensors("peephole", layer) if self.peephole else None,
+            norm_gain=self._tensors("norm_gain", layer) if self.layer_norm else None,
+            gates="igo" if self.coupled_gates else "ifgo",
+            activations=" ".join(self.activations),
+            gate_clip=self.gate_clip,
+            cell_clip=self.cell_clip,
+            proj_clip=self.proj_clip,
             compute=self.compute,
         )
 
@@ -151,12 +209,12 @@ class GRU(Recurrent):
         output, (h,) = self._run(input, [hx])
         return output, h
 
-    def _layer(self, x: Tensor, layer: int, state: list[Any], lengths: Tensor | None) -> tuple[Tensor, ...]:
+    def _layer(self, x: Tensor, layer: int, state: list[Any], *skipping: Tensor | None) -> tuple[Tensor, ...]:
         return recurrent_ops.gru(
             x,
             *(self._tensors(name, layer) for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")),
             *state,
-            lengths,
+            *skipping,
             w_ih_scale=self._tensors("weight_ih", layer, "_scale"),
             w_hh_scale=self._tensors("weight_hh", layer, "_scale"),
             compute=self.compute,

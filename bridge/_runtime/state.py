@@ -1,6 +1,7 @@
 """State that a source carries from one call to the next."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -9,36 +10,52 @@ from bridge._errors import BridgeError
 
 
 class State(nn.Module):
+    """The live value is not a buffer, because DistributedDataParallel gives every rank the first one's
+    buffers. An exported program can only keep state in a buffer, so it uses `exported`."""
+
     initial: Tensor
-    value: Tensor
+    exported: Tensor
 
     def __init__(self, name: str, initial: Tensor, kept: bool) -> None:
         super().__init__()
         self.name, self.kept = name, kept
         self.register_buffer("initial", initial, persistent=False)
-        self.register_buffer("value", initial.clone(), persistent=False)
-        self.fresh = True
+        self.register_buffer("exported", initial.clone(), persistent=False)
+        self.reset()
+
+    def reset(self) -> None:
+        self.value, self.fresh = self.initial.clone(), True
 
     def forward(self, shape: Sequence[int], given: Tensor | None = None) -> Tensor:
         """The state at the start of this call."""
         if given is not None:
             return given
-        if self.value.shape == shape:
-            return self.value
-        if not self.fresh:
+        if torch.compiler.is_exporting() or not self.kept:
+            return torch.broadcast_to(self.exported, shape).clone()
+        if self.value.shape != shape and not self.fresh:
             raise BridgeError(
                 f"state {self.name!r} has shape {list(self.value.shape)} and this call needs {list(shape)}: "
                 "call bridge.reset_state(module) before changing the batch size"
             )
-        return torch.broadcast_to(self.value, shape)
+        # Autograd cannot save a tensor that an earlier call made in inference mode.
+        value = self.value.clone() if torch.is_grad_enabled() else self.value
+        return value if value.shape == shape else torch.broadcast_to(value, shape)
 
     def store(self, value: Tensor) -> None:
-        self.value = value.detach().to(self.value.dtype, copy=True)
-        self.fresh = False
+        if not torch.compiler.is_exporting():
+            self.value, self.fresh = value.detach().to(self.value.dtype, copy=True), False
+        elif value.shape == self.exported.shape:
+            self.exported.copy_(value.detach())
+        else:
+            raise BridgeError(f"state {self.name!r} has a dynamic size; to export it, use state='explicit'")
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
+        self.value = fn(self.value)
+        return super()._apply(fn, *args, **kwargs)
 
 
 def reset_state(module: nn.Module) -> None:
     """Return the state that `module`, or any module inside it, keeps between calls to its initial value."""
     for part in module.modules():
         if isinstance(part, State):
-            part.value, part.fresh = part.initial.clone(), True
+            part.reset()

@@ -22,7 +22,7 @@ def encode(graph: fx.Graph) -> dict[str, Any]:
     """Each node is (name, op, target, args, kwargs, source name). In arguments, {name} is a node."""
     nodes = []
     for node in graph.nodes:
-        target = _name_of(node.target) if node.op == "call_function" else node.target
+        target = name_of(node.target) if node.op == "call_function" else node.target
         args, kwargs = _map((node.args, node.kwargs), fx.Node, lambda used: {used.name})
         nodes.append((node.name, node.op, target, args, kwargs, node.meta.get("source", "")))
     return {"format": FORMAT, "nodes": nodes}
@@ -43,7 +43,7 @@ def decode(data: dict[str, Any]) -> fx.Graph:
     return graph
 
 
-def _name_of(function: Any) -> str:
+def name_of(function: Any) -> str:
     if isinstance(function, torch._ops.OpOverload):
         return f"torch:ops.{function}"
     name = function.__name__

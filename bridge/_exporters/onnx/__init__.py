@@ -62,11 +62,9 @@ def _written(program: Program, opset: int | None) -> ModelProto:
     w.names.update(zip(program.inputs, params, strict=True))
     with scope.reopened(body.scope):
         for slot in state:
-            default = [1 if isinstance(dim, Size) else dim for dim in slot.shape]
-            w.tensors[slot.name] = slot.initial.tensor.broadcast_to(default)
-            params.append(
-                w.op("Expand", slot.name, w.ints(slot.shape)) if default != list(slot.shape) else slot.name
-            )
+            w.tensors[slot.name] = start = slot.start()
+            static = tuple(start.shape) == slot.shape
+            params.append(slot.name if static else w.op("Expand", slot.name, w.ints(slot.shape)))
     for name, result in dict(zip(output_names, w.block(body, params), strict=True)).items():
         if name != result:
             if name in input_names:
