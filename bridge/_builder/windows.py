@@ -73,7 +73,7 @@ def same_pads(
     return pads
 
 
-def _even(pads: Pads) -> list[int] | None:
+def even_pads(pads: Pads) -> list[int] | None:
     amounts = [
         before for before, after in pads if isinstance(before, int) and before == after and before >= 0
     ]
@@ -91,7 +91,7 @@ def conv(
 ) -> Value:
     """`weight` is [outputs, inputs / groups, *kernel]."""
     op = _by_rank(vocabulary.CONVS, weight.ndim - 2)
-    if (padding := _even(pads)) is None:
+    if (padding := even_pads(pads)) is None:
         x, padding = pad(x, pads), [0] * len(pads)
     return call(op, x, as_weight(weight), as_weight(bias), strides, padding, dilations, groups)
 
@@ -139,7 +139,7 @@ def windows(x: Value, kernel: Ints, strides: Ints, dilations: Ints) -> Value:
 
 
 def _native_padding(kernel: Ints, pads: Pads) -> list[int] | None:
-    padding = _even(pads)
+    padding = even_pads(pads)
     return padding if padding and all(2 * p <= k for p, k in zip(padding, kernel, strict=True)) else None
 
 

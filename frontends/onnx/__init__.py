@@ -1,17 +1,22 @@
 """Reads ONNX."""
 
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
 
-from bridge._builder import Block, scope
+from bridge._builder import Block, Value, scope
+from bridge._builder.nodes import Type
+from bridge._builder.onnx_types import NARROW_TYPES
 from bridge._builder.program import Program, placeholder
 from bridge._errors import BridgeError, Unsupported
 from bridge._runtime.signature import Port, Signature
-from bridge.frontends.onnx import protos
+from bridge.frontends.onnx import protos, state
 from bridge.frontends.onnx.translator import Names, Translator
+from bridge.frontends.onnx.values import Absent, Listed, Narrow, Stacked, plain
 from bridge.frontends.request import Problems, Request, check_names
 
 OLDEST_OPSET = 7
@@ -21,18 +26,29 @@ def read(source: onnx.ModelProto | Path | bytes, request: Request) -> Program:
     model = source if isinstance(source, onnx.ModelProto) else _parse(source)
     if request.signature is not None:
         raise BridgeError("an ONNX model has no signatures; choose tensors with inputs= and outputs=")
+    _check_opset(model)
     graph, problems = model.graph, Problems()
-    outputs = tuple(request.outputs or (output.name for output in graph.output))
+    carried = [] if request.inputs is not None else state.carried_names(graph, request.outputs or ())
+    following = [f"{name}_next" for name in carried]
+    outputs = list(request.outputs or (info.name for info in graph.output if info.name not in following))
     if not outputs:
         raise BridgeError("the model has no outputs; name some with outputs=")
-    folder = source.parent if isinstance(source, Path) else None
-    translator = Translator(_opsets(model), folder, problems, request.compute)
-    ports = request.ports(_inputs(model, request, outputs, problems))
+    translator = Translator(
+        model, source.parent if isinstance(source, Path) else None, problems, request.compute
+    )
+    declared = _inputs(model, request, outputs + following)
+    ports = request.ports(list(_ports(declared, problems)))
     with scope.program_scope():
-        inputs = {port.name: placeholder(port) for port in ports}
-        results = translator.main_graph(graph, Names(dict(inputs)), outputs)
+        params = list(map(placeholder, ports))
+        given = {port.name: _typed(x, declared[port.name]) for port, x in zip(ports, params, strict=True)}
+        slots = tuple(state.slot(graph, name, translator, given) for name in carried)
+        params += [Value(Type(slot.initial.dtype, slot.shape)) for slot in slots]
+        given |= zip(carried, params[len(ports) :], strict=True)
+        results = translator.main_graph(graph, Names(given), outputs + following)
+        named = list(_tensors(outputs + following, results, problems))
         problems.raise_any()
-        return Program(Signature(ports, outputs), Block(list(inputs.values()), results))
+        signature = Signature(ports, tuple(name for name, _ in named[: len(named) - len(slots)]))
+        return Program(signature, Block(params, [x for _, x in named]), slots)
 
 
 def op_counts(source: onnx.ModelProto | Path | bytes) -> Counter[str]:
@@ -52,20 +68,25 @@ def _parse(source: Path | bytes) -> onnx.ModelProto:
     return model
 
 
-def _opsets(model: onnx.ModelProto) -> dict[str, int]:
-    opsets = {protos.domain(entry.domain): entry.version for entry in model.opset_import}
-    newest = onnx.defs.onnx_opset_version()
-    if not OLDEST_OPSET <= (version := opsets.get("", 0 if not opsets else newest)) <= newest:
+def _check_opset(model: onnx.ModelProto) -> None:
+    opsets, newest = protos.opsets(model), onnx.defs.onnx_opset_version()
+    version = opsets.get("", newest if opsets else 0)
+
+    def unchanged(node: onnx.NodeProto) -> bool:
+        known = onnx.defs.has(node.op_type, OLDEST_OPSET)
+        return known and onnx.defs.get_schema(node.op_type, OLDEST_OPSET).since_version <= version
+
+    if version > newest or (
+        version < OLDEST_OPSET and not all(map(unchanged, protos.walk(model.graph.node)))
+    ):
         step = "upgrade onnx" if version > newest else "upgrade the file with onnx.version_converter"
         raise BridgeError(
             f"it uses opset {version}, and opsets {OLDEST_OPSET} to {newest} are supported; {step}"
         )
-    return opsets
 
 
-def _inputs(
-    model: onnx.ModelProto, request: Request, outputs: tuple[str, ...], problems: Problems
-) -> list[Port]:
+def _inputs(model: onnx.ModelProto, request: Request, outputs: Sequence[str]) -> dict[str, Any]:
+    """What the file says of each input."""
     graph = model.graph
     stored = protos.initializers(graph)
     declared = {info.name: info for info in graph.input}
@@ -80,10 +101,30 @@ def _inputs(
     if not declared.keys() >= set(names):
         typed = onnx.shape_inference.infer_shapes(model).graph
         inferred = {info.name: info for info in (*typed.value_info, *typed.output)}
-    ports = []
-    for name in dict.fromkeys(names):
+    return {name: declared.get(name) or inferred.get(name) or stored.get(name) for name in names}
+
+
+def _ports(declared: dict[str, Any], problems: Problems) -> Iterator[Port]:
+    for name, info in declared.items():
         try:
-            ports.append(protos.port(name, declared.get(name) or inferred.get(name) or stored.get(name)))
+            yield protos.port(name, info)
         except Unsupported as error:
             problems.add("input", str(error), name)
-    return ports
+
+
+def _typed(x: Value, info: Any) -> Value | Narrow:
+    return Narrow(x, code) if (code := protos.element_code(info)) in NARROW_TYPES else x
+
+
+def _tensors(names: Sequence[str], results: Sequence[Any], problems: Problems) -> Iterator[tuple[str, Value]]:
+    """A module returns tensors only, so a sequence becomes `name[0]`, `name[1]` and so on."""
+    for name, result in zip(names, results, strict=False):
+        try:
+            if isinstance(result, Absent):
+                raise Unsupported(f"a module cannot return {result}")
+            if isinstance(result, Listed | Stacked):
+                yield from ((f"{name}[{i}]", item) for i, item in enumerate(result.items))
+            else:
+                yield name, plain(result)
+        except Unsupported as error:
+            problems.add("output", str(error), name)

@@ -1,6 +1,7 @@
 """Reads ONNX's protobuf messages: types, tensors, attributes, and the order of a graph's nodes."""
 
 import graphlib
+import math
 import os
 from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
@@ -13,7 +14,7 @@ from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, Tenso
 from torch import Tensor
 
 from bridge._builder.constants import from_numpy
-from bridge._builder.onnx_types import TORCH_DTYPES
+from bridge._builder.onnx_types import NARROW_TYPES, TORCH_DTYPES
 from bridge._errors import BridgeError, Unsupported
 from bridge._runtime.signature import Port
 
@@ -29,20 +30,33 @@ def dtype(code: int) -> torch.dtype:
     return TORCH_DTYPES[code]
 
 
+def holder(code: int) -> torch.dtype:
+    """As `dtype`, but also for the narrow types, which few ops take."""
+    return NARROW_TYPES[code].holder if code in NARROW_TYPES else dtype(code)
+
+
+def element_code(info: onnx.ValueInfoProto | TensorProto) -> int:
+    return info.data_type if isinstance(info, TensorProto) else _present(info.type).tensor_type.elem_type
+
+
+def _present(kind: onnx.TypeProto) -> onnx.TypeProto:
+    return kind.optional_type.elem_type if kind.HasField("optional_type") else kind
+
+
 def port(name: str, info: onnx.ValueInfoProto | TensorProto | None) -> Port:
     if isinstance(info, TensorProto):
-        return Port(name, dtype(info.data_type), tuple(info.dims))
-    if info is None or (kind := info.type.WhichOneof("value")) is None:
+        return Port(name, holder(info.data_type), tuple(info.dims))
+    if info is None or (kind := _present(info.type).WhichOneof("value")) is None:
         raise Unsupported("the file does not say what type it has")
     if kind != "tensor_type":
         raise Unsupported(f"inputs of {kind.removesuffix('_type')} type are not supported")
-    tensor = info.type.tensor_type
+    tensor = _present(info.type).tensor_type
     # Some exporters write a dynamic size as -1.
     dims = [
         d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None
         for d in tensor.shape.dim
     ]
-    return Port(name, dtype(tensor.elem_type), tuple(dims) if tensor.HasField("shape") else None)
+    return Port(name, holder(tensor.elem_type), tuple(dims) if tensor.HasField("shape") else None)
 
 
 def initializers(graph: GraphProto) -> dict[str, Any]:
@@ -58,11 +72,21 @@ def tensor(proto: TensorProto | SparseTensorProto, folder: Path | None) -> Tenso
                 values
             )
             return dense
-        dtype(proto.data_type)
+        holder(proto.data_type)
         external = proto.data_location == TensorProto.EXTERNAL
-        return from_numpy(_external(proto, folder) if external else numpy_helper.to_array(proto))
+        return from_array(_external(proto, folder) if external else numpy_helper.to_array(proto))
     except (ValueError, IndexError, RuntimeError) as error:
         raise Unsupported(f"its data does not fit its shape: {error}") from error
+
+
+def from_array(array: np.ndarray) -> Tensor:
+    if (narrow := NARROW_TYPES.get(onnx.helper.np_dtype_to_tensor_dtype(array.dtype))) is None:
+        return from_numpy(array)
+    # NumPy gives each element a byte, whatever its type.
+    every_value = np.arange(256, dtype=np.uint8).view(array.dtype).astype(np.float32)
+    table = torch.from_numpy(every_value).to(narrow.holder)
+    held = table.view(torch.uint8).numpy().reshape(256, -1)[array.view(np.uint8)]
+    return torch.from_numpy(held).view(narrow.holder).reshape(array.shape)
 
 
 def _external(proto: TensorProto, folder: Path | None) -> np.ndarray:
@@ -78,10 +102,20 @@ def _external(proto: TensorProto, folder: Path | None) -> np.ndarray:
     if not (path := folder / location).is_file():
         raise BridgeError(f"its external data file {str(path)!r} is missing")
     kind, offset = onnx.helper.tensor_dtype_to_np_dtype(proto.data_type), int(entries.get("offset", 0))
-    count = int(np.prod(proto.dims, dtype=object))
-    if offset + count * kind.itemsize > path.stat().st_size:
+    count, narrow = math.prod(proto.dims), NARROW_TYPES.get(proto.data_type)
+    size = (count * narrow.bits + 7) // 8 if narrow else count * kind.itemsize
+    if offset + size > path.stat().st_size:
         raise BridgeError(f"its external data file {str(path)!r} is cut short")
-    return np.fromfile(path, kind, count, offset=offset).reshape(tuple(proto.dims))
+    data = np.fromfile(path, np.uint8, size, offset=offset)
+    if narrow:
+        return numpy_helper.to_array(
+            TensorProto(data_type=proto.data_type, dims=proto.dims, raw_data=data.tobytes())
+        )
+    return data.view(kind).reshape(tuple(proto.dims))
+
+
+def opsets(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {domain(entry.domain): entry.version for entry in owner.opset_import}
 
 
 def attribute(proto: AttributeProto) -> Any:
@@ -92,7 +126,7 @@ def attribute(proto: AttributeProto) -> Any:
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
-    return (entry.g for entry in node.attribute if entry.type == AttributeProto.GRAPH)
+    return (entry.g for entry in node.attribute if entry.HasField("g"))
 
 
 def walk(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:

@@ -1,26 +1,33 @@
 """Walks ONNX graphs and hands each node to its op."""
 
 import re
+import typing
 from collections import ChainMap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from onnx import GraphProto, NodeProto, SparseTensorProto, TensorProto
+import onnx
+from onnx import FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
 
-from bridge._builder import Value, control, scope
-from bridge._builder.constants import from_source
+from bridge._builder import Constant, Kind, Value, control, scope
+from bridge._builder.constants import from_source, literal
+from bridge._builder.onnx_types import NARROW_TYPES
 from bridge._errors import Invalid, Unsupported
-from bridge.frontends.onnx import protos
+from bridge.frontends.onnx import functions, protos
 from bridge.frontends.onnx.ops import op
+from bridge.frontends.onnx.values import Narrow, tensors_only
+from bridge.frontends.registry import Op
 from bridge.frontends.request import Problems
 
-Names = ChainMap[str, Any]  # a Value, or None for what could not be converted
+Names = ChainMap[str, Any]  # a Value or one of values.py, or None for what could not be converted
 
 # An If whose branches differ in rank takes the rest of its graph into each branch. That can double
 # the work each time.
 _MOST_FORKS = 8
 _ANONYMOUS = re.compile(r"onnx::.*|(val|_v|ortshared|const_fold_opt)_.*|.*Constant(_\d+)?_output_0|\d+")
+# These only move their first input's elements, so they work on whatever holds a narrow type.
+_MOVES = ("Flatten", "Gather", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
 
 class _Abandoned(Exception):
@@ -28,10 +35,18 @@ class _Abandoned(Exception):
 
 
 class Translator:
-    def __init__(self, opsets: dict[str, int], folder: Path | None, problems: Problems, compute: str) -> None:
-        self.opsets, self.folder, self.problems, self.compute = opsets, folder, problems, compute
+    def __init__(self, model: onnx.ModelProto, folder: Path | None, problems: Problems, compute: str) -> None:
+        self.opsets, self.folder, self.problems, self.compute = (
+            protos.opsets(model),
+            folder,
+            problems,
+            compute,
+        )
+        self.opsets.setdefault("", onnx.defs.onnx_opset_version())
+        self._functions = {(protos.domain(f.domain), f.name, f.overload): f for f in model.functions}
+        self._calls: list[tuple[str, str, str]] = []  # the functions being expanded
         self._branch_depth = self._forks = 0
-        self._tensors: dict[int, tuple[Any, Value]] = {}  # bodies are translated repeatedly
+        self._tensors: dict[int, tuple[Any, Any]] = {}  # bodies are translated repeatedly
         self._readers: dict[str, str] = {}
 
     def main_graph(self, graph: GraphProto, names: Names, outputs: Sequence[str]) -> Sequence[Value]:
@@ -56,7 +71,9 @@ class Translator:
     def _nodes(self, nodes: Sequence[NodeProto], names: Names, outputs: Sequence[str]) -> Sequence[Value]:
         for i, node in enumerate(nodes):
             results = self._guarded(node, names)
-            unranked = node.op_type == "If" and results and any(x.dims is None for x in results)
+            unranked = (
+                node.op_type == "If" and results and any(getattr(x, "dims", ()) is None for x in results)
+            )
             if unranked and nodes[i + 1 :] and self._forks < _MOST_FORKS:
                 return self._fork(node, nodes[i + 1 :], names, outputs)
             names.update(zip(node.output, results, strict=False) if results else dict.fromkeys(node.output))
@@ -73,7 +90,7 @@ class Translator:
         def through(branch: str) -> Sequence[Value]:
             self._forks, self._branch_depth = self._forks + 1, self._branch_depth + 1
             try:
-                return self._nodes(
+                return tensors_only(self._nodes)(
                     rest, names.new_child(dict(zip(node.output, branches[branch](), strict=False))), outputs
                 )
             finally:
@@ -114,22 +131,69 @@ class Translator:
         blocked = any(name and value is None for name, value in zip(node.input, inputs, strict=True))
         if not self._check(node, nested=blocked) or blocked:
             return None
-        while inputs and inputs[-1] is None:
-            inputs.pop()
-        count = max((i + 1 for i, name in enumerate(node.output) if name), default=0)
-        domain = protos.domain(node.domain)
-        function: Any = op.get(node.op_type, domain)
-        context = {"opset": self.opsets.get(domain, 1), "outputs": len(node.output), "compute": self.compute}
-        results = function(inputs, self._attributes(node, names), name=_layer_name(node), **context)
-        if len(results) < count:
+        if (function := op.get(node.op_type, protos.domain(node.domain))) is None:
+            return self._expanded(node, inputs)
+        if node.op_type in _MOVES and isinstance(narrow := next(iter(inputs), None), Narrow):
+            return [Narrow(self._called(function, node, [narrow.value, *inputs[1:]], names)[0], narrow.code)]
+        return self._called(function, node, inputs, names)
+
+    def _called(self, function: Op, node: NodeProto, inputs: list[Any], names: Names) -> Sequence[Value]:
+        given = inputs[: _last_used(node.input)]
+        for i, x in enumerate(given):
+            if not (x is None or isinstance(x, Value) or _takes(function, i, x)):
+                raise Unsupported(f"it cannot take {x}")
+        results = function(
+            given,
+            self._attributes(node, names),
+            name=_layer_name(node),
+            opset=self.opsets.get(protos.domain(node.domain), 1),
+            outputs=len(node.output),
+            compute=self.compute,
+            expand=lambda: self._expanded(node, inputs),
+        )
+        if len(results) < (count := _last_used(node.output)):
             raise Unsupported(f"it has {count} outputs, and only {len(results)} are supported")
+        for i, (name, result) in enumerate(zip(node.output, results, strict=False)):
+            if name and result is None:
+                raise Unsupported(f"its output {i} is not supported")
         return results
+
+    def _schema(self, node: NodeProto) -> Any:
+        domain = protos.domain(node.domain)
+        return functions.defining_schema(node.op_type, domain, self.opsets.get(domain, 1))
+
+    def _expanded(self, node: NodeProto, inputs: Sequence[Any]) -> Sequence[Any]:
+        """The results of the node's function body."""
+        if (key := _function_key(node)) in self._calls:
+            raise Unsupported("its function calls itself")
+        if key not in self._functions and self._schema(node) is None:
+            raise Unsupported("the model's opset does not have this op")
+        function: FunctionProto = self._functions.get(key) or functions.from_schema(
+            self._schema(node), node, inputs
+        )
+        graph = functions.instantiated(function, node)
+        names = Names({name: x for name, x in zip(function.input, inputs, strict=False) if x is not None})
+        wanted = [name for name, actual in zip(function.output, node.output, strict=False) if actual]
+        outer, self.opsets = self.opsets, self.opsets | protos.opsets(function)
+        self._calls.append(key)
+        try:
+            results = iter(self._graph(graph, names, wanted))
+        finally:
+            self.opsets = outer
+            self._calls.pop()
+        return [next(results) if name else None for name in node.output]
 
     def _check(self, node: NodeProto, nested: bool) -> bool:
         """Notes what is wrong with a node whatever its inputs. With `nested`, in its subgraphs too."""
-        function = op.get(node.op_type, protos.domain(node.domain))
-        attributes = {entry.name: protos.attribute(entry) for entry in node.attribute}
-        causes = ["the op is not supported"] if function is None else function.check(attributes)
+        if (function := op.get(node.op_type, protos.domain(node.domain))) is not None:
+            causes = function.check({entry.name: protos.attribute(entry) for entry in node.attribute})
+        elif _function_key(node) in self._functions:
+            causes = []
+        elif (schema := self._schema(node)) is not None:
+            unknown = [entry.name for entry in node.attribute if entry.name not in schema.attributes]
+            causes = [f"attribute {name!r} is not supported" for name in unknown]
+        else:
+            causes = ["the op is not supported"]
         for cause in causes:
             self.problems.add(protos.full_name(node), cause, protos.node_name(node))
         for graph in protos.subgraphs(node) if nested or causes else ():
@@ -150,6 +214,8 @@ class Translator:
         for key, value in attributes.items():
             if isinstance(value, TensorProto | SparseTensorProto):
                 attributes[key] = self._constant(value, node.output[0])
+                if isinstance(attributes[key], Narrow) and node.op_type != "Constant":
+                    raise Unsupported(f"it cannot take {attributes[key]}")
             elif isinstance(value, GraphProto):
                 attributes[key] = self._body(value, names)
         return attributes
@@ -165,19 +231,34 @@ class Translator:
 
         return body
 
-    def _constant(self, proto: TensorProto | SparseTensorProto, name: str) -> Value:
+    def _constant(self, proto: TensorProto | SparseTensorProto, name: str) -> Any:
         if id(proto) not in self._tensors:
-            readable = (
-                f"{self._readers[name]}_weight"
-                if _ANONYMOUS.fullmatch(name) and name in self._readers
-                else name
-            )
             # Holding the message keeps its id from being reused.
-            self._tensors[id(proto)] = (
-                proto,
-                from_source(protos.tensor(proto, self.folder), readable or "weight"),
-            )
+            self._tensors[id(proto)] = proto, self._read(proto, name)
         return self._tensors[id(proto)][1]
+
+    def _read(self, proto: TensorProto | SparseTensorProto, name: str) -> Any:
+        tensor, code = protos.tensor(proto, self.folder), getattr(proto, "values", proto).data_type
+        if _ANONYMOUS.fullmatch(name) and name in self._readers:
+            name = f"{self._readers[name]}_weight"
+        if code in NARROW_TYPES:
+            return Narrow(Constant(tensor, name, Kind.STORED), code)
+        in_definition = self._calls and self._calls[-1] not in self._functions  # ONNX's own hold no weights
+        return literal(tensor) if in_definition else from_source(tensor, name or "weight")
+
+
+def _function_key(node: NodeProto) -> tuple[str, str, str]:
+    return protos.domain(node.domain), node.op_type, node.overload
+
+
+def _last_used(names: Sequence[str]) -> int:
+    return max((i + 1 for i, name in enumerate(names) if name), default=0)
+
+
+def _takes(function: Op, position: int, x: Any) -> bool:
+    parameters = [p for p in function.signature.parameters.values() if p.kind < p.KEYWORD_ONLY]
+    annotation = parameters[min(position, len(parameters) - 1)].annotation if parameters else None
+    return annotation is Any or type(x) in (annotation, *typing.get_args(annotation))
 
 
 def _layer_name(node: NodeProto) -> str:

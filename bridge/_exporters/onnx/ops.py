@@ -12,9 +12,10 @@ from torch.nn import functional
 from bridge._builder import Dim, F, T, Value, call, sizes, vocabulary, windows
 from bridge._builder.constants import literal
 from bridge._builder.indexing import gather
+from bridge._builder.onnx_types import FLOAT8_DTYPES
 from bridge._builder.tensors import cast
 from bridge._errors import Unsupported
-from bridge._exporters.onnx.writer import RULES, Writer, writes
+from bridge._exporters.onnx.writer import RULES, Writer, onnx_dtype, writes
 from bridge._runtime import int8
 
 _END = 2**63 - 1
@@ -109,10 +110,18 @@ RULES |= {op: _spelled(function) for op, function in _SPELLED.items()}
 RULES[torch.where] = widened(_direct("Where"))
 RULES[functional.elu] = lambda w, x, alpha: w.op("Elu", x, alpha=float(alpha))
 RULES[functional.leaky_relu] = lambda w, x, alpha: w.op("LeakyRelu", x, alpha=float(alpha))
-RULES[Tensor.to] = RULES[Tensor.type_as] = lambda w, x, _: w.cast(x, w.node.dtype)
 RULES[torch.fmod] = widened(
     lambda w, a, b: w.op("Mod", a, b, fmod=1) if a.dtype.is_floating_point else _int_fmod(a, b)
 )
+
+
+@writes(*vocabulary.CASTS)
+def _cast(w: Writer, x: Value, _: Any) -> str:
+    dtype = w.node.dtype
+    if {x.dtype, dtype}.isdisjoint(FLOAT8_DTYPES.values()):
+        return w.cast(x, dtype)
+    w.needs(21, "float8")  # 19 has it, but few ops move it there
+    return w.op("Cast", x, to=onnx_dtype(dtype), saturate=int(dtype == torch.float8_e4m3fn))  # as torch does
 
 
 def _int_fmod(a: Value, b: Value) -> Value:

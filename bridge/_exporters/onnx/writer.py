@@ -15,7 +15,7 @@ from bridge._builder import Block, Constant, Dim, Node, Size, Value, scope
 from bridge._builder.constants import literal
 from bridge._builder.names import Namer
 from bridge._builder.nodes import Foreign, Results
-from bridge._builder.onnx_types import ONNX_DTYPES
+from bridge._builder.onnx_types import FLOAT8_DTYPES, ONNX_DTYPES
 from bridge._errors import BridgeError, Unsupported
 
 # rule(writer, *args, **kwargs) returns the result's name, or a Value that spells it in other ops.
@@ -102,7 +102,9 @@ class Writer:
 
     def needs(self, opset: int, what: str) -> None:
         if self.opset < opset:
-            where = f"{self.node.op.__name__} at {self.node.label!r}" if self.node else "the model"
+            where = (
+                f"{self.node.op.__name__} at {self.node.label!r}" if self.node is not None else "the model"
+            )
             cause = f"{what} is not in opset {self.opset}, and needs {opset}"
             raise NeedsOpset(f"cannot write {where} as ONNX: {cause}", opset)
 
@@ -122,6 +124,8 @@ class Writer:
     def block(self, block: Block, params: Sequence[str]) -> tuple[str, ...]:
         """Writes the block's nodes into the current graph, and returns its results' names."""
         self.names.update(zip(block.params, params, strict=True))
+        if any(x.dtype in FLOAT8_DTYPES.values() for x in (*block.params, *block.results)):
+            self.needs(21, "float8")
         with scope.reopened(block.scope):
             self.name(block.nodes)
             return self.name(block.results)

@@ -1,26 +1,94 @@
 """If, Loop and Scan. A graph attribute arrives as a function of the graph's inputs."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from bridge._builder import T, Value, control
+from bridge._builder import Constant, T, Value, control
 from bridge._builder.constants import literal, number_in
 from bridge._builder.control import Body, is_true
 from bridge._builder.tensors import move_axis, to_sizes
 from bridge._errors import Unsupported
 from bridge.frontends.onnx.ops.table import op
+from bridge.frontends.onnx.values import Growing, Listed, Stacked, tensors_only
 from bridge.frontends.registry import Ints
 
 _UNBOUNDED = 2**31 - 1  # exporters write "no limit" as this or more
+_MOST_UNROLLED = 256
 
 
 @op
 def If(condition: Value, *, then_branch: Body, else_branch: Body) -> Sequence[Value]:
-    return control.branch(condition, then_branch, else_branch)
+    """It returns sequences and optionals only if the condition is a constant."""
+    if isinstance(condition, Constant):
+        return control.branch(condition, then_branch, else_branch)
+    return control.branch(condition, tensors_only(then_branch), tensors_only(else_branch))
 
 
 @op
 def Loop(
-    count: Value | None = None, condition: Value | None = None, *carried: Value, body: Body
+    count: Value | None = None, condition: Value | None = None, *carried: Any, body: Body
+) -> Sequence[Any]:
+    """It may append to sequences. For more than that, it must run a constant count of at most 256."""
+    if all(isinstance(x, Value) for x in carried):
+        return _loop(count, condition, carried, tensors_only(body))
+    steps = number_in(count)
+    if steps in range(1, _MOST_UNROLLED + 1) and (condition is None or is_true(condition)):
+        if (results := _unrolled(steps, carried, body)) is not None:
+            return results
+    return _appending(count, condition, carried, body)
+
+
+def _unrolled(steps: int, carried: Sequence[Any], body: Body) -> Sequence[Any] | None:
+    rows = []
+    for step in range(steps):
+        again, *results = body(literal(step), literal(True), *carried)
+        if not is_true(again):
+            return None
+        carried = results[: len(carried)]
+        rows.append(tensors_only(lambda *row: row)(*results[len(carried) :]))
+    return *carried, *map(T.stack, zip(*rows, strict=True))
+
+
+def _appending(
+    count: Value | None, condition: Value | None, carried: Sequence[Any], body: Body
+) -> Sequence[Any]:
+    """What each step appends to a sequence becomes one more value that the loop stacks."""
+    sequences = [i for i, x in enumerate(carried) if not isinstance(x, Value)]
+    if not all(isinstance(carried[i], Listed | Stacked) for i in sequences):
+        raise Unsupported(
+            "a loop of dynamic length can carry only tensors, and sequences that it alone appends to"
+        )
+
+    def step(number: Value, go: Value, *tensors: Value) -> Sequence[Value]:
+        rest = iter(tensors)
+        results: Any = body(
+            number, go, *(Growing(i) if i in sequences else next(rest) for i in range(len(carried)))
+        )
+        grown = [results[1 + i] for i in sequences]
+        if not all(
+            isinstance(x, Growing) and x.origin == i and x.added
+            for i, x in zip(sequences, grown, strict=True)
+        ):
+            raise Unsupported("a loop of dynamic length must append to each sequence that it carries")
+        return *(x for i, x in enumerate(results, -1) if i not in sequences), *(
+            T.stack(x.added) for x in grown
+        )
+
+    results: list[Any] = list(
+        _loop(count, condition, [x for x in carried if isinstance(x, Value)], tensors_only(step))
+    )
+    results, stacks = results[: -len(sequences)], results[-len(sequences) :]
+    for i, stack in zip(sequences, stacks, strict=True):
+        before = (
+            [carried[i].value] if isinstance(carried[i], Stacked) else [x[None] for x in carried[i].items]
+        )
+        added = T.reshape(stack, [stack.shape[0] * stack.shape[1], *stack.shape[2:]])
+        results.insert(i, Stacked(T.cat([*before, added])))
+    return results
+
+
+def _loop(
+    count: Value | None, condition: Value | None, carried: Sequence[Value], body: Body
 ) -> Sequence[Value]:
     true = literal(True)
     count = None if count is None or (number_in(count) or 0) >= _UNBOUNDED else T.reshape(count, [])
@@ -58,6 +126,7 @@ def Scan(
     scan_output_directions: Ints = (),
     _opset: int,
 ) -> Sequence[Value]:
+    """In opset 8, no `sequence_lens`."""
     if _opset < 9:
         if inputs[0] is not None:
             raise Unsupported("sequence_lens is not supported: opset 8 leaves the padding undefined")
@@ -73,7 +142,7 @@ def Scan(
     for i, x in enumerate(inputs[count:]):
         x = move_axis(x, scan_input_axes[i], 0) if scan_input_axes else x
         sequences.append(T.flip(x, [0]) if scan_input_directions and scan_input_directions[i] else x)
-    results = list(control.scan(body, inputs[:count], sequences))
+    results = list(control.scan(tensors_only(body), inputs[:count], sequences))
     for i, y in enumerate(results[count:]):
         y = T.flip(y, [0]) if scan_output_directions and scan_output_directions[i] else y
         results[count + i] = move_axis(y, 0, scan_output_axes[i]) if scan_output_axes else y

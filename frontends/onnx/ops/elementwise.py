@@ -1,7 +1,7 @@
-"""Arithmetic, comparison, logic, activations and casts."""
+"""Arithmetic, comparison, logic, and activations."""
 
 from functools import reduce
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -10,13 +10,12 @@ from bridge._builder import F, T, Value, call
 from bridge._builder.constants import as_weight, number_in
 from bridge._builder.tensors import cast, full
 from bridge._errors import Unsupported
-from bridge.frontends.onnx import protos
-from bridge.frontends.onnx.ops.table import op
+from bridge.frontends.onnx.ops.table import in_float32, op
 
 _SAME_NAME = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg Reciprocal"
 _SAME_NAME += " Relu Round Sigmoid Sign Sin Sinh Sqrt Tan Tanh IsNaN"
 _UNARY = {name: getattr(T, name.lower()) for name in _SAME_NAME.split()}
-_UNARY |= {"Not": T.logical_not, "BitwiseNot": T.bitwise_not, "Identity": lambda x: x}
+_UNARY |= {"Not": T.logical_not, "BitwiseNot": T.bitwise_not}
 _UNARY |= {"Softplus": F.softplus, "Softsign": F.softsign, "Mish": F.mish, "HardSwish": F.hardswish}
 _BINARY = {"Add": T.add, "Sub": T.sub, "Mul": T.mul}
 _BINARY |= {"Equal": T.eq, "Less": T.lt, "LessOrEqual": T.le, "Greater": T.gt, "GreaterOrEqual": T.ge}
@@ -31,6 +30,12 @@ op.add_all(
 
 
 @op
+def Identity(x: Any) -> Any:
+    return x
+
+
+@op
+@in_float32
 def Mean(x: Value, *xs: Value) -> Value:
     return reduce(T.add, xs, x) / (1 + len(xs))
 
@@ -70,16 +75,6 @@ def Where(condition: Value, a: Value, b: Value) -> Value:
 
 
 @op
-def Cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    return cast(x, protos.dtype(to))  # the other attributes concern float8
-
-
-@op
-def CastLike(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return cast(x, like.dtype)
-
-
-@op
 def Clip(x: Value, min: Value | float | None = None, max: Value | float | None = None) -> Value:
     low, high = (number_in(bound) if isinstance(bound, Value) else bound for bound in (min, max))
     if x.dtype == torch.float32 and (low is None, high is None) == (min is None, max is None):
@@ -92,6 +87,7 @@ def Clip(x: Value, min: Value | float | None = None, max: Value | float | None =
 def Dropout(
     x: Value, ratio: Value | float = 0.5, training_mode: bool = False, *, seed: int = 0
 ) -> tuple[Value, ...]:
+    """Not in training mode, unless the ratio is zero."""
     if training_mode and (number_in(ratio) if isinstance(ratio, Value) else ratio) != 0:
         raise Unsupported("in training mode its result is random")
     return (x,) if x.dims is None else (x, full(x.shape, True, torch.bool))
@@ -118,6 +114,7 @@ def Elu(x: Value, *, alpha: float = 1.0) -> Value:
 
 
 @op
+@in_float32
 def Selu(
     x: Value, *, alpha: float = 1.67326319217681884765625, gamma: float = 1.05070102214813232421875
 ) -> Value:
@@ -125,6 +122,7 @@ def Selu(
 
 
 @op
+@in_float32
 def Celu(x: Value, *, alpha: float = 1.0) -> Value:
     return T.where(x > 0, x, T.expm1(T.clamp(x, None, 0.0) / alpha) * alpha)
 
@@ -135,26 +133,31 @@ def Gelu(x: Value, *, approximate: Literal["none", "tanh"] = "none") -> Value:
 
 
 @op
+@in_float32
 def GeGLU(a: Value, b: Value, *, approximate: Literal["none", "tanh"] = "none") -> Value:
     return F.gelu(a, approximate=approximate) * b
 
 
 @op
+@in_float32
 def Swish(x: Value, *, alpha: float = 1.0) -> Value:
     return F.silu(x) if alpha == 1 else x * T.sigmoid(x * alpha)
 
 
 @op
+@in_float32
 def SwiGLU(a: Value, b: Value, *, alpha: float = 1.0) -> Value:
     return Swish(a, alpha=alpha) * b
 
 
 @op
+@in_float32
 def HardSigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
     return T.clamp(x * alpha + beta, 0.0, 1.0)
 
 
 @op
+@in_float32
 def Shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
     y = x if x.dtype.is_floating_point else call(Tensor.to, x, torch.float64)
     return cast(T.where(y < -lambd, y + bias, T.where(y > lambd, y - bias, 0.0)), x.dtype)

@@ -1,21 +1,36 @@
 """Products, convolutions, pools, normalisations and resizing."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
-from bridge._builder import Constant, Dim, F, T, Value, resize, tensors, windows
+from bridge._builder import Constant, Dim, F, T, Value, resize, special_calls, tensors, windows  # noqa: F401  (it types det)
 from bridge._builder.constants import as_stored, as_weight
 from bridge._builder.resize import float32
 from bridge._builder.sizes import axis_of, product
 from bridge._builder.tensors import along, cast, is_weight, reduce, to_sizes
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.onnx import protos
-from bridge.frontends.onnx.ops.table import op
+from bridge.frontends.onnx.ops.table import in_float32, op, widened
 from bridge.frontends.registry import Floats, Ints, Sizes
 
 AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
+
+
+def delegated(
+    name: str, inputs: Sequence[Value | None], attributes: dict[str, Any], opset: int = 13
+) -> Value:
+    """The first result of the ONNX op that a fused or quantised op contains."""
+    function: Any = op.get(name)
+    if causes := function.check(attributes):
+        raise Unsupported("; ".join(causes))
+    return function(inputs, attributes, opset=opset)[0]
+
+
+@op
+def Det(x: Value) -> Value:
+    return cast(T.det(widened(x)), x.dtype)
 
 
 @op
@@ -34,6 +49,7 @@ def Gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
+    """Integer operands need whole `alpha` and `beta`."""
     if not a.dtype.is_floating_point and (alpha % 1 or beta % 1):
         raise Unsupported("integer operands need whole alpha and beta")
     a = tensors.move_axis(a, -1, -2) if transA and a.ndim > 1 else a
@@ -50,7 +66,7 @@ def Einsum(*operands: Value, equation: str) -> Value:
     return tensors.einsum(equation, operands)
 
 
-def _geometry(
+def geometry(
     x: Value,
     kernel: Sequence[Dim],
     strides: Ints | None,
@@ -87,7 +103,8 @@ def Conv(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Value:
-    return windows.conv(x, w, b, *_geometry(x, w.shape[2:], strides, dilations, pads, auto_pad), group)
+    """For 1 to 3 spatial axes."""
+    return windows.conv(x, w, b, *geometry(x, w.shape[2:], strides, dilations, pads, auto_pad), group)
 
 
 @op
@@ -105,7 +122,8 @@ def ConvTranspose(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Value:
-    strides, given, dilations = _geometry(x, w.shape[2:], strides, dilations, pads, auto_pad)
+    """For 1 to 3 spatial axes."""
+    strides, given, dilations = geometry(x, w.shape[2:], strides, dilations, pads, auto_pad)
     crops = []
     for i, (size, k, (before, after)) in enumerate(zip(x.shape[2:], w.shape[2:], given, strict=True)):
         extra = output_padding[i] if output_padding else 0
@@ -132,7 +150,7 @@ def MaxPool(
     strides: Ints | None = None,
     _outputs: int = 1,
 ) -> tuple[Value, ...]:
-    strides, padding, dilations = _geometry(x, kernel_shape, strides, dilations, pads, auto_pad)
+    strides, padding, dilations = geometry(x, kernel_shape, strides, dilations, pads, auto_pad)
     if ceil_mode:
         padding = windows.ceil_pads(x.shape[2:], kernel_shape, strides, padding, dilations)
     y = windows.max_pool(x, kernel_shape, strides, padding, dilations)
@@ -149,6 +167,7 @@ def MaxPool(
 
 
 @op
+@in_float32
 def AveragePool(
     x: Value,
     *,
@@ -160,7 +179,7 @@ def AveragePool(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Value:
-    strides, given, dilations = _geometry(x, kernel_shape, strides, dilations, pads, auto_pad)
+    strides, given, dilations = geometry(x, kernel_shape, strides, dilations, pads, auto_pad)
     padding = windows.ceil_pads(x.shape[2:], kernel_shape, strides, given, dilations) if ceil_mode else given
     return windows.average_pool(
         x, kernel_shape, strides, padding, dilations, given if count_include_pad else None
@@ -168,6 +187,7 @@ def AveragePool(
 
 
 @op
+@in_float32
 def LpPool(
     x: Value,
     *,
@@ -179,7 +199,7 @@ def LpPool(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Value:
-    strides, padding, dilations = _geometry(x, kernel_shape, strides, dilations, pads, auto_pad)
+    strides, padding, dilations = geometry(x, kernel_shape, strides, dilations, pads, auto_pad)
     if ceil_mode:
         padding = windows.ceil_pads(x.shape[2:], kernel_shape, strides, padding, dilations)
     mean = windows.average_pool(T.abs(x) ** p, kernel_shape, strides, padding, dilations, padding)
@@ -194,6 +214,7 @@ op.add_all({"GlobalAveragePool": torch.mean, "GlobalMaxPool": torch.amax}, _glob
 
 
 @op
+@in_float32
 def GlobalLpPool(x: Value, *, p: int = 2) -> Value:
     return _global_pool(torch.sum)(T.abs(x) ** p) ** (1 / p)
 
@@ -222,6 +243,7 @@ def BatchNormalization(
     training_mode: int = 0,
     _outputs: int,
 ) -> tuple[Value, ...]:
+    """Training outputs from opset 14."""
     rows = T.reshape(x, [x.shape[0], product(x.shape[1:])]) if not spatial or x.ndim == 1 else x
     stored = as_stored(mean), as_stored(var), as_weight(scale), as_weight(bias)
     mean_in, var_in, scale, bias = (cast(T.reshape(t, [-1]), x.dtype) for t in stored)
@@ -229,8 +251,10 @@ def BatchNormalization(
         if _outputs > 1:
             raise Unsupported("its training outputs are supported from opset 14")
         return (T.reshape(F.batch_norm(rows, mean_in, var_in, scale, bias, eps=epsilon), x.shape),)
-    batch_mean, batch_var = _moments(x, [0, *range(2, x.ndim)])
-    y = (x - batch_mean) * T.rsqrt(batch_var + epsilon) * along(scale, 1, x.ndim) + along(bias, 1, x.ndim)
+    batch_mean, batch_var = _moments(widened(x), [0, *range(2, x.ndim)])
+    y = cast((widened(x) - batch_mean) * T.rsqrt(batch_var + epsilon), x.dtype) * along(
+        scale, 1, x.ndim
+    ) + along(bias, 1, x.ndim)
     pairs = (mean, batch_mean), (var, batch_var)
     return y, *(old * momentum + cast(T.reshape(new, [-1]), old.dtype) * (1 - momentum) for old, new in pairs)
 
@@ -290,18 +314,21 @@ def RMSNormalization(
 
 
 @op
+@in_float32
 def MeanVarianceNormalization(x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Value:
     mean, var = _moments(x, axes)
     return (x - mean) / (T.sqrt(var) + epsilon)
 
 
 @op
+@in_float32
 def LpNormalization(x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
     norm = T.sum(T.abs(x), [axis], True) if p == 1 else T.sqrt(T.sum(x * x, [axis], True))
     return x / T.where(T.eq(norm, 0.0), 1.0, norm)
 
 
 @op
+@in_float32
 def LRN(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
     squares = T.reshape(x * x, [x.shape[0], 1, x.shape[1], product(x.shape[2:])])
     pads = [((size - 1) // 2, size // 2), (0, 0)]
@@ -333,6 +360,7 @@ def Resize(
     nearest_mode: resize.Rounding = "round_prefer_floor",
     _opset: int,
 ) -> Value:
+    """`antialias` needs fixed sizes or scales."""
     if _opset < 11:
         return Upsample(x, roi, mode=mode)
     axes = [axis_of(axis, x.ndim) for axis in axes or range(x.ndim)]

@@ -9,6 +9,7 @@ from bridge._builder.constants import from_source, literal
 from bridge._builder.sizes import axis_of, product
 from bridge._builder.tensors import as_value, cast, to_sizes
 from bridge._errors import Invalid, Unsupported
+from bridge.frontends.onnx import protos
 from bridge.frontends.onnx.ops.table import op
 from bridge.frontends.registry import Floats, Ints, SizeArg, Sizes
 
@@ -27,6 +28,7 @@ def Constant(
     value_ints: Ints | None = None,
     _name: str,
 ) -> Value:
+    """Not strings."""
     for numbers, dtype in (
         (value_float, "float32"),
         (value_floats, "float32"),
@@ -79,6 +81,7 @@ def Flatten(x: Value, *, axis: int = 1) -> Value:
 
 @op
 def Squeeze(x: Value, axes: Ints | None = None) -> Value:
+    """Without `axes`, a dynamic axis that turns out to be 1 is an error."""
     if axes:
         return tensors.squeeze(x, axes)
     for axis, size in enumerate(x.shape):
@@ -161,7 +164,12 @@ def Pad(
     if len(pads) != 2 * len(axes):
         raise Invalid(f"{len(pads)} pads do not fit {len(axes)} axes")
     pairs = dict(zip(axes, zip(pads[: len(axes)], pads[len(axes) :], strict=True), strict=True))
-    return windows.pad(x, [pairs.get(axis, (0, 0)) for axis in range(x.ndim)], mode, value)
+    amounts = [pairs.get(axis, (0, 0)) for axis in range(x.ndim)]
+    if mode != "constant" or all(map(sizes.nonnegative, pads)):
+        return windows.pad(x, amounts, mode, value)
+    # torch crops first, and one side's crop may reach into the other's padding.
+    grown = windows.pad(x, [(sizes.largest(a, 0), sizes.largest(b, 0)) for a, b in amounts], value=value)
+    return windows.pad(grown, [(sizes.smallest(a, 0), sizes.smallest(b, 0)) for a, b in amounts])
 
 
 @op
@@ -200,11 +208,12 @@ def ScatterND(x: Value, indices: Value, updates: Value, *, reduction: _Reduction
 @op
 def OneHot(indices: Value, depth: SizeArg, values: Value, *, axis: int = -1) -> Value:
     # Opset 9's text leaves negative indices off, but every runtime wraps them, as opset 11 does.
-    off, on = (_unlearned(T.select(T.reshape(values, [2]), 0, i)) for i in (0, 1))
+    off, on = (unlearned(T.select(T.reshape(values, [2]), 0, i)) for i in (0, 1))
     return indexing.one_hot(indexing.wrap_negative(indices, depth), depth, on, off, axis)
 
 
-def _unlearned(x: Value) -> Value:
+def unlearned(x: Value) -> Value:
+    """`x`, from a slot that never holds a weight."""
     return literal(tensor) if (tensor := getattr(x, "tensor", None)) is not None else x
 
 
@@ -222,6 +231,32 @@ def Trilu(x: Value, k: SizeArg = 0, *, upper: int = 1) -> Value:
 @op
 def NonZero(x: Value) -> Value:
     return T.permute(T.nonzero(x), [1, 0])
+
+
+@op
+def Compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
+    return indexing.gather(T.reshape(x, [-1]) if axis is None else x, axis or 0, T.nonzero(condition)[:, 0])
+
+
+@op
+def EyeLike(x: Value, *, dtype: int = 0, k: int = 0) -> Value:
+    ones = T.eq(T.arange(x.shape[axis_of(1, x.ndim)]) - T.arange(x.shape[0])[:, None], k)
+    return cast(ones, protos.dtype(dtype) if dtype else x.dtype)
+
+
+@op
+def TensorScatter(
+    cache: Value,
+    update: Value,
+    starts: Value | None = None,
+    *,
+    axis: int = -2,
+    mode: Literal["linear", "circular"] = "linear",
+) -> Value:
+    at = tensors.along(T.arange(update.shape[axis_of(axis, update.ndim)]), axis, update.ndim)
+    at = at if starts is None else at + tensors.along(starts, 0, update.ndim)
+    at = at % cache.shape[axis] if mode == "circular" else at
+    return T.scatter(cache, axis, T.broadcast_to(at, update.shape), update)
 
 
 @op

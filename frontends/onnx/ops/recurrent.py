@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from bridge._builder import F, T, Value, recurrent, recurrent_loops
-from bridge._builder.constants import as_weight
+import torch
+
+from bridge._builder import Constant, F, Kind, T, Value, recurrent, recurrent_loops
+from bridge._builder.constants import as_stored, as_weight, is_zero
 from bridge._builder.indexing import chunk
 from bridge._builder.recurrent import reorder_gates
 from bridge._builder.sizes import agree
-from bridge._builder.tensors import dequantize, quantized_parts
+from bridge._builder.tensors import cast, dequantize, quantized_parts
 from bridge._calls import ACTIVATION_ARITY, Activation
 from bridge._errors import Invalid, Unsupported
-from bridge.frontends.onnx.ops.table import op
+from bridge.frontends.onnx.ops.table import op, op_in
 from bridge.frontends.registry import Floats
 
 Direction = Literal["forward", "reverse", "bidirectional"]
@@ -100,6 +102,36 @@ class _Layer:
             "gate_clip": clip,
         }
 
+    def lstm(
+        self,
+        x: Value,
+        weights: dict[str, Value],
+        b: Value | None,
+        h: Value | None,
+        c: Value | None,
+        p: Value | None,
+        input_forget: int,
+        name: str,
+        options: dict[str, Any],
+    ) -> list[Value]:
+        gates = "igo" if input_forget else "ifgo"
+        for field, tensor in weights.items():
+            if field in recurrent.MATRICES or tensor.ndim > 1:
+                options[field] = self.gates(tensor, 3 if field in recurrent.MATRICES else 2, "iofg", gates)
+            else:  # one scale or zero point for each direction
+                options[field] = self.split(tensor[:, None], 2)
+        results = recurrent.lstm(
+            self.time_major(x),
+            name,
+            bias=self.gates(None if b is None else T.add(*chunk(b, 1, 2)), 2, "iofg", gates),
+            peephole=self.gates(p, 2, "iof", gates.replace("g", "")),
+            h0=self.time_major(h),
+            c0=self.time_major(c),
+            gates=gates,
+            **options,
+        )
+        return self.results(*results)
+
     def results(self, y: Value, *finals: Value) -> list[Value]:
         steps, batch, _ = y.shape
         y = T.reshape(y, [steps, batch, self.count, finals[0].shape[2]])
@@ -129,20 +161,53 @@ def LSTM(
     layout: Literal[0, 1] = 0,
     _name: str,
 ) -> list[Value]:
-    layer, gates = _Layer(direction, layout, sequence_lens), "igo" if input_forget else "ifgo"
-    results = recurrent.lstm(
-        layer.time_major(x),
-        _name,
-        w_ih=layer.gates(w, 3, "iofg", gates),
-        w_hh=layer.gates(r, 3, "iofg", gates),
-        bias=layer.gates(None if b is None else T.add(*chunk(b, 1, 2)), 2, "iofg", gates),
-        peephole=layer.gates(p, 2, "iof", gates.replace("g", "")),
-        h0=layer.time_major(initial_h),
-        c0=layer.time_major(initial_c),
-        gates=gates,
-        **layer.options(_functions(activations, activation_alpha, activation_beta, 3, layer.count), clip),
+    """Affine, ScaledTanh and ThresholdedRelu need their alpha and beta given."""
+    layer = _Layer(direction, layout, sequence_lens)
+    options = layer.options(_functions(activations, activation_alpha, activation_beta, 3, layer.count), clip)
+    return layer.lstm(x, {"w_ih": w, "w_hh": r}, b, initial_h, initial_c, p, input_forget, _name, options)
+
+
+@op_in("com.microsoft")
+def DynamicQuantizeLSTM(
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    sequence_lens: Value | None = None,
+    initial_h: Value | None = None,
+    initial_c: Value | None = None,
+    p: Value | None = None,
+    *quantization: Value,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    activations: Sequence[str] = ("Sigmoid", "Tanh", "Tanh"),
+    clip: float = 0.0,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+    _name: str,
+    _compute: str,
+) -> list[Value]:
+    """With `compute="int8"`, activations are rounded row by row, and onnxruntime rounds whole tensors."""
+    if len(quantization) != 4 or None in quantization:
+        raise Invalid("it needs a scale and a zero point for each weight")
+    layer, weights = _Layer(direction, 0, sequence_lens), {}
+    for field, values, (scale, zero) in (("w_ih", w, quantization[:2]), ("w_hh", r, quantization[2:])):
+        weights |= {field: T.permute(_signed(values), [0, 2, 1]), f"{field}_scale": as_stored(scale)}
+        weights |= {} if is_zero(zero := _signed(zero)) else {f"{field}_zero": zero}
+    options = layer.options(_functions(activations, activation_alpha, activation_beta, 3, layer.count), clip)
+    return layer.lstm(
+        x, weights, b, initial_h, initial_c, p, input_forget, _name, options | {"compute": _compute}
     )
-    return layer.results(*results)
+
+
+def _signed(x: Value) -> Value:
+    """Shifting values and their zero point alike changes nothing."""
+    if x.dtype != torch.uint8:
+        return x
+    if isinstance(x, Constant):
+        return Constant((x.tensor ^ 128).view(torch.int8), x.name, Kind.STORED)
+    return cast(x - 128, torch.int8)
 
 
 @op
@@ -164,6 +229,7 @@ def GRU(
     linear_before_reset: int = 0,
     _name: str,
 ) -> list[Value]:
+    """Affine, ScaledTanh and ThresholdedRelu need their alpha and beta given."""
     layer = _Layer(direction, layout, sequence_lens)
     bias_ih, bias_hh = (None, None) if b is None else chunk(b, 1, 2)
     results = recurrent.gru(
@@ -197,6 +263,7 @@ def RNN(
     hidden_size: int | None = None,
     layout: Literal[0, 1] = 0,
 ) -> list[Value]:
+    """Affine, ScaledTanh and ThresholdedRelu need their alpha and beta given."""
     layer = _Layer(direction, layout, sequence_lens)
     x, functions = (
         layer.time_major(x),

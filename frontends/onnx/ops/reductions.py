@@ -9,7 +9,7 @@ from bridge._builder import T, Value, call, indexing
 from bridge._builder.constants import literal
 from bridge._builder.tensors import cast, reduce
 from bridge.frontends.onnx.ops.movement import Flatten
-from bridge.frontends.onnx.ops.table import op
+from bridge.frontends.onnx.ops.table import in_float32, op
 from bridge.frontends.registry import Ints, SizeArg
 
 _Unary = Callable[[Value], Value]
@@ -31,7 +31,7 @@ def _reduction(
             reduce(middle, before(x), axes or range(0 if noop_with_empty_axes else x.ndim), bool(keepdims))
         )
 
-    return run
+    return run if middle in (torch.amax, torch.amin) else in_float32(run)
 
 
 op.add_all(
@@ -67,7 +67,7 @@ def _softmax_like(function: Callable[[Value, int], Value]) -> Callable[..., Valu
             return function(x, axis)
         return T.reshape(function(Flatten(x, axis=axis), 1), x.shape)  # every axis from `axis` on is one
 
-    return run
+    return in_float32(run)
 
 
 def _hardmax(x: Value, axis: int) -> Value:

@@ -1,0 +1,64 @@
+"""ONNX for the calls of `_builder/special_calls.py`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bridge._builder import Value, special_calls
+from bridge._builder.constants import is_zero
+from bridge._builder.tensors import cast
+from bridge._exporters.onnx.writer import RULES, Writer, onnx_dtype, writes
+from bridge._runtime import integer
+
+Ints = Sequence[int]
+
+RULES[functional.scaled_dot_product_attention] = lambda w, *args, **options: special_calls.plain_attention(
+    *args, **options
+)
+RULES[torch.det] = lambda w, x: w.op("Det", x)
+RULES[Tensor.view] = lambda w, x, dtype: w.op("BitCast", x, to=onnx_dtype(dtype))
+
+
+@writes(functional.grid_sample)
+def _grid_sample(w: Writer, x: Value, grid: Value, mode: str, padding_mode: str, align_corners: bool) -> str:
+    w.needs(16 if x.ndim == 4 else 20, f"GridSample of rank {x.ndim}")
+    mode = mode.removeprefix("bi") if w.opset >= 20 else mode
+    return w.op("GridSample", x, grid, mode=mode, padding_mode=padding_mode, align_corners=int(align_corners))
+
+
+@writes(integer.dynamic_quantize)
+def _dynamic_quantize(w: Writer, x: Value) -> Any:
+    values, scale, zero = w.op("DynamicQuantizeLinear", cast(x, torch.float32), outputs=3)
+    return values, scale if x.dtype == torch.float32 else w.cast(scale, x.dtype), zero
+
+
+def _given(*zeros: Value) -> list[Value | None]:
+    return [None if is_zero(zero) and zero.dims == () else zero for zero in zeros]
+
+
+@writes(integer.integer_matmul)
+def _integer_matmul(w: Writer, a: Value, b: Value, a_zero: Value, b_zero: Value) -> Any:
+    if a_zero.static_numel != 1:  # onnxruntime lacks a zero point for each row
+        return (cast(a, torch.int32) - cast(a_zero, torch.int32)) @ (
+            cast(b, torch.int32) - cast(b_zero, torch.int32)
+        )
+    return w.op("MatMulInteger", a, b, *_given(a_zero, b_zero))
+
+
+@writes(integer.integer_conv)
+def _integer_conv(
+    w: Writer,
+    x: Value,
+    weight: Value,
+    x_zero: Value,
+    weight_zero: Value,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    groups: int,
+) -> str:
+    window: dict[str, Any] = {"strides": list(stride), "pads": list(padding) * 2, "dilations": list(dilation)}
+    return w.op("ConvInteger", x, weight, *_given(x_zero, weight_zero), group=groups, **window)
