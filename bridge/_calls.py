@@ -80,6 +80,8 @@ class LstmCall(NamedTuple):
     norm_gain: Tensors = None  # [G*H]: turns on layer norm
     w_ih_zero: Tensors = None  # int8 zero points, [G*H] or [1]
     w_hh_zero: Tensors = None
+    x_noise: Tensor | None = None  # [D, G or 1, B, I]: dropout, which scales x as each gate sees it
+    h_noise: Tensor | None = None  # [D, G or 1, B, O]: likewise for h
     # The rest are keyword-only in the schema.
     reverse: bool = False  # for one direction; of two, the second runs in reverse
     gates: str = "ifgo"  # row order; "igo" couples f = 1 - i, and "fgo" couples i = 1 - f
@@ -133,6 +135,8 @@ class GruCall(NamedTuple):
     mask: Tensor | None = None
     w_ih_scale: Tensors = None
     w_hh_scale: Tensors = None
+    x_noise: Tensor | None = None
+    h_noise: Tensor | None = None
     # The rest are keyword-only in the schema.
     reverse: bool = False
     reset_after: bool = True  # the reset gate scales w_hh h + bias_hh, rather than h
@@ -174,6 +178,15 @@ def _check_sequence(call: LstmCall | GruCall) -> None:
         _check_tensor("lengths", call.lengths, x, x.shape[1:2], dtype)
     if call.mask is not None:
         _check_tensor("mask", call.mask, x, x.shape[:2], torch.bool)
+    if call.x_noise is not None or call.h_noise is not None:
+        _check_noise(call, "x_noise", x.shape[2])
+        _check_noise(call, "h_noise", call.w_hh[0].shape[1])
+
+
+def _check_noise(call: LstmCall | GruCall, name: str, size: int) -> None:
+    if (noise := getattr(call, name)) is not None:
+        gates = 1 if noise.shape[1:2] == (1,) else call.w_hh[0].shape[0] // call.hidden_size
+        _check_tensor(name, noise, call.x, (len(call.w_hh), gates, call.x.shape[1], size))
 
 
 def _check_weight(

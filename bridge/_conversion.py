@@ -12,6 +12,7 @@ from bridge._builder.program import Program
 from bridge._errors import BridgeError, Unsupported, import_with_extras
 from bridge._exporters.examples import example_shapes, flattened, specialised
 from bridge._passes.batch import IsTime, free_batch
+from bridge._passes.inference import for_inference
 from bridge._passes.modules import with_bridge_layers
 from bridge._passes.real_pairs import with_real_pairs
 from bridge._passes.state import with_state_mode
@@ -66,7 +67,7 @@ def export_tflite(module: nn.Module, example_inputs: Any, dynamic_shapes: Any, l
     except _NeedsTracing as reason:
         # ONNX is the way from torch's several thousand ops to the few that the writer knows.
         model = _traced(module, example_inputs, dynamic_shapes, None, str(reason))
-        program = with_real_pairs(convert(model, Request(), fuse=True, state="keep"))
+        program = with_real_pairs(for_inference(convert(model, Request(), fuse=True, state="keep")))
         example_inputs = flattened(example_inputs)
     shapes = None if example_inputs is None else example_shapes(program, example_inputs)
     return writer.from_program(program, shapes, lstm)
@@ -85,7 +86,7 @@ def _lifted(module: nn.Module, example_inputs: Any, dynamic_shapes: Any) -> Prog
         program = to_program(module)
     except Unsupported as error:
         raise _NeedsTracing(error) from error
-    return with_real_pairs(specialised(program, example_inputs, dynamic_shapes))
+    return with_real_pairs(specialised(for_inference(program), example_inputs, dynamic_shapes))
 
 
 def _traced(

@@ -15,11 +15,12 @@ from bridge._builder.nodes import Block, Constant, Foreign, Kind, Node, Results,
 from bridge._builder.program import Program
 from bridge._builder.record import signature_of
 from bridge._runtime import module as runtime
+from bridge._runtime import training
 from bridge._runtime.control_flow import If, Scan, While
 from bridge._runtime.signature import Port, Signature
 from bridge._runtime.state import State
 
-_MAY_ALIAS = (*vocabulary.VIEWS, *vocabulary.CASTS, torch.einsum, torch.real, torch.imag)
+_MAY_ALIAS = (*vocabulary.VIEWS, *vocabulary.CASTS, training.dropout, torch.einsum, torch.real, torch.imag)
 _TAKES_NUMBER = (torch.add, torch.sub, torch.mul, torch.div, torch.pow, *vocabulary.COMPARISONS)
 _LOCALS = (
     *dir(builtins),
@@ -73,6 +74,7 @@ class _Writer:
         self.written: dict[Node, Any] = {}
         self._locals, self._attributes = Namer(_LOCALS), Namer(_ATTRIBUTES)
         self._device: fx.Node | None = None
+        self._training: fx.Node | None = None
         weights = [
             c for c in (body.captures if body else ()) if isinstance(c, Constant) and c.kind != Kind.LITERAL
         ]
@@ -133,6 +135,8 @@ class _Writer:
         args, kwargs = self.argument(_shortened(node))
         if node.op in vocabulary.FACTORIES:
             kwargs = {**kwargs, "device": self.device()}
+        if node.op in vocabulary.TRAINING:
+            kwargs = {**kwargs, "training": self.training()}
         short = op.__name__.split(".")[0]
         name = self._locals.identifier(short, "value")
         if getattr(Tensor, short, None) is op:
@@ -141,6 +145,13 @@ class _Writer:
             written = self.graph.create_node("call_function", op, args, kwargs, name)
         written.meta["source"] = node.label
         return written
+
+    def training(self) -> fx.Node:
+        if self._training is None:
+            self._training = self.graph.create_node(
+                "get_attr", "training", name=self._locals.unique("training")
+            )
+        return self._training
 
     def device(self) -> fx.Node:
         if self._device is None:

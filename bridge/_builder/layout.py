@@ -17,6 +17,7 @@ from bridge._builder.program import Program, Rewriter, rewrite
 from bridge._builder.record import T, call
 from bridge._builder.sizes import with_rank
 from bridge._builder.tensors import is_weight
+from bridge._runtime import training
 
 Order = Sequence[int]
 _REDUCTIONS = (*vocabulary.REDUCTIONS, torch.prod, torch.argmax, torch.argmin)
@@ -58,6 +59,8 @@ def _sink(rewriter: Rewriter, node: Node) -> Value | None:
         count = 1 if op in vocabulary.CASTS else len(args)
         if all(_is_cheap(x, order) for x in args[:count] if isinstance(x, Value)):
             return T.permute(call(op, *map(undone, args[:count]), *args[count:], **node.kwargs), order)
+    elif op is training.dropout:
+        return T.permute(call(op, undone(args[0]), args[1], sorted(order[axis] for axis in args[2])), order)
     elif op is torch.cat:
         if sum(not _is_cheap(x, order) for x in args[0]) <= 1:
             return T.permute(T.cat([undone(x) for x in args[0]], order[args[1]]), order)

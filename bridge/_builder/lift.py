@@ -70,8 +70,8 @@ class _Reader:
             return torch.device("cpu")
         if target is operator.getitem and not isinstance(args[0], Value):
             return args[0][args[1]]
-        if target in vocabulary.FACTORIES:
-            kwargs.pop("device", None)
+        if target in vocabulary.FACTORIES or target in vocabulary.TRAINING:
+            kwargs = {key: value for key, value in kwargs.items() if key not in ("device", "training")}
         return call(getattr(Tensor, target) if node.op == "call_method" else target, *args, **kwargs)
 
     def _attribute(self, module: nn.Module, name: str) -> Any:

@@ -50,6 +50,8 @@ def call(op: Any, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = bound
     if op in vocabulary.BINARY or op is torch.where:
         args = (*args[:-2], *_as_tensors(*args[-2:]))
+    if op in vocabulary.RANDOM or op in vocabulary.TRAINING:  # each call counts: none is shared or folded
+        return add_node(op, args, kwargs, vocabulary.RULES[op](*args, **kwargs))
     if (widened := _in_int64(op, args, kwargs)) is not None:
         return widened
 

@@ -16,7 +16,7 @@ from bridge._builder.nodes import Dim, Size, Type, Value
 from bridge._builder.sizes import agree, axis_of, broadcast, exact_quotient, nonnegative, product
 from bridge._calls import GruCall, LstmCall
 from bridge._errors import Invalid, Unsupported
-from bridge._runtime import int8, recurrent_ops
+from bridge._runtime import int8, recurrent_ops, training
 
 RULES: dict[Any, Callable[..., Any]] = {}
 
@@ -58,6 +58,8 @@ ELEMENTWISE = (
     *(*FLOAT_UNARY, *UNARY, *BINARY, *CASTS, torch.where, torch.clamp, torch.clone, torch.logical_not),
     *(F.elu, F.leaky_relu, F.gelu, torch.isnan, torch.isinf, torch.real, torch.imag, torch.complex),
 )
+TRAINING = (training.dropout, training.dropout_mask, training.batch_norm)
+RANDOM = (torch.rand_like, torch.randn_like)
 VIEWS = (torch.reshape, torch.permute, torch.unsqueeze, torch.select, torch.broadcast_to, operator.getitem)
 FFTS = (torch.fft.fft, torch.fft.ifft, torch.fft.rfft, torch.fft.irfft)
 FACTORIES = (torch.arange, torch.full)  # they make int64 tensors on the module's device
@@ -124,7 +126,7 @@ def _complex(real: Value, imag: Value) -> Type:
     return Type(_float(real, imag).to_complex(), _broadcast(real, imag))
 
 
-@_types(*FLOAT_UNARY)
+@_types(*FLOAT_UNARY, *RANDOM)
 def _float_unary(x: Value) -> Type:
     return Type(_float(x), x.dims)
 
@@ -497,6 +499,32 @@ def _interpolate(x: Value, size: Sequence[Dim], *, mode: str, align_corners: boo
 def _batch_norm(x: Value, mean: Value, var: Value, weight: Value, bias: Value, /, *, eps: float) -> Type:
     agree(x.shape[axis_of(1, x.ndim)], *(_rank(v, 1, "a statistic")[0] for v in (mean, var, weight, bias)))
     return Type(_float(x, mean, var, weight, bias), x.dims)
+
+
+@_types(training.batch_norm)
+def _training_batch_norm(
+    x: Value,
+    mean: Value,
+    var: Value,
+    weight: Value,
+    bias: Value,
+    mask: Value | None = None,
+    *,
+    eps: float,
+    momentum: float,
+    unbiased: bool = False,
+) -> Type:
+    return _batch_norm(x, mean, var, weight, bias, eps=eps)
+
+
+@_types(training.dropout)
+def _dropout(x: Value, rate: float, shared_axes: Ints = ()) -> Type:
+    return _float_unary(x)
+
+
+@_types(training.dropout_mask)
+def _dropout_mask(x: Value, shape: Sequence[Dim], rate: float) -> Type:
+    return Type(_float(x), shape)
 
 
 @_types(F.layer_norm)

@@ -38,15 +38,8 @@ def use_backend(name: str) -> Iterator[None]:
 
 def choose(op: str, call: LstmCall | GruCall) -> Callable[..., tuple[Tensor, ...]]:
     wanted = _chosen.get() or _checked(os.environ.get("BRIDGE_BACKEND") or "auto")
-    name = (
-        wanted
-        if wanted != "auto"
-        else "cpu"
-        if call.x.is_cpu
-        else "triton"
-        if call.x.is_cuda
-        else "reference"
-    )
+    automatic = "cpu" if call.x.is_cpu else "triton" if call.x.is_cuda else "reference"
+    name = automatic if wanted == "auto" else wanted
     if name == "reference" or call.x.numel() == 0:
         return getattr(reference, op)
     package = _load(name)
@@ -54,6 +47,8 @@ def choose(op: str, call: LstmCall | GruCall) -> Callable[..., tuple[Tensor, ...
         reason = f"it cannot be imported ({package})"
     elif not hasattr(package, op):
         reason = f"it has no {op.upper()} kernel"
+    elif call.x_noise is not None or call.h_noise is not None:
+        reason = "it has no dropout inside the cell"
     elif call.compute == "int8_asymmetric":
         reason = "it does not round activations about a zero point"
     elif (reason := getattr(package, f"why_not_{op}")(call)) is None:

@@ -16,14 +16,16 @@ _LSTM_ARGUMENTS = """
     Tensor x, Tensor[] w_ih, Tensor[] w_hh, Tensor[]? bias=None, Tensor? h0=None, Tensor? c0=None,
     Tensor? lengths=None, Tensor? mask=None, Tensor[]? w_ih_scale=None, Tensor[]? w_hh_scale=None,
     Tensor[]? peephole=None, Tensor[]? w_proj=None, Tensor[]? w_proj_scale=None, Tensor[]? proj_bias=None,
-    Tensor[]? norm_gain=None, Tensor[]? w_ih_zero=None, Tensor[]? w_hh_zero=None, *,
+    Tensor[]? norm_gain=None, Tensor[]? w_ih_zero=None, Tensor[]? w_hh_zero=None,
+    Tensor? x_noise=None, Tensor? h_noise=None, *,
     bool reverse=False, str gates="ifgo", str activations="sigmoid tanh tanh", float gate_clip=0.,
     float cell_clip=0., float proj_clip=0., float norm_eps=1e-08, bool repeat_output=False,
     str compute="float"
 """
 _GRU_ARGUMENTS = """
     Tensor x, Tensor[] w_ih, Tensor[] w_hh, Tensor[]? bias_ih=None, Tensor[]? bias_hh=None, Tensor? h0=None,
-    Tensor? lengths=None, Tensor? mask=None, Tensor[]? w_ih_scale=None, Tensor[]? w_hh_scale=None, *,
+    Tensor? lengths=None, Tensor? mask=None, Tensor[]? w_ih_scale=None, Tensor[]? w_hh_scale=None,
+    Tensor? x_noise=None, Tensor? h_noise=None, *,
     bool reverse=False, bool reset_after=True, str activations="sigmoid tanh", float gate_clip=0.,
     bool repeat_output=False, str compute="float"
 """

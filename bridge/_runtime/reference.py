@@ -1,6 +1,7 @@
 """Every variant of the recurrent ops in plain torch. It defines what the kernels must compute."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -131,7 +132,20 @@ def _linear(
         weight = dequantize(weight, _widen(scales[d])[:, None], zeros[d][:, None] if zeros else None)
     weight, bias = _widen(weight)[rows], _widen(biases[d])[rows] if biases else None
     rounding = ROUNDINGS.get(call.compute) if scales else None
-    return lambda x: F.linear(rounding(x, [-1]) if rounding else x, weight, bias)
+
+    def product(x: Tensor, weight: Tensor = weight) -> Tensor:
+        return F.linear(rounding(x, [-1]) if rounding else x, weight)
+
+    def with_noise(x: Tensor) -> Tensor:
+        masks = _widen(noise[d])
+        if len(masks) == 1:
+            return product(x * masks[0])
+        first, blocks = (rows.start or 0) // call.hidden_size, weight.split(call.hidden_size)
+        return torch.cat([product(x * masks[gate], block) for gate, block in enumerate(blocks, first)], -1)
+
+    noise: Any = {"w_ih": call.x_noise, "w_hh": call.h_noise}.get(name)
+    apply = product if noise is None else with_noise
+    return apply if bias is None else lambda x: apply(x) + bias
 
 
 def _activate(function: Activation, x: Tensor) -> Tensor:

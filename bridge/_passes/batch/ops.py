@@ -12,7 +12,7 @@ from bridge._builder import Dim, T, call, recurrent, vocabulary
 from bridge._builder.sizes import with_rank
 from bridge._errors import Unsupported
 from bridge._passes.batch.rows import MIXES, Batch, IsTime, Place, Rows
-from bridge._runtime import int8
+from bridge._runtime import int8, training
 
 RULES: dict[Any, Callable[..., tuple[Any, Any]]] = {}
 
@@ -115,9 +115,23 @@ _ALONG: dict[Any, Callable[..., Sequence[int]]] = {
     (functional.linear, int8.linear): lambda rank, *_: [-1],
     (functional.layer_norm,): lambda rank, shape, *_: range(-len(shape), 0),
     (functional.batch_norm,): lambda rank, *_, **__: [1],
+    (training.dropout, *vocabulary.RANDOM): lambda rank, *_: [],
     _CHANNELS_FIRST: lambda rank, *_, **__: range(1, rank),
 }
 RULES |= {op: _along(axes_of) for ops, axes_of in _ALONG.items() for op in ops}
+
+
+@_frees(training.batch_norm)
+def _batch_norm(batch: Batch, node: Any, x: Rows, *rest: Any, **_: Any) -> tuple[Any, Place]:
+    """In training its statistics do mix the rows, as the source's would at the new size."""
+    place, mask = _place(x, [1], rest[:4]), rest[4]
+    return _again(node, x, *rest[:4], mask and batch.at(mask, place)), place
+
+
+@_frees(training.dropout_mask)
+def _dropout_mask(batch: Batch, node: Any, x: Rows, shape: Sequence[Dim], rate: float) -> tuple[Any, Place]:
+    place = _place(x)._replace(axis=2)
+    return _again(node, x, batch.shape(shape, place), rate), place
 
 
 @_frees(torch.reshape)
@@ -222,7 +236,7 @@ def _einsum(batch: Batch, node: Any, equation: str, *operands: Rows) -> tuple[An
 @_frees(*recurrent.CALLS)
 def _recurrent(batch: Batch, node: Any, *args: Any, **options: Any) -> tuple[Any, Any]:
     arguments = recurrent.CALLS[node.op](*args, **options)._asdict()
-    axes = {"x": 1, "h0": 1, "c0": 1, "mask": 1, "lengths": 0}
+    axes = {"x": 1, "h0": 1, "c0": 1, "mask": 1, "lengths": 0, "x_noise": 2, "h_noise": 2}
     x, changes = arguments["x"], {}
     if x.place and x.place.axis == 0 and x.old.shape[:2] != (1, 1):
         raise IsTime

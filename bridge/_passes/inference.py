@@ -1,0 +1,23 @@
+"""Removes what only `module.train()` uses, for formats that hold a model at inference."""
+
+from typing import Any
+
+from bridge._builder import F, Node, recurrent, vocabulary
+from bridge._builder.program import Program, Rewriter, rewrite
+from bridge._runtime import training
+
+
+def for_inference(program: Program) -> Program:
+    trains = any(node.op in vocabulary.TRAINING for node in program.body.walk())
+    return rewrite(program, _at_inference) if trains else program
+
+
+def _at_inference(rewriter: Rewriter, node: Node) -> Any:
+    if node.op is training.dropout:
+        return rewriter.new(node.args[0])
+    if node.op is training.batch_norm:
+        return F.batch_norm(*rewriter.new(node.args[:5]), eps=node.kwargs["eps"])
+    if node.op in recurrent.CALLS:
+        arguments = recurrent.CALLS[node.op](*rewriter.new(node.args), **rewriter.new(node.kwargs))
+        return recurrent.record(node.op, arguments._replace(x_noise=None, h_noise=None))
+    return None
