@@ -1,0 +1,21 @@
+"""Turns LSTM and GRU cells that are spelled in plain calls into `bridge::lstm` and `bridge::gru`.
+
+Cells are matched by what they compute, so one pass serves every format. docs/recognition.md has the steps.
+"""
+
+from bridge._builder.program import Program
+from bridge._passes.recognition.directions import with_directions_joined
+from bridge._passes.recognition.findings import Finding
+from bridge._passes.recognition.matching import plan_block
+from bridge._passes.recognition.plan import Plan, PlannedRewriter
+
+__all__ = ["Finding", "fuse_recurrences"]
+
+
+def fuse_recurrences(program: Program) -> tuple[Program, list[Finding]]:
+    """The program with every proved recurrence as one call, and a finding for each recurrence."""
+    plan = Plan()
+    findings = plan_block(program.body, plan)
+    if plan:
+        program = with_directions_joined(PlannedRewriter(plan).program(program))
+    return program, findings

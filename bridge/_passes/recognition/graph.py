@@ -1,0 +1,53 @@
+"""Walks over a program's nodes, without recursion: an unrolled model is thousands of nodes deep."""
+
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator
+
+from bridge._builder import Block, Node, scope
+
+Inputs = Callable[[Node], Iterable[Node]]
+Users = dict[Node, list[Node]]
+
+
+def is_local(node: Node) -> bool:
+    """Whether `node` belongs to the block being matched. A match does not look into outer blocks."""
+    return node.scope is scope.current.get()
+
+
+def in_order(targets: Iterable[Node], inputs: Inputs, known: Container[Node] = ()) -> Iterator[Node]:
+    """`targets` and all that they need, short of what is `known`, with each node after its inputs."""
+    seen: set[Node] = set()
+    pending = [(node, False) for node in reversed(list(targets))]
+    while pending:
+        node, ready = pending.pop()
+        if ready:
+            yield node
+        elif node not in seen and node not in known:
+            seen.add(node)
+            pending.append((node, True))
+            pending += [(needed, False) for needed in reversed(list(inputs(node)))]
+
+
+def local_inputs(node: Node) -> list[Node]:
+    return node.inputs if is_local(node) else []
+
+
+def effects(block: Block) -> list[Node]:
+    """The block's assertions, which no result depends on."""
+    return [node for node in block.nodes if type(node) is Node]
+
+
+def users_of(nodes: Iterable[Node], results: Iterable[Node]) -> Users:
+    """Who reads each node. A result is read by a node that has no op."""
+    users: Users = defaultdict(list)
+    for node in nodes:
+        for operand in dict.fromkeys(node.inputs):
+            users[operand].append(node)
+    outside = Node()
+    for result in results:
+        users[result].append(outside)
+    return users
+
+
+def depends_on(nodes: Iterable[Node], source: Node) -> bool:
+    return source in in_order(nodes, lambda node: node.inputs if node.serial > source.serial else ())

@@ -1,0 +1,213 @@
+"""Turns calls on one step into calls on all the steps, which lie along a new first axis."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from bridge._builder import Constant, Dim, Node, T, Value, call, vocabulary
+from bridge._builder.indexing import gather
+from bridge._builder.nodes import nodes_in
+from bridge._builder.sizes import with_rank
+from bridge._builder.tensors import move_axis
+from bridge._passes.recognition.affine import is_product
+
+_DEEPEST_RESTACK = 12
+
+
+class Varying(Node):
+    """An argument that differs between the steps."""
+
+    def __init__(self, sequence: Value) -> None:
+        super().__init__()
+        self.sequence = sequence
+
+
+def over_time(node: Value, args: tuple[Any, ...], steps: Dim) -> Value | None:
+    """Every step of the call `node` at once, or None if there is no rule for it."""
+    op = node.op
+    if node.dims is None or any(x.dims is None for x in node.inputs if isinstance(x, Value)):
+        return None
+
+    def shifted(axis: int, rank: int = node.ndim) -> int:
+        return axis % rank + 1
+
+    if op in vocabulary.ELEMENTWISE:
+        if op in vocabulary.CASTS and not isinstance(args[0], Varying):
+            return None
+        ranked = [_of_rank(x.sequence, node.ndim) if isinstance(x, Varying) else x for x in args]
+        return call(op, *ranked, **node.kwargs)
+    if op in (torch.cat, torch.stack):
+        parts = [x.sequence if isinstance(x, Varying) else repeated(x, steps) for x in args[0]]
+        return call(op, parts, shifted(args[1]))
+    first, *rest = args
+    if not isinstance(first, Varying) or any(isinstance(x, Varying) for x in nodes_in(tuple(rest))):
+        return None
+    x, rank = first.sequence, first.sequence.ndim - 1
+    if is_product(node) or op is functional.layer_norm:
+        return call(op, x, *rest)
+    if op is torch.reshape and -1 not in rest[0]:
+        return T.reshape(x, [steps, *rest[0]])
+    if op is torch.broadcast_to:
+        return T.broadcast_to(_of_rank(x, node.ndim), [steps, *rest[0]])
+    if op is torch.tile:
+        return T.tile(x, [1, *rest[0]])
+    if op is operator.getitem:
+        return call(op, x, [slice(None), *rest[0]])
+    if op is torch.unsqueeze:
+        return T.unsqueeze(x, shifted(rest[0]))
+    if op is torch.permute:
+        return T.permute(x, [0, *map(shifted, rest[0])])
+    if rank and op in (torch.select, torch.softmax, torch.log_softmax):
+        return call(op, x, shifted(rest[0], rank), *rest[1:])
+    if rank and op in (torch.flip, *vocabulary.REDUCTIONS) and rest[0]:
+        return call(op, x, [shifted(axis, rank) for axis in rest[0]], *rest[1:])
+    return None
+
+
+def repeated(x: Value, steps: Dim) -> Value:
+    return T.broadcast_to(x, [steps, *x.shape])
+
+
+def taken(x: Value, axis: int, indices: Value) -> Value:
+    """The slices of `x` at a vector of indices, along a first axis."""
+    x = move_axis(x, axis, 0)
+    if counts_steps(indices):
+        count = indices.shape[0]
+        if count == x.shape[0] or (
+            isinstance(count, int) and isinstance(x.shape[0], int) and count < x.shape[0]
+        ):
+            return x[:count]
+    if isinstance(indices, Constant) and indices.shape == x.shape[:1]:
+        backwards = indices.tensor.tolist() == list(range(len(indices.tensor)))[::-1]
+        if backwards:
+            return T.flip(x, [0])
+    return gather(x, 0, indices)
+
+
+def counts_steps(x: Value) -> bool:
+    """Whether `x` is 0, 1, 2 and so on."""
+    while x.op in vocabulary.CASTS and x.dtype in (torch.int32, torch.int64):
+        x = x.args[0]
+    if isinstance(x, Constant):
+        return x.ndim == 1 and x.tensor.tolist() == list(range(len(x.tensor)))
+    return x.op is torch.arange
+
+
+def stack_parts(x: Value) -> tuple[Sequence[Value], int] | None:
+    """The parts and the axis, if `x` is a stack, or a concatenation of parts with that axis added."""
+    if x.op not in (torch.stack, torch.cat) or x.dims is None:
+        return None
+    parts, axis = x.args[0], x.args[1] % x.ndim
+    if x.op is torch.stack:
+        return parts, axis
+    added = all(part.op is torch.unsqueeze and part.args[1] % x.ndim == axis for part in parts)
+    return ([part.args[0] for part in parts], axis) if added else None
+
+
+def stacked(values: Sequence[Value]) -> Value:
+    restacked = restack(values)
+    return T.stack(values) if restacked is None else restacked
+
+
+def restack(values: Sequence[Value]) -> Value | None:
+    """The stack of `values` without a call for each, if they are the same calls on slices of tensors."""
+    done: dict[tuple[Any, ...], Any] = {}
+
+    def argument(column: tuple[Any, ...], depth: int) -> Any:
+        first = column[0]
+        if all(x is first or (not isinstance(x, Node) and x == first) for x in column):
+            return first
+        if all(isinstance(x, tuple) and len(x) == len(first) for x in column):
+            return tuple(argument(parts, depth) for parts in zip(*column, strict=True))
+        if not all(isinstance(x, Value) for x in column):
+            raise _NotAlike
+        if column not in done:
+            done[column] = Varying(sequence(column, depth + 1))
+        return done[column]
+
+    def sequence(column: Sequence[Value], depth: int) -> Value:
+        first = column[0]
+        if depth > _DEEPEST_RESTACK or first.op is None:
+            raise _NotAlike
+        if any(x.op is not first.op or x.kwargs != first.kwargs for x in column):
+            raise _NotAlike
+        if (whole := _sliced_from(column)) is not None:
+            return whole
+        args = argument(tuple(x.args for x in column), depth)
+        if (result := over_time(first, args, len(column))) is None:
+            raise _NotAlike
+        return result
+
+    if len(set(values)) == 1:
+        return None if values[0].dims is None else repeated(values[0], len(values)) if values[1:] else None
+    try:
+        return sequence(values, 0)
+    except _NotAlike:
+        return None
+
+
+class _NotAlike(Exception):
+    pass
+
+
+def _sliced_from(values: Sequence[Value]) -> Value | None:
+    """The stack, if `values` are neighbouring slices of one tensor in either order."""
+    if values[0].op is not torch.select or len({x.args[:2] for x in values}) > 1:
+        return None
+    source, axis, _ = values[0].args
+    indices, size = [x.args[2] for x in values], source.shape[axis]
+    if not isinstance(size, int) or not all(isinstance(index, int) for index in indices):
+        return None
+    indices = [index % size for index in indices]
+    wanted = list(range(min(indices), min(indices) + len(indices)))
+    if wanted not in (indices, indices[::-1]):
+        return None
+    x = move_axis(source, axis, 0)[wanted[0] : wanted[-1] + 1]
+    return x if indices == wanted else flipped(x, 0)
+
+
+def flipped(x: Value, axis: int) -> Value:
+    undone = unflipped(x, axis)
+    return T.flip(x, [axis]) if undone is None else undone
+
+
+def unflipped(x: Value, axis: int, depth: int = 0) -> Value | None:
+    """`x` reversed along `axis`, if that only takes leaving out an earlier flip."""
+    if x.dims is None or x.op is None or depth > _DEEPEST_RESTACK:
+        return None
+    axis %= x.ndim
+    if x.op is torch.flip:
+        axes = [other % x.ndim for other in x.args[1]]
+        return T.flip(x.args[0], [other for other in axes if other != axis]) if axis in axes else None
+    if (before := _axis_before(x, axis)) is None or (
+        source := unflipped(x.args[0], before, depth + 1)
+    ) is None:
+        return None
+    return call(x.op, source, *x.args[1:])
+
+
+def _axis_before(x: Value, axis: int) -> int | None:
+    """Which axis of its first operand the call passes through as `axis`."""
+    if x.op is torch.permute:
+        return x.args[1][axis]
+    if x.op is torch.unsqueeze:
+        added = x.args[1] % x.ndim
+        return None if axis == added else axis - (axis > added)
+    if x.op is torch.select:
+        return axis + (axis >= x.args[1] % (x.ndim + 1))
+    if x.op is operator.getitem and isinstance(x.args[0], Value):
+        key = x.args[1]
+        sliced = all(isinstance(part, slice) for part in key)
+        return axis if sliced and key[axis : axis + 1] in ((), (slice(None),)) else None
+    if x.op is torch.reshape:
+        same = x.args[0].dims is not None and x.args[0].shape[: axis + 1] == x.shape[: axis + 1]
+        return axis if same else None
+    return axis if x.op in (torch.logical_not, *vocabulary.CASTS) else None
+
+
+def _of_rank(sequence: Value, rank: int) -> Value:
+    """`sequence` with steps of that rank, as broadcasting would make them."""
+    return T.reshape(sequence, [sequence.shape[0], *with_rank(sequence.shape[1:], rank)])
