@@ -45,6 +45,8 @@ def as_quantized(q: Value) -> tuple[Value, Grid] | None:
     if rounded.op is not torch.round:
         return None
     x, scale = _without(torch.div, rounded.args[0], 1.0)
+    if x is clamped.args[0].args[0]:  # a bare round, whose ties must stay as they are
+        return None
     return (x, Grid(q.dtype, scale, int(zero))) if _is_grid(q.dtype, x, scale, zero) else None
 
 

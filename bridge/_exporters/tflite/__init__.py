@@ -1,0 +1,66 @@
+"""Writes TFLite flatbuffers, with builtin ops only."""
+
+from collections.abc import Sequence
+
+from bridge._builder import Value, scope
+from bridge._builder.program import Program
+from bridge._errors import BridgeError, Unsupported
+from bridge._exporters.tflite import control, layers, reductions, state, tidy  # noqa: F401  (rules)
+from bridge._exporters.tflite.flatbuffer import pack
+from bridge._exporters.tflite.graph import Graph
+from bridge._exporters.tflite.integer import with_integer_ops
+from bridge._exporters.tflite.legalise import legalised
+from bridge._exporters.tflite.writer import Model, Writer
+
+
+def from_program(program: Program, example_shapes: Sequence[Sequence[int]] | None, lstm: str) -> bytes:
+    """`lstm` is "fused" or "loop". Without an example, dynamic sizes are stored as 1."""
+    program = legalised(program)
+    explicit = () if program.keeps_state else program.state
+    input_names = [*(port.name for port in program.signature.inputs), *(slot.name for slot in explicit)]
+    output_names = [*program.signature.outputs, *(f"{slot.name}_next" for slot in explicit)]
+    w = Writer(Model(fuses_lstm=lstm == "fused"), program.body.scope)
+    with scope.reopened(w.scope):
+        for x, shape in zip(program.inputs, example_shapes or (), strict=False):
+            w.model.examples.assume(x, shape)
+        for x, name in zip(program.body.params, input_names, strict=False):
+            _add_input(w, x, name)
+        _write_body(w, program, len(output_names))
+    _finish(w.graph)
+    for tensor, name in zip(w.graph.outputs, output_names, strict=True):
+        tensor.name = name
+    return pack(w.graph)
+
+
+def _add_input(w: Writer, x: Value, name: str) -> None:
+    try:
+        w.written[x] = w.declare(x.type, name)
+    except Unsupported as error:
+        raise BridgeError(f"cannot write the input {name!r} as TFLite: {error}") from error
+    w.graph.inputs.append(w.written[x])
+
+
+def _write_body(w: Writer, program: Program, output_count: int) -> None:
+    body, slots = program.body, dict(enumerate(program.state if program.keeps_state else ()))
+    params, following = body.params[len(program.inputs) :], body.results[output_count:]
+    owned = state.owned_by_lstms(program) if slots and w.model.fuses_lstm else {}
+    for place, i in owned.items():
+        w.model.own_state[place] = slots.pop(i).name
+        w.written[params[i]] = w.declare(params[i].type)  # only ops that end up unread take it
+    handles = state.read_resources(w, {params[i]: slot for i, slot in slots.items()}) if slots else []
+    results = w.block(body, [*body.results[:output_count], *(following[i] for i in slots)])
+    w.graph.outputs = results[:output_count]
+    for handle, value in zip(handles, results[output_count:], strict=True):
+        w.ops("ASSIGN_VARIABLE", [handle, value], [])
+
+
+def _finish(graph: Graph, loop_body: bool = False) -> None:
+    tidy.remove_unread(graph)
+    tidy.fuse_activations(graph)
+    with_integer_ops(graph)
+    tidy.separate_outputs(graph, loop_body)
+    tidy.remove_unread(graph)
+    for operator in graph.operators:
+        for role, inner in operator.options.items():
+            if isinstance(inner, Graph):
+                _finish(inner, loop_body=role == "bodySubgraphIndex")

@@ -1,0 +1,111 @@
+"""Packs graphs into a TFLite file."""
+
+from typing import Any
+
+import flatbuffers
+import numpy as np
+import torch
+
+from bridge._builder.names import Namer
+from bridge._builder.tflite_schema import DTYPES, schema
+from bridge._errors import BridgeError
+from bridge._exporters.tflite.graph import Graph, Operator, Tensor
+
+SIGNATURE = "serving_default"
+_TYPES = {dtype: number for number, dtype in DTYPES.items()} | {None: schema.TensorType.RESOURCE}
+_MOST_BYTES = 2**31 - 2**24  # a flatbuffer's limit, less room for the graph
+_ALIGNMENT = 16  # runtimes map the file and read weights where they lie
+_OLDEST_VERSIONS = {"BROADCAST_TO": 2}
+_OPTIONS = {name.upper().removesuffix("OPTIONS"): name for name in vars(schema.BuiltinOptions)}
+_OPTIONS |= dict.fromkeys(("MAXPOOL2D", "AVERAGEPOOL2D"), "Pool2DOptions")
+_OPTIONS |= dict.fromkeys(("SUM", "MEAN", "REDUCEPROD", "REDUCEMAX", "REDUCEMIN"), "ReducerOptions")
+
+
+class _AlignedBuffer(schema.BufferT):
+    def Pack(self, builder: Any) -> int:
+        builder.Prep(_ALIGNMENT, self.data.size)
+        return super().Pack(builder)
+
+
+def pack(main: Graph) -> bytes:
+    packer, model = _Packer(main.with_subgraphs()), schema.ModelT()
+    model.version, model.description = 3, "bridge"
+    model.subgraphs = list(map(packer.graph, packer.graphs))
+    model.buffers, model.operatorCodes = packer.buffers, list(map(_code, packer.types))
+    first = model.subgraphs[0]
+    inputs, outputs = (
+        [schema.TensorMapT(name=tensor.name, tensorIndex=index) for tensor, index in zip(*pair, strict=True)]
+        for pair in ((main.inputs, first.inputs), (main.outputs, first.outputs))
+    )
+    model.signatureDefs = [schema.SignatureDefT(inputs=inputs, outputs=outputs, signatureKey=SIGNATURE)]
+    if (size := sum(buffer.data.size for buffer in packer.buffers[1:])) > _MOST_BYTES:
+        raise BridgeError(f"the weights take {size} bytes, and a TFLite flatbuffer holds less than 2 GB")
+    builder = flatbuffers.Builder(size + (1 << 16))
+    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+    return bytes(builder.Output())
+
+
+def _code(type: str) -> Any:
+    number = getattr(schema.BuiltinOperator, type)
+    small = min(number, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
+    return schema.OperatorCodeT(
+        deprecatedBuiltinCode=small, builtinCode=number, version=_OLDEST_VERSIONS.get(type, 1)
+    )
+
+
+class _Packer:
+    def __init__(self, graphs: list[Graph]) -> None:
+        self.graphs, self.buffers = graphs, [schema.BufferT()]
+        self.types: dict[str, int] = {}
+        self._contents: dict[bytes, int] = {}  # equal constants share a buffer
+
+    def graph(self, graph: Graph) -> Any:
+        ports = [*graph.inputs, *graph.outputs]
+        used = (
+            t for o in graph.operators for t in (*o.inputs, *o.outputs, *o.intermediates) if t is not None
+        )
+        indices: dict[Any, int] = {tensor: i for i, tensor in enumerate(dict.fromkeys([*ports, *used]))}
+        namer = Namer()
+        tensors = [self._tensor(tensor, namer.unique(tensor.name or "tensor")) for tensor in indices]
+        indices[None] = -1
+        return schema.SubGraphT(
+            tensors=tensors,
+            inputs=[indices[tensor] for tensor in graph.inputs],
+            outputs=[indices[tensor] for tensor in graph.outputs],
+            operators=[self._operator(operator, indices) for operator in graph.operators],
+            name="main" if graph is self.graphs[0] else f"subgraph_{self.graphs.index(graph)}",
+        )
+
+    def _tensor(self, tensor: Tensor, name: str) -> Any:
+        packed = schema.TensorT(shape=list(tensor.shape), type=_TYPES[tensor.dtype], name=name, hasRank=True)
+        packed.isVariable = tensor.variable
+        packed.shapeSignature = list(tensor.signature) if -1 in tensor.signature else None
+        if tensor.scales:
+            packed.quantization = schema.QuantizationParametersT(
+                scale=list(tensor.scales),
+                zeroPoint=[tensor.zero] * len(tensor.scales),
+                quantizedDimension=tensor.axis,
+            )
+        if tensor.data is not None and tensor.data.numel():
+            flat = tensor.data.new_empty(tensor.data.numel()).copy_(tensor.data.flatten())
+            content = flat.view(torch.uint8).numpy().tobytes()
+            packed.buffer = self._contents.setdefault(content, len(self.buffers))
+            if packed.buffer == len(self.buffers):
+                self.buffers.append(_AlignedBuffer(data=np.frombuffer(content, np.uint8)))
+        return packed
+
+    def _operator(self, operator: Operator, indices: dict[Any, int]) -> Any:
+        packed = schema.OperatorT(
+            opcodeIndex=self.types.setdefault(operator.type, len(self.types)),
+            inputs=[indices[tensor] for tensor in operator.inputs],
+            outputs=[indices[tensor] for tensor in operator.outputs],
+            intermediates=[indices[tensor] for tensor in operator.intermediates] or None,
+        )
+        if table := _OPTIONS.get(operator.type.replace("_", "")):
+            options = {
+                name: self.graphs.index(value) if isinstance(value, Graph) else value
+                for name, value in operator.options.items()
+            }
+            packed.builtinOptionsType = getattr(schema.BuiltinOptions, table)
+            packed.builtinOptions = getattr(schema, f"{table}T")(**options)
+        return packed

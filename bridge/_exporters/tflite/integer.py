@@ -1,0 +1,207 @@
+"""Turns float ops between DEQUANTIZE and QUANTIZE back into integer ops.
+
+Before: `QUANTIZE(CONV_2D(DEQUANTIZE(x), DEQUANTIZE(filter), bias))`. After: `CONV_2D(x, filter, int32 bias)`.
+The ops that this leaves unread are removed afterwards.
+"""
+
+import math
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from bridge._builder.tflite_quantization import Grid
+from bridge._exporters.tflite.graph import Graph, Operator, Tensor
+
+# These only pick among their float inputs' elements, so they may round before or after.
+_PICKING = {"RESHAPE", "EXPAND_DIMS", "SQUEEZE", "TRANSPOSE", "STRIDED_SLICE", "GATHER", "REVERSE_V2", "TILE"}
+_PICKING |= {"BROADCAST_TO", "FILL"}
+_PICKING |= {"PAD", "PADV2", "MIRROR_PAD", "CONCATENATION", "SELECT_V2", "RESIZE_NEAREST_NEIGHBOR"}
+_PICKING |= {"MAXIMUM", "MINIMUM", "MAX_POOL_2D", "REDUCE_MAX", "REDUCE_MIN"}
+_SAME_GRID = {"AVERAGE_POOL_2D", "RESIZE_BILINEAR"}
+_ANY_GRID = {"ADD", "SUB", "MUL", "MEAN", "RELU", "RELU6", "RELU_N1_TO_1", "LEAKY_RELU"}
+_ANY_GRID_BY_DTYPE = {
+    torch.int8: {"SUM", "BATCH_MATMUL", "SQUARED_DIFFERENCE", "PRELU", "HARD_SWISH", "GELU", "ELU"}
+    | {"ABS", "EXP", "LOG", "RSQRT"},
+    torch.uint8: {"SUM", "PRELU", "HARD_SWISH", "GELU", "DIV"},
+    torch.int16: {"BATCH_MATMUL", "ABS", "EXP"},
+}
+_UNIT = {Grid(torch.int8, 2**-8, -128), Grid(torch.uint8, 2**-8, 0), Grid(torch.int16, 2**-15, 0)}
+_FIXED_GRIDS = {
+    "LOGISTIC": _UNIT,
+    "SOFTMAX": _UNIT,
+    "TANH": {Grid(torch.int8, 2**-7, 0), Grid(torch.uint8, 2**-7, 128), Grid(torch.int16, 2**-15, 0)},
+    "LOG_SOFTMAX": {Grid(torch.int8, 2**-4, 127), Grid(torch.uint8, 2**-4, 255)},
+}
+# The positions of the input, the weight and the bias, and the weight's axis of output channels.
+_LAYERS = {"CONV_2D": (0, 1, 2, 0), "DEPTHWISE_CONV_2D": (0, 1, 2, 3), "FULLY_CONNECTED": (0, 1, 2, 0)}
+_LAYERS |= {"TRANSPOSE_CONV": (2, 1, 3, 0)}
+_ORDER_ONLY = {"SHAPE", "ARG_MAX", "ARG_MIN"}
+
+
+def with_integer_ops(graph: Graph) -> None:
+    operators, graph.operators = graph.operators, []
+    converter, replaced = _Converter(graph), {}
+    for operator in operators:
+        operator.inputs = [replaced.get(tensor, tensor) for tensor in operator.inputs]
+        integers = converter.exact(operator.inputs[0]) if operator.type in _ORDER_ONLY else None
+        if integers and (integers.dtype != torch.int16 or operator.type == "SHAPE"):
+            operator.inputs[0] = integers
+        if operator.type == "QUANTIZE" and (grid := operator.outputs[0].grid):
+            if rounded := converter.rounded(operator.inputs[0], grid):
+                replaced[operator.outputs[0]] = rounded
+                continue
+            _warn_of_floats(operator.inputs[0])
+        graph.add(operator)
+    graph.outputs = [replaced.get(tensor, tensor) for tensor in graph.outputs]
+
+
+def _warn_of_floats(x: Tensor) -> None:
+    types, pending, seen, between = set(), [x], set(), False
+    while pending:
+        if (operator := pending.pop().producer) is not None and operator not in seen:
+            seen.add(operator)
+            between |= operator.type == "DEQUANTIZE" and operator.inputs[0].data is None
+            types.add(operator.type)
+            pending += filter(_is_float, operator.inputs)
+    if between:
+        names = ", ".join(sorted(types - {"DEQUANTIZE"} - _PICKING))
+        warnings.warn(
+            f"{x.name!r} has no integer form in TFLite, and is computed in float: {names}", stacklevel=1
+        )
+
+
+def _is_float(x: Tensor | None) -> bool:
+    return x is not None and x.dtype == torch.float32
+
+
+def _rounded_constant(x: Tensor, scales: Any, zero: int, dtype: torch.dtype) -> Tensor:
+    scales, limits = torch.tensor(scales, dtype=torch.float32).reshape(-1), torch.iinfo(dtype)
+    levels = (x.data.double() / scales.double().squeeze()).round() + zero  # type: ignore[union-attr]
+    data = levels.clamp(max(limits.min, -(2**62)), min(limits.max, 2**62)).to(dtype)
+    return Tensor.holding(data, x.name, scales=tuple(scales.tolist()), zero=zero)
+
+
+def _int16_constant(x: Tensor) -> Tensor:
+    return _rounded_constant(x, x.data.abs().max().item() / 32767 or 1.0, 0, torch.int16)  # type: ignore[union-attr]
+
+
+class _Converter:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._done: dict[tuple[Tensor, Grid], Tensor | None] = {}
+
+    def _add(self, operator: Operator, inputs: list[Any], grid: Grid, **changes: Any) -> Tensor | None:
+        """`operator` on integer inputs, unless one that it needs is missing."""
+        if any(new is None and old is not None for new, old in zip(inputs, operator.inputs, strict=True)):
+            return None
+        copy = replace(operator, inputs=inputs, outputs=[operator.outputs[0].like(grid)], **changes)
+        return self._graph.add(copy).outputs[0]
+
+    def exact(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor | None:
+        """The integers that dequantise to `x`. A constant takes `dtype`."""
+        if x.data is not None:
+            return _int16_constant(x) if dtype == torch.int16 and x.data.numel() else None
+        if (operator := x.producer) is None or not _is_float(x):
+            return None
+        if operator.type == "DEQUANTIZE":
+            return _retyped(operator.inputs[0], dtype)
+        sources = list(filter(_is_float, operator.inputs))
+        if operator.type in _PICKING and len(sources) == 1 and (source := self.exact(sources[0], dtype)):
+            return source.grid and self.rounded(x, source.grid)
+        return None
+
+    def rounded(self, x: Tensor, grid: Grid) -> Tensor | None:
+        """`x` on `grid`, if integer ops can make it."""
+        if (x, grid) not in self._done:
+            self._done[x, grid] = self._rounded(x, grid)
+        return self._done[x, grid]
+
+    def _rounded(self, x: Tensor, grid: Grid) -> Tensor | None:
+        if x.data is not None:
+            return _rounded_constant(x, grid.scale, grid.zero, grid.dtype)
+        if (operator := x.producer) is None:
+            return None
+        type = operator.type
+        if type == "DEQUANTIZE":
+            source = _retyped(operator.inputs[0], grid.dtype)
+            if source.grid is None or source.grid == grid:
+                return source.grid and source
+            return self._add(Operator("QUANTIZE", [source], [x]), [source], grid)
+        if type in _PICKING:
+            return self._add(
+                operator, [self.rounded(t, grid) if _is_float(t) else t for t in operator.inputs], grid
+            )
+        if type in _LAYERS:
+            return self._layer(operator, grid)
+        if type == "UNIDIRECTIONAL_SEQUENCE_LSTM":
+            return self._lstm(operator, grid)
+        if type in _SAME_GRID | _ANY_GRID | _ANY_GRID_BY_DTYPE[grid.dtype] or grid in _FIXED_GRIDS.get(
+            type, ()
+        ):
+            inputs = [self.exact(t, grid.dtype) if _is_float(t) else t for t in operator.inputs]
+            grids = [
+                new and new.grid for new, old in zip(inputs, operator.inputs, strict=True) if _is_float(old)
+            ]
+            if all(g and (g == grid if type in _SAME_GRID else g.dtype == grid.dtype) for g in grids):
+                return self._add(operator, inputs, grid)
+        return None
+
+    def _layer(self, operator: Operator, grid: Grid) -> Tensor | None:
+        at_x, at_weight, at_bias, channel_axis = _LAYERS[operator.type]
+        inputs, unsigned = list(operator.inputs), grid.dtype == torch.uint8
+        x = inputs[at_x] = self.exact(inputs[at_x])
+        weight = inputs[at_weight] = self.exact(inputs[at_weight], torch.uint8 if unsigned else torch.int8)
+        if not (x and weight and x.grid and x.dtype == grid.dtype) or weight.dtype == torch.int16:
+            return None
+        if (weight.zero and not unsigned) or (
+            len(weight.scales) > 1 and (unsigned or weight.axis != channel_axis)
+        ):
+            return None
+        if at_bias < len(inputs) and (bias := inputs[at_bias]) is not None:
+            inputs[at_bias] = _bias(
+                bias, x.grid.scale, weight, torch.int64 if grid.dtype == torch.int16 else torch.int32
+            )
+        return self._add(operator, inputs, grid)
+
+    def _lstm(self, operator: Operator, grid: Grid) -> Tensor | None:
+        """The 8x8_16 kernel. Its clip says how far the cell's integers must reach."""
+        old, clip = operator.inputs, operator.options["cellClip"]
+        x, normalised = self.exact(old[0]), any(old[20:])
+        if not (x and x.grid and x.dtype == grid.dtype == torch.int8 and 1 / 2 < clip <= 64) or normalised:
+            return None
+        inputs: list[Any] = [x, *[None] * 23]
+        for i in (*range(1, 9), 16):
+            inputs[i] = weight = old[i] and self.exact(old[i])
+            if old[i] and not (weight and weight.grid and weight.dtype == torch.int8 and not weight.zero):
+                return None
+        inputs[9:12] = [peephole and self.exact(peephole, torch.int16) for peephole in old[9:12]]
+        hidden = Grid(torch.int8, 1 / 127, 0) if old[16] else grid  # before the projection
+        for i, weight, scale in (*((12 + g, 1 + g, x.grid.scale) for g in range(4)), (17, 16, hidden.scale)):
+            inputs[i] = old[i] and _bias(old[i], scale, inputs[weight], torch.int32)
+        cell = Grid(torch.int16, 2.0 ** (math.ceil(math.log2(clip)) - 15), 0)
+        inputs[18:20] = self._variable(old[18], grid), self._variable(old[19], cell)
+        scratch = Tensor(torch.float32, (0,), (0,), "intermediate")
+        return self._add(
+            operator, inputs, grid, intermediates=[*(scratch.like() for _ in range(4)), scratch.like(hidden)]
+        )
+
+    def _variable(self, state: Tensor, grid: Grid) -> Tensor | None:
+        integers = state.like(grid) if state.producer is None else self.rounded(state, grid)
+        if integers is not None:
+            integers.variable = True
+        return integers
+
+
+def _bias(bias: Tensor, input_scale: float, weight: Tensor, dtype: torch.dtype) -> Tensor | None:
+    scales = [input_scale * scale for scale in weight.scales]
+    return None if bias.data is None else _rounded_constant(bias, scales, 0, dtype)
+
+
+def _retyped(x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """An 8-bit constant as the same numbers in the other signedness, if `dtype` asks for that."""
+    if x.data is None or {x.dtype, dtype} != {torch.int8, torch.uint8}:
+        return x
+    shift = 128 if dtype == torch.uint8 else -128
+    return replace(x, dtype=dtype, data=(x.data.int() + shift).to(dtype), zero=x.zero + shift)

@@ -1,0 +1,65 @@
+"""The last rewrites of a graph: fused activations, no unread ops, and outputs of their own."""
+
+import torch
+
+from bridge._builder.tflite_schema import schema
+from bridge._exporters.tflite.graph import Graph, Operator, Tensor
+
+_ACTIVATED = {
+    "CONV_2D",
+    "DEPTHWISE_CONV_2D",
+    "CONV_3D",
+    "TRANSPOSE_CONV",
+    "FULLY_CONNECTED",
+    "ADD",
+    "SUB",
+    "MUL",
+}
+_ACTIVATED |= {"AVERAGE_POOL_2D"}
+
+
+def remove_unread(graph: Graph) -> None:
+    needed, kept = {*graph.outputs, *graph.effects}, []
+    for operator in reversed(graph.operators):
+        if not operator.outputs or not needed.isdisjoint(operator.outputs) or _asserts(operator):
+            kept.append(operator)
+            needed.update(operator.inputs)
+    graph.operators = kept[::-1]
+
+
+def _asserts(operator: Operator) -> bool:
+    bodies = (value for value in operator.options.values() if isinstance(value, Graph))
+    return any(graph.effects for body in bodies for graph in body.with_subgraphs())
+
+
+def fuse_activations(graph: Graph) -> None:
+    operators, readers, graph.operators = graph.operators, graph.readers(), []
+    for operator in operators:
+        if operator.type in ("RELU", "RELU6", "RELU_N1_TO_1") and readers[operator.inputs[0]] == 1:
+            layer = operator.inputs[0].producer
+            if layer and layer.type in _ACTIVATED and "fusedActivationFunction" not in layer.options:
+                layer.options["fusedActivationFunction"] = getattr(
+                    schema.ActivationFunctionType, operator.type
+                )
+                layer.outputs, operator.outputs[0].producer = operator.outputs, layer
+                continue
+        graph.operators.append(operator)
+
+
+def separate_outputs(graph: Graph, loop_body: bool) -> None:
+    """Runtimes mishandle an output that is also a constant, an input or another output.
+
+    A loop's body may hand an input on in the same position.
+    """
+    for i, x in enumerate(graph.outputs):
+        if (x.producer is None or x in graph.outputs[:i]) and not (loop_body and x is graph.inputs[i]):
+            graph.outputs[i] = _copy(graph, x)
+
+
+def _copy(graph: Graph, x: Tensor) -> Tensor:
+    shape = Tensor.holding(torch.tensor(x.signature, dtype=torch.int32))
+    if x.signature.count(-1) > 1 or 0 in x.signature:
+        shape = graph.add(
+            Operator("SHAPE", [x], [shape.like()], {"outType": schema.TensorType.INT32})
+        ).outputs[0]
+    return graph.add(Operator("RESHAPE", [x, shape], [x.like()])).outputs[0]

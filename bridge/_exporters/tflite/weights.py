@@ -1,0 +1,78 @@
+"""Finds the 8-bit integers behind a weight, however it has been moved about since it was dequantised."""
+
+import operator
+from typing import Any, NamedTuple
+
+import torch
+
+from bridge._builder import Constant, Value, vocabulary
+from bridge._builder.nodes import map_nodes, nodes_in
+from bridge._exporters.tflite.graph import Tensor
+
+_MOVES = (torch.reshape, torch.permute, torch.unsqueeze, torch.select, operator.getitem, torch.flip)
+_MOVES += (torch.cat, torch.stack)
+
+
+class _Parts(NamedTuple):
+    """All have the weight's shape."""
+
+    values: torch.Tensor
+    scale: torch.Tensor
+    zero: torch.Tensor
+    name: str
+
+
+def stored(x: Value) -> Tensor | None:
+    """The constant that dequantises to `x`, if TFLite can describe its scales."""
+    if x.dtype != torch.float32 or not x.static_numel or (parts := _parts(x)) is None:
+        return None
+    values, scale, zeros, name = parts
+    zero, limits = zeros.flatten()[0].item(), torch.iinfo(values.dtype)
+    axes = [axis for axis in range(x.ndim) if (scale != scale.narrow(axis, 0, 1)).any()]
+    if len(axes) > 1 or (zeros != zero).any() or zero % 1 or not limits.min <= zero <= limits.max:
+        return None
+    if (axes and (zero or values.dtype != torch.int8)) or not (scale.isfinite() & (scale >= 0)).all():
+        return None
+    # Runtimes refuse a scale of zero.
+    values, scale = torch.where(scale > 0, values, int(zero)), torch.where(scale > 0, scale, 1.0)
+    scales = (
+        scale.movedim(axes[0], 0).reshape(scale.shape[axes[0]], -1)[:, 0] if axes else scale.flatten()[:1]
+    )
+    return Tensor.holding(values, name, scales=tuple(scales.tolist()), zero=int(zero), axis=sum(axes))
+
+
+def _parts(x: Any) -> _Parts | None:
+    if x.op in _MOVES and isinstance(x.args[0], Value | tuple):
+        sources = [_parts(source) for source in nodes_in(x.args[0])]
+        found = dict(zip(nodes_in(x.args[0]), sources, strict=True))
+        first = sources[0]
+        if first is None or any(s is None or s.values.dtype != first.values.dtype for s in sources):
+            return None
+        if list(nodes_in(x.args[1:])):
+            return None
+        values, scale, zero = (
+            x.op(map_nodes(x.args[0], lambda node, i=i: found[node][i]), *x.args[1:])  # type: ignore[misc, index]
+            for i in range(3)
+        )
+        return _Parts(values, scale, zero, first.name)
+    if x.op is not torch.mul or not isinstance(x.args[1], Constant):
+        return None
+    floats, zero = x.args[0].args if x.args[0].op is torch.sub else (x.args[0], None)
+    values, zero = _integers(floats), zero if isinstance(zero, Constant | None) else _integers(zero) or False
+    if values is None or zero is False or values.dims != x.dims:
+        return None
+    zeros = torch.zeros(()) if zero is None else zero.tensor.float()
+    shape = values.tensor.shape
+    return _Parts(values.tensor, x.args[1].tensor.expand(shape), zeros.expand(shape), values.name)
+
+
+def _integers(x: Value) -> Constant | None:
+    source = x.args[0] if x.op in vocabulary.CASTS else None
+    return source if isinstance(source, Constant) and source.dtype in (torch.int8, torch.uint8) else None
+
+
+def hybrid(weight: Value, channel_axis: int | None) -> Tensor | None:
+    """`weight` as a hybrid kernel takes it: symmetric, with one scale or one for each output channel."""
+    tensor = stored(weight)
+    fits = tensor and tensor.dtype == torch.int8 and not tensor.zero
+    return tensor if tensor and fits and (len(tensor.scales) == 1 or tensor.axis == channel_axis) else None

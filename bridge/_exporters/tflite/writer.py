@@ -1,0 +1,171 @@
+"""Turns a block into a graph of builtin ops, by the rule for each call."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from bridge._builder import Block, Constant, Dim, Node, Size, Value, scope
+from bridge._builder.constants import literal
+from bridge._builder.nodes import Results, Type
+from bridge._builder.tflite_quantization import as_dequantized, as_quantized
+from bridge._errors import BridgeError, Unsupported
+from bridge._exporters.tflite import weights
+from bridge._exporters.tflite.examples import Examples
+from bridge._exporters.tflite.graph import Graph, Operator, Tensor
+
+# rule(writer, *args, **kwargs) returns a Value: one that `Writer.op` made, or one spelled in other calls.
+# A Size is an int32 scalar, and a complex value is a pair of real ones.
+RULES: dict[Any, Callable[..., Any]] = {}
+SIZE = Type(torch.int32, ())
+_DTYPES = (torch.float32, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
+
+
+def writes(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(rule: Callable[..., Any]) -> Callable[..., Any]:
+        RULES.update(dict.fromkeys(ops, rule))
+        return rule
+
+    return register
+
+
+def spelled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The rule for a call that `function` spells in other calls."""
+    return lambda w, *args, **kwargs: function(*args, **kwargs)
+
+
+@dataclass
+class Model:
+    """What the writers of all subgraphs share."""
+
+    fuses_lstm: bool
+    examples: Examples = field(default_factory=Examples)
+    # Each LSTM's (node, direction, 0 for h or 1 for c) whose variable tensor is itself the kept state.
+    own_state: dict[tuple[Node, int, int], str] = field(default_factory=dict)
+
+
+class Writer:
+    """Writes one subgraph. What it reads from outside is collected in `captures`."""
+
+    def __init__(self, model: Model, where: scope.Scope, parent: "Writer | None" = None) -> None:
+        self.model, self.scope, self.parent = model, where, parent
+        self.graph = Graph()
+        self.written: dict[Any, Any] = {}
+        self.captures: dict[Tensor, Tensor] = {}  # from the parent's to this graph's
+        self._unfinished: list[Node] = []
+
+    @property
+    def node(self) -> Any:
+        """The one being written."""
+        return self._unfinished[-1]
+
+    def tensor(self, x: Any) -> Any:
+        """The tensor for a node, which is written now if it has not been. Sequences give tuples."""
+        if isinstance(x, tuple | list):
+            return tuple(map(self.tensor, x))
+        if isinstance(x, Node) and x not in self.written:
+            with self._blaming(x):
+                self.written[x] = self.tensor(self._write(x))
+        return self.written[x] if isinstance(x, Node) else x
+
+    @contextmanager
+    def _blaming(self, node: Node) -> Iterator[None]:
+        self._unfinished.append(node)
+        try:
+            with scope.labelled(node.label), scope.reopened(self.scope):
+                yield
+        except Unsupported as error:
+            name = getattr(node.op, "__name__", None) or repr(getattr(node, "name", "a tensor"))
+            raise BridgeError(f"cannot write {name} at {node.label!r} as TFLite: {error}") from error
+        finally:
+            self._unfinished.pop()
+
+    def _write(self, node: Any) -> Any:
+        if isinstance(node, Constant):
+            return Tensor.holding(node.tensor.to(checked(node.dtype)), node.name)
+        # Each subgraph dequantises for itself, so that the runtime sees a constant and does it once.
+        if isinstance(node, Value) and (integers := weights.stored(node)) is not None:
+            return self.op("DEQUANTIZE", integers)
+        if self.parent and node.scope is not self.scope:
+            return self._captured(self.parent.tensor(node))
+        if node.op is operator.getitem and isinstance(node.args[0], Results):
+            return self.tensor(node.args[0])[node.args[1]]
+        if isinstance(node, Value) and (step := self._integer_step(node)) is not None:
+            return step
+        if node.op not in RULES:
+            raise Unsupported("it has no TFLite form")
+        return RULES[node.op](self, *node.args, **node.kwargs)
+
+    def _captured(self, outer: Any) -> Any:
+        if isinstance(outer, tuple):
+            return tuple(map(self._captured, outer))
+        return outer if outer.data is not None else self.captures.setdefault(outer, outer.like())
+
+    def _integer_step(self, x: Value) -> Value | None:
+        if found := as_quantized(x):
+            return self.op("QUANTIZE", found[0], like=self.declare(x.type).like(found[1]))
+        if (found := as_dequantized(x)) is None or isinstance(found[0], Constant):
+            return None
+        integers, grid = self.tensor(found[0]), found[1]
+        if not integers.scales and not integers.variable:  # the ops that take plain integers ignore a scale
+            integers.scales, integers.zero = (grid.scale,), grid.zero
+        return self.op("DEQUANTIZE", integers) if integers.grid == grid else None
+
+    def declare(self, type: Type, name: str = "") -> Tensor:
+        if type.dims is None:
+            raise Unsupported("its rank is unknown")
+        signature = tuple(dim if isinstance(dim, int) else -1 for dim in type.dims)
+        dtype = type.dtype if type.dtype == torch.complex64 else checked(type.dtype)
+        return Tensor(dtype, self.model.examples.shape(type.dims), signature, name or scope.label.get())
+
+    def value(self, tensor: Tensor, dims: Sequence[Dim | None] | None = None) -> Value:
+        """A stand-in for `tensor`, on which further calls can be recorded."""
+        dims = [None if size < 0 else size for size in tensor.signature] if dims is None else dims
+        # The size of a node that is being written can only be read from what is made for it.
+        dims = [None if isinstance(dim, Size) and dim.args[0] in self._unfinished else dim for dim in dims]
+        with scope.reopened(self.scope):
+            x = Value(Type(tensor.dtype or torch.bool, dims))
+        self.written[x] = tensor
+        self.model.examples.assume(x, tensor.shape)
+        return x
+
+    def op(self, type: str, *inputs: Any, like: Value | Type | Tensor | None = None, **options: Any) -> Value:
+        """Adds an op. Its one result has the type of `like`, or else of the node being written."""
+        like = self.node if like is None else like
+        if isinstance(like, Tensor):
+            return self.value(self.ops(type, inputs, [like], **options)[0])
+        result = like.type if isinstance(like, Value) else like
+        return self.value(self.ops(type, inputs, [self.declare(result)], **options)[0], result.dims)
+
+    def ops(
+        self, type: str, inputs: Sequence[Any], outputs: Sequence[Tensor], **options: Any
+    ) -> list[Tensor]:
+        return self.graph.add(Operator(type, list(self.tensor(inputs)), list(outputs), options)).outputs
+
+    def scalar(self, dim: Dim) -> Value:
+        return self.value(self.tensor(dim)) if isinstance(dim, Size) else literal(dim, torch.int32)
+
+    def ints(self, dims: Sequence[Dim]) -> Value:
+        """An int32 vector."""
+        if not any(isinstance(dim, Size) for dim in dims):
+            return literal(list(dims), torch.int32)
+        if (key := tuple(dims)) not in self.written:
+            parts, like = map(self.scalar, dims), Type(torch.int32, [len(dims)])
+            self.written[key] = self.op("PACK", *parts, like=like, valuesCount=len(dims))
+        return self.written[key]
+
+    def block(self, block: Block, results: Sequence[Value]) -> list[Tensor]:
+        """Writes every node, in order, which keeps the recursion shallow. Unread ops are removed later."""
+        # A subtraction waits for its reader, since it may be only the first half of a dequantisation.
+        self.tensor([node for node in block.nodes if node.op is not torch.sub])
+        return list(self.tensor(results))
+
+
+def checked(dtype: torch.dtype) -> torch.dtype:
+    if dtype not in _DTYPES:
+        advice = "; call .float() on the module" if dtype.is_floating_point else ""
+        raise Unsupported(f"TFLite's ops do not compute in {dtype}{advice}")
+    return dtype
