@@ -25,6 +25,8 @@ def why_not_lstm(call: LstmCall | GruCall) -> str | None:
         return "it computes in float32, and the call is float64"
     if not x.numel() or not call.w_hh[0].numel():
         return "a size is zero"
+    if call.compute not in ("float", "int8", "int8_asymmetric"):
+        return f"it has no arithmetic for compute={call.compute!r}"
     if call.compute == "int8" and max(x.shape[2], call.hidden_size, call.w_hh[0].shape[1]) > _INTEGER_DEPTH:
         return f"integer sums could overflow on rows of more than {_INTEGER_DEPTH} values"
     if numba.config.DISABLE_JIT:
@@ -137,6 +139,7 @@ class _Launch:
         matrix.weights = self.address(weights[direction], torch.int8 if scales else torch.float32)
         if scales:
             matrix.arithmetic = INTEGER if self.call.compute == "int8" else WIDENED
+            matrix.rounds_asymmetrically = self.call.compute == "int8_asymmetric"
             matrix.given_scales = self.address(scales[direction])
             matrix.scale_step = scales[direction].numel() > 1
         if zero_points:

@@ -20,6 +20,8 @@ from bridge._cpu_kernels.target import LANES, VECTOR_BYTES
 from bridge._cpu_kernels.tiles import FLOAT, INTEGER, PANEL, WIDENED
 from bridge._cpu_kernels.vectors import (
     at_least,
+    clamp,
+    floor,
     keep_first,
     lane_max,
     lane_sum,
@@ -42,6 +44,7 @@ class Matrix(ctypes.Structure):
     rows: int
     depth: int
     arithmetic: int  # FLOAT, WIDENED or INTEGER
+    rounds_asymmetrically: int  # its inputs, for WIDENED
     given_scales: Floats
     scale_step: int  # 1 for a value per row, 0 for one in all
     given_zero_points: Bytes
@@ -140,6 +143,20 @@ def _stage_rounded(matrix: Matrix, slot: int, values: Floats) -> None:
 
 
 @jit
+def _round_asymmetrically(values: Floats, count: int) -> None:
+    """Rounds in place as `round_rows_asymmetric` does. The padding is zero, and stays so."""
+    highs = negated_lows = splat(0.0)
+    for j in range(0, count, LANES):
+        highs, negated_lows = at_least(highs, load(values, j)), at_least(negated_lows, 0.0 - load(values, j))
+    span = lane_max(highs) + lane_max(negated_lows)
+    scale = span / np.float32(255) if span > _TINY_PEAK else np.float32(1)
+    zero = floor(splat(lane_max(negated_lows)) / scale + 0.5)
+    for j in range(0, count, LANES):
+        x = load(values, j)
+        store(values, j, (clamp(floor(x / scale + zero + 0.5), 0.0, 255.0) - zero) * scale + (x - x))
+
+
+@jit
 def stage(matrix: Matrix, slot: int, values: Floats) -> None:
     """Makes `values`, which is padded to whole vectors, input row `slot` of the next product."""
     if matrix.arithmetic == INTEGER:
@@ -148,6 +165,8 @@ def stage(matrix: Matrix, slot: int, values: Floats) -> None:
         depth, target = matrix.depth, matrix.inputs + slot * matrix.input_stride
         for j in range(0, depth, LANES):
             store(target, j, keep_first(load(values, j), depth - j))
+        if matrix.rounds_asymmetrically:
+            _round_asymmetrically(target, depth)
 
 
 @jit

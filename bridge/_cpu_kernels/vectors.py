@@ -125,6 +125,11 @@ def magnitude(builder: Any, x: Vector) -> Vector:
 
 
 @primitive
+def floor(builder: Any, x: Vector) -> Vector:
+    return call(builder, f"llvm.floor.v{LANES}f32", FLOAT_LANES, x)
+
+
+@primitive
 def at_least(builder: Any, x: Vector, bound: Vector) -> Vector:
     """NaN in `x` stays NaN."""
     return _emit_at_least(builder, x, bound)

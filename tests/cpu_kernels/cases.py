@@ -11,8 +11,9 @@ import torch
 from torch.utils import _pytree as pytree
 
 import bridge
+from bridge import _cpu_kernels
 from bridge._calls import GruCall, LstmCall
-from bridge._runtime import int8, reference
+from bridge._runtime import int8
 
 TOLERANCE = 2e-5  # of a result's largest finite magnitude, or of 1 if that is less
 SIZES = (1, 2, 3, 5, 8, 15, 16, 17, 24, 31, 33, 48, 63, 64, 65, 70, 129)
@@ -21,6 +22,10 @@ FUNCTIONS = (
     *("thresholded_relu(0.3)", "affine(0.4,0.1)", "hard_sigmoid(0.2,0.5)", "scaled_tanh(1.2,0.6)"),
     "clip(-0.4,0.9)",
 )
+_STEP_SIZES = {
+    "int8": lambda x: x.abs().amax(-1, True) / 127,
+    "int8_asymmetric": lambda x: (x.amax(-1, True).clamp(min=0) - x.amin(-1, True).clamp(max=0)) / 255,
+}
 
 needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and mprotect")
 
@@ -33,9 +38,11 @@ def succeeds_in_a_fork(function):
 
 
 def run(call, backend="cpu"):
-    op = torch.ops.bridge.lstm if isinstance(call, LstmCall) else torch.ops.bridge.gru
+    name = "lstm" if isinstance(call, LstmCall) else "gru"
+    if backend == "cpu" and call.compute == "int8_asymmetric":  # which `backends.choose` keeps from kernels
+        return getattr(_cpu_kernels, name)(call)
     with bridge.use_backend(backend):
-        return op.default(**call._asdict())
+        return getattr(torch.ops.bridge, name).default(**call._asdict())
 
 
 def map_tensors(function, call):
@@ -99,7 +106,7 @@ def random_call(op, seed, **fixed):
         "reverse": directions == 1 and sometimes(True, False),
         "gate_clip": sometimes(0.8, 0.0),
         "repeat_output": choose.random() < 0.5,
-        "compute": choose.choice(("float", "int8")),
+        "compute": choose.choice(("float", *int8.ROUNDINGS)),
         **sometimes({"activations": " ".join(choose.choices(FUNCTIONS, k=count))}, {}),
     }
     if op == "gru":
@@ -131,13 +138,16 @@ def expectation(call):
     """The float64 results, and which rows came so near an int8 tie that float32 may round the other way."""
     near_tie = torch.zeros(call.x.shape[1], dtype=torch.bool)
 
-    def watched(x):
-        scaled = 127 * x.abs() / x.abs().amax(-1, keepdim=True)
-        near = ((scaled % 1 - 0.5).abs() < 2e-4).any(-1)
-        near_tie.logical_or_(near.any(0) if near.ndim == 2 else near)
-        return int8.round_rows(x)
+    def watched(rounding, step_size):
+        def round_and_watch(x, dims):
+            near = ((x / step_size(x) % 1 - 0.5).abs() < 2e-4).any(-1)
+            near_tie.logical_or_(near.any(0) if near.ndim == 2 else near)
+            return rounding(x, dims)
 
-    with mock.patch.object(reference, "round_rows", watched):
+        return round_and_watch
+
+    roundings = {name: watched(int8.ROUNDINGS[name], step_size) for name, step_size in _STEP_SIZES.items()}
+    with mock.patch.dict(int8.ROUNDINGS, roundings):
         return in_float64(call), near_tie
 
 

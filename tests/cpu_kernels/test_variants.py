@@ -119,11 +119,12 @@ def test_int8_ties_round_away_from_zero():
     assert run(call)[0].flatten().tolist() == [1, -1, 2, 3, -3, 127, 0]
 
 
-def test_int8_rounding_survives_a_vanishing_row():
+@pytest.mark.parametrize("compute", ["int8", "int8_asymmetric"])
+def test_rounding_survives_a_vanishing_row(compute):
     call = plain_lstm(3, 2, 5, 4)
     call.x.mul_(1e-40)  # 127 over this overflows
     call = call._replace(
-        w_ih=[torch.ones(16, 5, dtype=torch.int8)], w_ih_scale=[torch.ones(1)], compute="int8"
+        w_ih=[torch.ones(16, 5, dtype=torch.int8)], w_ih_scale=[torch.ones(1)], compute=compute
     )
     assert distance(run(call), run(call._replace(x=call.x * 0), "reference")) < TOLERANCE
 
