@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bridge._builder import limits
 from bridge._builder import scope as scopes
 from bridge._errors import Unsupported
 
@@ -80,6 +81,7 @@ class Value(Node):
 
     def __init__(self, type: Type, *call: Any) -> None:
         super().__init__(*call)
+        limits.check_size(type.dims or ())
         self.dtype = type.dtype
         self.dims = None if type.dims is None else tuple(itertools.starmap(self._dim, enumerate(type.dims)))
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bridge._builder import control, scope
+from bridge._builder import control, limits, scope
 from bridge._builder.nodes import Block, Constant, Dim, Node, Results, Type, Value, map_nodes
 from bridge._builder.record import call
 from bridge._runtime.control_flow import If, Scan, While
@@ -28,6 +28,7 @@ class State:
     def start(self) -> Tensor:
         """The initial value in full, with 1 for each dynamic size."""
         shape = [size if isinstance(size, int) else 1 for size in self.shape]
+        limits.check_size(shape, allocated=True)
         return self.initial.tensor.broadcast_to(shape).clone(memory_format=torch.contiguous_format)
 
 

@@ -15,6 +15,7 @@ from bridge._builder.program import Program, placeholder
 from bridge._errors import BridgeError, Unsupported
 from bridge._runtime.signature import Port, Signature
 from bridge.frontends.onnx import protos, state
+from bridge.frontends.onnx.extent import check_extent
 from bridge.frontends.onnx.translator import Names, Translator
 from bridge.frontends.onnx.values import Absent, Listed, Narrow, Stacked, plain
 from bridge.frontends.request import Problems, Request, check_names
@@ -26,6 +27,7 @@ def read(source: onnx.ModelProto | Path | bytes, request: Request) -> Program:
     model = source if isinstance(source, onnx.ModelProto) else _parse(source)
     if request.signature is not None:
         raise BridgeError("an ONNX model has no signatures; choose tensors with inputs= and outputs=")
+    check_extent(model)
     _check_opset(model)
     graph, problems = model.graph, Problems()
     carried = [] if request.inputs is not None else state.carried_names(graph, request.outputs or ())

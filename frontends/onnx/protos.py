@@ -13,6 +13,7 @@ import torch
 from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, numpy_helper
 from torch import Tensor
 
+from bridge._builder import limits
 from bridge._builder.constants import from_numpy
 from bridge._builder.onnx_types import NARROW_TYPES, TORCH_DTYPES
 from bridge._errors import BridgeError, Unsupported
@@ -67,6 +68,7 @@ def tensor(proto: TensorProto | SparseTensorProto, folder: Path | None) -> Tenso
     try:
         if isinstance(proto, SparseTensorProto):
             values, indices = tensor(proto.values, folder), tensor(proto.indices, folder)
+            limits.check_size(proto.dims, allocated=True)
             dense = values.new_zeros(tuple(proto.dims))
             (dense.view(-1) if indices.ndim == 1 else dense)[tuple(indices.reshape(len(values), -1).T)] = (
                 values

@@ -4,18 +4,17 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from bridge._builder import limits
 from bridge._errors import BridgeError
 from bridge.frontends.tf import frames, protos
 from bridge.frontends.tf.graph import BRANCHES, WHILES, Graph, Node, Nodes, Ref, reachable
-
-MOST_NODES = 2_000_000  # counting a function's once for each call
-DEEPEST = 48  # functions within functions
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 
 
 def nodes_of(graph_def: Any) -> Nodes:
     """The node `n` of the function that node `call` calls is named `call/n`."""
+    limits.check_nodes(len(graph_def.node))
     return _Library(graph_def.library).nodes(graph_def.node, Ref.parse)
 
 
@@ -33,8 +32,7 @@ class _Library:
             after = [text[1:] for text in message.input if text.startswith("^")]
             node = Node(message.name, message.op, inputs, after, message.attr)
             node.bodies = [self._graph(name) for name in self._function_names(node)]
-            if (size := size + 1 + sum(body.size for body in node.bodies)) > MOST_NODES:
-                raise BridgeError(f"with its function calls expanded, it has more than {MOST_NODES} nodes")
+            limits.check_nodes(size := size + 1 + sum(body.size for body in node.bodies))
             _check_arity(node)
             is_call = node.bodies and node.op not in (*WHILES, *BRANCHES)
             for part in _inlined(node) if is_call else [node]:
@@ -55,8 +53,9 @@ class _Library:
         if name not in self._graphs:
             if name not in self._definitions:
                 raise BridgeError(f"it calls a function {name!r} that it does not hold")
-            if name in self._callers or len(self._callers) >= DEEPEST:
-                raise BridgeError(f"function {name!r} calls itself, or is more than {DEEPEST} calls deep")
+            if name in self._callers:
+                raise BridgeError(f"function {name!r} calls itself")
+            limits.check_depth(len(self._callers) + 1)
             self._callers.append(name)
             self._graphs[name] = self._read(self._definitions[name])
             self._callers.pop()

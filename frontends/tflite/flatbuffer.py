@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from bridge._builder import limits
 from bridge._builder.tflite_schema import OP_NAMES, names_of, schema
 from bridge._errors import BridgeError
 
@@ -54,7 +55,10 @@ class File:
 def unpack(source: Path | bytes) -> File:
     data = source.read_bytes() if isinstance(source, Path) else source
     try:
-        model = schema.ModelT.InitFromPackedBuf(data, 0)
+        packed, count = schema.Model.GetRootAs(data, 0), 0
+        for i in range(packed.SubgraphsLength()):
+            limits.check_nodes(count := count + 1 + packed.Subgraphs(i).OperatorsLength())
+        model = schema.ModelT.InitFromObj(packed)
         buffers = [_buffer(buffer, data) for buffer in model.buffers or ()]
         types = [_type(code) for code in model.operatorCodes or ()]
         graphs = [_graph(graph, types, len(buffers)) for graph in model.subgraphs]

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bridge._builder import limits
 from bridge._builder.tflite_quantization import Grid
 from bridge._builder.tflite_schema import DTYPES, TYPE_NAMES, schema
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.tflite.flatbuffer import ints
 
 _PACKED_BITS = {schema.TensorType.INT4: 4, schema.TensorType.INT2: 2}  # these are widened to int8
-_MOST_DENSE_NUMEL = 1 << 28  # a few bytes of a sparse tensor do not get to allocate more
 
 
 class Quantization(NamedTuple):
@@ -52,8 +52,7 @@ def contents(tensor: Any, data: np.ndarray) -> Tensor:
 
 def _dense(values: Tensor, shape: tuple[int, ...], sparsity: Any) -> Tensor:
     """Each level of the format is dense or compressed rows. Levels past the rank run inside blocks."""
-    if math.prod(shape) > _MOST_DENSE_NUMEL:
-        raise Unsupported(f"a sparse constant of shape {list(shape)} is too large to expand")
+    limits.check_size(shape, allocated=True)
     order, levels = ints(sparsity.traversalOrder), sparsity.dimMetadata or ()
     columns: list[np.ndarray] = []  # for each level so far, every stored element's index
     count = 1

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from bridge._builder import Constant, Dim, Size, Value, scope
+from bridge._builder import Constant, Dim, Size, Value, limits, scope
 from bridge._builder.constants import from_source, literal
 from bridge._builder.nodes import Type
 from bridge._builder.program import State
@@ -173,6 +173,7 @@ class Frame:
         translator = self.translator
         if self.index in translator.running:
             raise Unsupported("a subgraph that calls itself is not supported")
+        limits.check_depth(len(translator.running))
         translator.running.append(self.index)
         try:
             done = [self._guarded(operator) for operator in operators]
