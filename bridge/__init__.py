@@ -7,7 +7,7 @@ import typing as _typing
 
 if _typing.TYPE_CHECKING:
     from bridge import nn
-    from bridge._api import accelerate, quantize, to_onnx, to_tflite, to_torch
+    from bridge._api import accelerate, inspect, quantize, to_onnx, to_tflite, to_torch
     from bridge._errors import BridgeError
     from bridge._runtime.backends import use_backend
     from bridge._runtime.state import reset_state
@@ -15,6 +15,7 @@ if _typing.TYPE_CHECKING:
 __all__ = [
     "BridgeError",
     "accelerate",
+    "inspect",
     "nn",
     "quantize",
     "reset_state",

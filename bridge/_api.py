@@ -12,6 +12,9 @@ from bridge._errors import BridgeError
 if TYPE_CHECKING:
     import onnx
 
+    from bridge._inspect import Summary
+    from bridge.frontends.request import Request
+
 _Module = TypeVar("_Module", bound=nn.Module)
 Compute = Literal["float", "int8"]
 
@@ -34,15 +37,29 @@ def to_torch(
     """
     from bridge import _conversion
     from bridge._builder.emit import to_module
-    from bridge.frontends.request import Request
 
-    _check_choice("state", state, ("keep", "reset", "explicit"))
-    _check_choice("compute", compute, ("float", "int8"))
-    for name, shape in (shapes or {}).items():
-        if not all(size is None or (isinstance(size, int) and size >= 0) for size in shape):
-            raise BridgeError(f"the shape of {name!r} must hold sizes and None, not {shape!r}")
-    request = Request(_names(inputs), _names(outputs), shapes or {}, signature, compute)
+    request = _request(inputs, outputs, shapes, signature, state, compute)
     return to_module(_conversion.convert(model, request, fuse, state))
+
+
+def inspect(
+    model: Any,
+    *,
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    shapes: Mapping[str, Sequence[int | None]] | None = None,
+    signature: str | None = None,
+    fuse: bool = True,
+    state: Literal["keep", "reset", "explicit"] = "keep",
+    compute: Compute = "float",
+) -> "Summary":
+    """Describe a model as `to_torch` would convert it with these options. Print the result to read it.
+
+    It lists the ops that cannot be converted, and how each recurrence is fused or why it is not.
+    """
+    from bridge._inspect import summarise
+
+    return summarise(model, _request(inputs, outputs, shapes, signature, state, compute), fuse, state)
 
 
 def to_onnx(
@@ -110,6 +127,24 @@ def accelerate(module: _Module) -> _Module:
     from bridge._passes.modules import replace_dynamically_quantized, replace_layers
 
     return replace_layers(replace_dynamically_quantized(module), (nn.LSTM,))
+
+
+def _request(
+    inputs: Sequence[str] | None,
+    outputs: Sequence[str] | None,
+    shapes: Mapping[str, Sequence[int | None]] | None,
+    signature: str | None,
+    state: str,
+    compute: str,
+) -> "Request":
+    from bridge.frontends.request import Request
+
+    _check_choice("state", state, ("keep", "reset", "explicit"))
+    _check_choice("compute", compute, ("float", "int8"))
+    for name, shape in (shapes or {}).items():
+        if not all(size is None or (isinstance(size, int) and size >= 0) for size in shape):
+            raise BridgeError(f"the shape of {name!r} must hold sizes and None, not {shape!r}")
+    return Request(_names(inputs), _names(outputs), shapes or {}, signature, compute)
 
 
 def _names(names: Sequence[str] | None) -> Sequence[str] | None:

@@ -15,6 +15,7 @@ from bridge._passes.batch import IsTime, free_batch
 from bridge._passes.inference import for_inference
 from bridge._passes.modules import with_bridge_layers
 from bridge._passes.real_pairs import with_real_pairs
+from bridge._passes.recognition import Finding, fuse_recurrences
 from bridge._passes.state import with_state_mode
 from bridge._runtime.module import ConvertedModule
 from bridge._runtime.state import State
@@ -26,13 +27,20 @@ if TYPE_CHECKING:
 
 
 def convert(model: Any, request: Request, fuse: bool, state: str) -> Program:
+    return convert_with_findings(model, request, fuse, state)[0]
+
+
+def convert_with_findings(
+    model: Any, request: Request, fuse: bool, state: str
+) -> tuple[Program, list[Finding]]:
     program = formats.read(model, request)
+    program, findings = fuse_recurrences(program) if fuse else (program, [])
     program = cancel_transposes(program)
     try:
         program = _with_requested_batch(program, request)
     except IsTime:  # a time-major source
-        return convert(model, replace(request, batch_axis=request.batch_axis + 1), fuse, state)
-    return with_state_mode(program, state)
+        return convert_with_findings(model, replace(request, batch_axis=request.batch_axis + 1), fuse, state)
+    return with_state_mode(program, state), findings
 
 
 def _with_requested_batch(program: Program, request: Request) -> Program:
