@@ -13,6 +13,7 @@ from bridge._builder import Dim, F, T, Value, call, sizes, vocabulary, windows
 from bridge._builder.constants import literal
 from bridge._builder.indexing import gather
 from bridge._builder.onnx_types import FLOAT8_DTYPES
+from bridge._builder.spellings import SPELLINGS
 from bridge._builder.tensors import cast
 from bridge._errors import Unsupported
 from bridge._exporters.onnx.writer import RULES, Writer, onnx_dtype, writes
@@ -66,43 +67,11 @@ def _gelu(x: Value, approximate: str) -> Value:
     return x * (T.tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1.0) * 0.5
 
 
-def _log1p(x: Value) -> Value:
-    """Dividing by the part of x that survived 1 + x restores the digits that it lost."""
-    u = x + 1.0
-    return T.where(T.eq(u, 1.0) | T.eq(x, math.inf), x, T.log(u) * (x / (u - 1.0)))
-
-
-def _expm1(x: Value) -> Value:
-    half = T.tanh(x * 0.5)
-    return T.where(T.abs(x) < 1.0, half * 2.0 / (1.0 - half), T.exp(x) - 1.0)
-
-
-def _round_rows(x: Value, dims: Sequence[int]) -> Value:
-    peak = T.amax(T.abs(x), dims, True)
-    scaled = x * T.where(peak > 0.0, 127.0 / peak, 0.0)
-    return T.sign(scaled) * T.floor(T.abs(scaled) + 0.5) * (peak / 127.0)
-
-
-def _round_rows_asymmetric(x: Value, dims: Sequence[int]) -> Value:
-    low, high = T.minimum(T.amin(x, dims, True), 0.0), T.maximum(T.amax(x, dims, True), 0.0)
-    scale = T.where(high > low, (high - low) / 255.0, 1.0)
-    zero = T.floor(0.5 - low / scale)
-    return (T.clamp(T.floor(x / scale + zero + 0.5), 0.0, 255.0) - zero) * scale
-
-
-_SPELLED: dict[Any, Callable[..., Value]] = {
-    torch.clone: lambda x: x,
+_SPELLED: dict[Any, Callable[..., Value]] = SPELLINGS | {
     torch.ne: lambda a, b: ~T.eq(a, b),
-    torch.isinf: lambda x: T.eq(T.abs(x), math.inf),
     torch.rsqrt: lambda x: T.reciprocal(T.sqrt(x)),
-    torch.log1p: _log1p,
-    torch.expm1: _expm1,
     functional.gelu: _gelu,
-    functional.silu: lambda x: x * T.sigmoid(x),
-    functional.mish: lambda x: x * T.tanh(F.softplus(x)),
     functional.hardswish: lambda x: x * T.clamp(x / 6.0 + 0.5, 0.0, 1.0),
-    int8.round_rows: _round_rows,
-    int8.round_rows_asymmetric: _round_rows_asymmetric,
 }
 RULES |= {op: widened(_direct(name)) for op, name in _DIRECT.items()}
 RULES |= {op: _direct(name) for op, name in _LOGICAL.items()}
