@@ -8,12 +8,14 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import torch
 
 ROOT = Path(__file__).resolve().parents[1]
-QUICK_SECONDS = {"tests": 280, "timings": 180}  # under 8 minutes together
+QUICK_DEADLINES = {"tests": 340, "timings": 460}  # seconds from the start
+START = time.monotonic()
 
 
 def main() -> int:
@@ -49,10 +51,10 @@ def run_stage(name: str, command: list[str], mode: str, out: Path) -> bool:
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         "TRITON_INTERPRET": str(int(mode == "rehearsal")),
     }
-    log, seconds = out / f"{name}.log", QUICK_SECONDS[name] if mode == "quick" else None
+    log = out / f"{name}.log"
+    seconds = int(START + QUICK_DEADLINES[name] - time.monotonic()) if mode == "quick" else None
     print(f"Running the {name}, into {log}", flush=True)
-    with log.open("a") as file:
-        file.truncate(0)
+    with log.open("w") as file:
         try:
             passed = not subprocess.call(
                 [sys.executable, "-u", *command],

@@ -16,15 +16,14 @@ def why_not(call: LstmCall | GruCall) -> str | None:
     for size in (call.hidden_size, call.w_hh[0].shape[1]):
         if not 1 <= size <= MAX_HIDDEN:
             return f"it takes hidden sizes from 1 to {MAX_HIDDEN}, not {size}"
-    if call.compute == "int8" and (call.w_ih_scale or call.w_hh_scale or getattr(call, "w_proj_scale", None)):
+    if call.compute != "float" and (
+        call.w_ih_scale or call.w_hh_scale or getattr(call, "w_proj_scale", None)
+    ):
         return "it does not round activations to int8"
     for functions in call.functions:
         for function in functions:
             if function.name not in ACTIVATIONS:
                 return f"it has no {function.name} activation"
     if tiling_for(call) is None:
-        return (
-            "a projection, layer norm or reset before the product needs all of the layer's programs"
-            " running at once, and at this size and precision the device cannot hold them"
-        )
+        return "at this size and precision, the device cannot hold the layer's weights on chip"
     return None

@@ -17,7 +17,7 @@ MAX_HIDDEN = 1024
 _MAX_GRID_AXIS = 65535
 _REGISTER_BYTES = 128 * 1024  # half of a multiprocessor's: the rest hold the state and addresses
 _LEAST_SLICED_WIDTH = 128  # each of 8 warps sums at least 16 columns
-_STORED_BYTES = {"fp16": 2, "bf16": 2, "tf32": 4, "tf32x3": 4}
+_OPERAND_BYTES = {"fp16": 2, "bf16": 2, "tf32": 4, "tf32x3": 8}  # tf32x3 holds each value in two parts
 
 
 class Tiling(NamedTuple):
@@ -69,11 +69,10 @@ def _fitting_one_multiprocessor(cell: Cell, precision: str, limits: Limits) -> l
     size = max(cell.hidden, cell.outputs)
     width = max(16, 1 << (size - 1).bit_length())
     rows = 8 if cell.projects else 4  # of weights, per unit
-    stored = width * _STORED_BYTES[precision]
-    held = 2 * stored if precision == "tf32x3" else stored  # as a leading and a trailing part
+    row_bytes = width * _OPERAND_BYTES[precision]
     # Weights pass through shared memory on their way to the registers.
-    most_units = min(_REGISTER_BYTES // held, limits.shared_bytes // stored) // rows
-    most_cells = 128 if cell.normalises else 512  # rows times units
+    most_units = min(_REGISTER_BYTES, limits.shared_bytes) // (rows * row_bytes)
+    most_cells = 128 if cell.normalises else 256 if precision == "tf32x3" else 512  # tile times units
     if width <= most_units:
         return [
             Tiling(precision, width, 1, width, tile) for tile in (1, 2, 4, 8) if tile * width <= most_cells
@@ -83,7 +82,7 @@ def _fitting_one_multiprocessor(cell: Cell, precision: str, limits: Limits) -> l
         for units in ((8, 16) if most_units >= 8 else (4,))
         for tile in (8, 16, 32)
         if units <= most_units and tile * units <= most_cells
-        if tile == 8 or (rows * units + 2 * tile) * held <= _REGISTER_BYTES
+        if tile == 8 or (rows * units + 2 * tile) * row_bytes <= _REGISTER_BYTES
     ]
 
 

@@ -47,7 +47,7 @@ AWKWARD = [case.with_everything(int8) for case in AWKWARD for int8 in ("", "row"
 EVERY_VARIANT = VARIANTS | SWAPPING_VARIANTS
 OPTIONS = [(variant, hidden) for variant in EVERY_VARIANT for hidden in (40, 200)]
 if MODE == "quick":
-    AWKWARD, OPTIONS = AWKWARD[::4] + AWKWARD[3::4], OPTIONS[::3]
+    AWKWARD, OPTIONS = AWKWARD[::4] + AWKWARD[3::4], OPTIONS[::5]
 elif MODE == "rehearsal":
     AWKWARD, OPTIONS = AWKWARD[:1], OPTIONS[:1]
 

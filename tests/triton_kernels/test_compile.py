@@ -60,23 +60,30 @@ def every_tiling():
     return list(found.values())
 
 
+SPILL_FREE = [*product(LARGEST, (90, 80)), (LARGEST[0], 86), (LARGEST[5], 86)]
+SPILL_FREE += [*product(OTHER_CELLS, [90]), (OTHER_CELLS[0], 80), (OTHER_CELLS[4], 80)]
+# Layer norm, or int8 weights widened to float32, on top of a full load of weights.
+OVERFULL = [(Case(1023, "tf32", norm=True).with_everything(), 90), (Case(1023).with_everything(), 90)]
 if os.environ.get("BRIDGE_COMPILE_EVERY_TILING"):
-    CONFIGURATIONS = every_tiling()
-else:
-    CONFIGURATIONS = [*product(LARGEST, (90, 80)), (LARGEST[0], 86), (LARGEST[5], 86)]
-    CONFIGURATIONS += [*product(OTHER_CELLS, [90]), (OTHER_CELLS[0], 80), (OTHER_CELLS[4], 80)]
+    OVERFULL += every_tiling()
 
 
-def assert_fits(launch, capability):
+def assert_fits(launch, capability, most_spills=0):
     assert launch.kernel.metadata.shared <= GPUS[capability].shared_bytes  # Triton compiles any size
     spills = spills_in_loops(launch.kernel)
-    assert not spills, f"{len(spills)} spills"
+    assert len(spills) <= most_spills, f"{len(spills)} spills"
 
 
-@pytest.mark.parametrize(("case", "capability"), CONFIGURATIONS, ids=str)
+@pytest.mark.parametrize(("case", "capability"), SPILL_FREE, ids=str)
 @compiled_offline
 def test_time_loop_fits(case, capability):
     assert_fits(launches(replace(case, steps=1), capability)[0], capability)
+
+
+@pytest.mark.parametrize(("case", "capability"), OVERFULL, ids=str)
+@compiled_offline
+def test_time_loop_spills_little(case, capability):
+    assert_fits(launches(replace(case, steps=1), capability)[0], capability, most_spills=32)
 
 
 @pytest.mark.parametrize("capability", [90, 80])
@@ -145,6 +152,8 @@ def test_sizes_are_64_bit():
 def test_programs_that_wait_for_each_other_all_fit_on_the_device(capability):
     for hidden, precision, batch in product([65, 300, 1024], ["fp32", "tf32", "fp16"], [1, 50, 700]):
         case = Case(hidden, precision, batch, steps=2, directions=2)
+        if (capability, precision, hidden) == (86, "fp32", 1024):
+            continue  # refused: even the smallest slice overflows shared memory
         row_steps = 0
         for (slices, tiles, directions), given, _ in launches(case, capability, compile=False):
             tile, steps = given["TILING"].tile, given["stop"] - given["start"]

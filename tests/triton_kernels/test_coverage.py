@@ -9,7 +9,8 @@ import torch
 
 import bridge
 from bridge.triton_kernels import devices
-from tests.triton_kernels.cases import GPUS, Case, map_tensors, on_device, run
+from bridge.triton_kernels.coverage import why_not
+from tests.triton_kernels.cases import GPUS, Case, allow_tf32, map_tensors, on_device, run
 
 PLAIN = Case(4, tensors="").call()
 REFUSED = {
@@ -18,9 +19,6 @@ REFUSED = {
     "round activations": Case(4, int8="row", options={"compute": "int8"}).call(),
     "no relu": Case(4, directions=2, options={"activations": "sigmoid tanh tanh sigmoid tanh relu"}).call(),
     "not 1030": Case(4, projection=1030).call(),
-    "a projection, .* cannot hold": Case(600, projection=8).call(),
-    "layer norm .* cannot hold": Case(600, norm=True).call(),
-    "reset before .* cannot hold": Case(600, gru=True, options={"reset_after": False}).call(),
 }
 
 
@@ -28,6 +26,25 @@ REFUSED = {
 def test_a_forced_backend_says_why(reason):
     with on_device(GPUS[90]), pytest.raises(bridge.BridgeError, match=reason):
         run(REFUSED[reason])
+
+
+@pytest.mark.parametrize(
+    ("cell", "precision", "largest"),
+    [
+        ({"projection": 8}, "fp16", 1024),
+        ({"projection": 8}, "tf32", 528),
+        ({"projection": 8}, "fp32", 512),
+        ({"norm": True}, "tf32", 1024),
+        ({"norm": True}, "fp32", 528),
+        ({"gru": True, "options": {"reset_after": False}}, "fp32", 528),
+    ],
+    ids=str,
+)
+def test_the_documented_limits_on_an_h100(cell, precision, largest):
+    with on_device(GPUS[90]), allow_tf32(torch.backends.cudnn.rnn, precision == "tf32"):
+        assert why_not(Case(largest, precision, **cell).call()) is None
+        reason = why_not(Case(largest + 1, precision, **cell).call())
+    assert ("not 1025" if largest == 1024 else "cannot hold") in reason
 
 
 @pytest.mark.skipif(bool(os.environ.get("TRITON_INTERPRET")), reason="the interpreter is on")
