@@ -11,11 +11,10 @@ from bridge._builder.program import placeholder
 from bridge._errors import BridgeError, Unsupported
 from bridge._runtime.signature import Port, Signature
 from bridge.frontends.request import Problems, Request, check_names
-from bridge.frontends.tf import frames, patterns, protos
+from bridge.frontends.tf import frames, patterns, protos, writes
 from bridge.frontends.tf.constants import Constants
 from bridge.frontends.tf.graph import Graph, Node, Nodes, Ref, reachable
 from bridge.frontends.tf.model import Model
-from bridge.frontends.tf.ops.signals import DecodeWav
 from bridge.frontends.tf.translator import Translator
 from bridge.frontends.tf.variables import Store
 
@@ -42,9 +41,8 @@ def cut(model: Model, request: Request) -> Cut:
     inputs = {name: _find(name, model, nodes, model.inputs) for name in request.inputs or ()}
     if request.inputs is None:
         inputs = _placeholders(nodes, model) if model.inputs is None else dict(model.inputs)
-    # Writes outside the cut belong to the part that was cut away.
     whole = request.inputs is None and request.outputs is None
-    graph = _between(nodes, inputs.values(), results, model, model.targets if whole else ())
+    graph = _between(nodes, list(inputs.values()), results, model)
     plan = graph.plan(range(len(results)))
     if request.inputs is None and (model.inputs is None or not whole):
         inputs = {name: ref for i, (name, ref) in enumerate(inputs.items()) if i in plan.params}
@@ -61,12 +59,13 @@ def cut(model: Model, request: Request) -> Cut:
     return Cut(graph, Signature(request.ports(ports), names))
 
 
-def _between(
-    nodes: Nodes, inputs: Iterable[Ref], results: Sequence[Ref], model: Model, targets: Sequence[str] = ()
-) -> Graph:
+def _between(nodes: Nodes, inputs: Sequence[Ref], results: Sequence[Ref], model: Model) -> Graph:
     params = [*inputs, *map(Ref, model.variables)]
-    needed = patterns.simplified(reachable(nodes, results, params, targets), params)
-    return frames.structured(needed, params, results)
+    # State must move on even where the cut leaves out the outputs that waited for it.
+    in_any_call = reachable(nodes, [*results, *(model.outputs or {}).values()], (), model.targets)
+    kept = writes.relevant(in_any_call, results, inputs, model.variables)
+    needed = writes.only(reachable(nodes, results, params, kept), set(kept))
+    return frames.structured(patterns.simplified(needed, params), params, results)
 
 
 def _find(name: str, model: Model, nodes: Nodes, declared: dict[str, Ref] | None) -> Ref:
@@ -108,12 +107,13 @@ def _is_stub(node: Node, nodes: Nodes) -> bool:
 def _refuse_wav(nodes: Iterable[Node]) -> None:
     """Its input is a string, which would be refused with less helpful advice."""
     problems = Problems()
-    for node in nodes:
-        if node.op == "DecodeWav":
-            try:
-                DecodeWav(_node=node)
-            except Unsupported as error:
-                problems.add(node.op, str(error), node.name)
+    for name in (node.name for node in nodes if node.op == "DecodeWav"):
+        inputs = [f"{name}:0", f"{name}:1"]
+        cause = (
+            f"torch cannot take the bytes of a WAV file; cut the graph with inputs={inputs}, "
+            "and pass the samples, as [samples, channels] between -1 and 1, and the sample rate"
+        )
+        problems.add("DecodeWav", cause, name)
     problems.raise_any()
 
 
@@ -148,7 +148,7 @@ def _computed(ref: Ref, nodes: Nodes, model: Model) -> Value | None:
     before = reachable(nodes, [ref])
     sources = list(_placeholders(before, model).values())
     sources += [Ref(name, port) for name, node in before.items() if node.op == "DecodeWav" for port in (0, 1)]
-    graph = _between(before, sources, [ref], model)
+    graph = _between(before, sources, [ref], Model(model.graph_def, variables=model.variables))
     with scope.program_scope():
         arguments = []
         for source in sources:

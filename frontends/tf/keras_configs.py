@@ -114,6 +114,9 @@ def _updated(entry: dict[str, Any], writer: Writer) -> dict[str, Any]:
         }
     if name in ("GRU", "GRUCell"):  # the default changed after the option was added
         return {**entry, "config": {"reset_after": False, **config}}
+    first = config["layers"][0]["config"] if name == "Sequential" and writer.numbers >= (3,) else {}
+    if "batch_shape" in first:  # it used to build itself from its input layer
+        return {**entry, "build_config": {"input_shape": first["batch_shape"]}}
     return entry
 
 
@@ -163,7 +166,10 @@ def _check_function(name: str) -> None:
 
 def restored(model: Any, keras: Any, writer: Writer) -> Any:
     """Undoes the changes of behaviour that no config records."""
+    over_time = keras.layers.RNN, keras.layers.Bidirectional, keras.layers.TimeDistributed
     for layer in model._flatten_layers():
+        if isinstance(layer, over_time) and writer.numbers < (3, 16):
+            layer.supports_masking = True  # from 3.16 on they do not pass their mask to the next layer
         if isinstance(layer, keras.layers.Bidirectional) and writer.predates_tf_keras:
             # Masked steps repeated the last output, as they still do in one direction.
             layer.forward_layer.zero_output_for_mask = layer.backward_layer.zero_output_for_mask = False

@@ -1,6 +1,7 @@
 """Traces a live Keras model, of Keras 2 or 3, for inference."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -32,54 +33,69 @@ def check_backend() -> None:
 
 
 def trace(model: Any, request: Request) -> Model:
-    if _is_keras_3(model):
+    is_keras_3 = _is_keras_3(model)
+    if is_keras_3:
         check_backend()
     structure, specs = _inputs(model, request)
-
-    def infer(*inputs: Any) -> Any:
-        return model(tf.nest.pack_sequence_as(structure, inputs), training=False)
-
+    layers = {layer.name: layer for layer in model.layers} if _declared_inputs(model) else {}
+    cuts = [name for name in (*(request.inputs or ()), *(request.outputs or ())) if name in layers]
+    cuts = [name for name in dict.fromkeys(cuts) if name not in specs]
     try:
-        function = tf.function(infer).get_concrete_function(*specs.values())
-    except (ValueError, TypeError, NotImplementedError, tf.errors.OperatorNotAllowedInGraphError) as error:
+        called = _with_outputs(model, structure, [layers[name] for name in cuts]) if cuts else model
+        function = _traced(called, structure, specs)
+    except (ValueError, TypeError, AttributeError, NotImplementedError) as error:
         raise BridgeError(f"Keras cannot trace the model: {error}") from error
-    paths = {id(_handle(v)): v.path for v in model.variables} if _is_keras_3(model) else None
-    trainable = [v.value if paths is not None else v for v in model.trainable_weights]
-    traced = live.from_function(function, trainable, paths)
+    if is_keras_3:
+        paths = {id(variable.value.handle): variable.path for variable in model.variables}
+        traced = live.from_function(function, [variable.value for variable in model.trainable_weights], paths)
+    else:
+        traced = live.from_function(function, model.trainable_weights)
     traced.inputs = dict(zip(specs, (traced.inputs or {}).values(), strict=True))
-    names = getattr(model, "output_names", None) or [
-        layer.name for layer in getattr(model, "layers", ())[-1:]
-    ]
-    if not isinstance(function.structured_outputs, Mapping) and len(names) == len(function.outputs):
-        traced.outputs = live.named(names, function.outputs)
+    # Each output of a function is a copy, and a cut must be at the tensor that other layers read.
+    tensors = [copy.op.inputs[0] if copy.op.type == "Identity" else copy for copy in function.outputs]
+    traced.aliases, outputs = live.named(cuts, tensors[: len(cuts)]), function.outputs[len(cuts) :]
+    if cuts or not isinstance(function.structured_outputs, Mapping):
+        traced.outputs = live.named(_output_names(model, len(outputs)), outputs)
     return traced
 
 
-def _handle(variable: Any) -> Any:
-    return variable.value.handle
+def _traced(model: Any, structure: Any, specs: dict[str, Any]) -> Any:
+    def infer(*inputs: Any) -> Any:
+        return model(tf.nest.pack_sequence_as(structure, inputs), training=False)
+
+    return tf.function(infer).get_concrete_function(*specs.values())
+
+
+def _with_outputs(model: Any, structure: Any, layers: list[Any]) -> Any:
+    """The model, returning these layers' outputs before its own."""
+    functional = next(kind for kind in type(model).__mro__ if kind.__name__ == "Model")
+    return functional(structure, [*(tf.nest.flatten(layer.output)[0] for layer in layers), *model.outputs])
+
+
+def _output_names(model: Any, count: int) -> list[str]:
+    if _declared_inputs(model) and len(model.outputs) == count:
+        return [x._keras_history[0].name for x in model.outputs]
+    return [f"output_{i}" for i in range(count)]
+
+
+def _declared_inputs(model: Any) -> list[Any]:
+    return getattr(model, "inputs", None) or []
 
 
 def _inputs(model: Any, request: Request) -> tuple[Any, dict[str, Any]]:
     """The structure in which the model takes its inputs, and a TensorSpec for each by name."""
-    declared = getattr(model, "inputs", None)
-    if not declared:
+    if not (declared := _declared_inputs(model)):
         if not request.shapes or not model.built:
             raise BridgeError("the model does not declare its inputs; build it, and give each with shapes=")
         specs = {name: tf.TensorSpec(shape, tf.float32) for name, shape in request.shapes.items()}
         return ([0] * len(specs) if len(specs) > 1 else 0), specs
     nested = getattr(model, "_inputs_struct", getattr(model, "_nested_inputs", None))
-    names = [x._keras_history[0].name for x in declared]
-    if isinstance(nested, Mapping) and len(nested) == len(declared):
-        names = sorted(nested)
-    shapes = (
-        request.ports(
-            [Port(name, torch.float32, tuple(x.shape)) for name, x in zip(names, declared, strict=True)]
-        )
-        if request.inputs is None
-        else None
+    by_key = isinstance(nested, Mapping) and len(nested) == len(declared)
+    names = sorted(nested) if by_key else [x._keras_history[0].name for x in declared]
+    # The trace bakes in static sizes, so it must see those that the caller asks for.
+    own = replace(request, shapes={name: shape for name, shape in request.shapes.items() if name in names})
+    ports = own.ports(
+        [Port(name, torch.float32, tuple(x.shape)) for name, x in zip(names, declared, strict=True)]
     )
-    specs = {
-        name: tf.TensorSpec(shapes[i].dims if shapes else x.shape, x.dtype)
-        for i, (name, x) in enumerate(zip(names, declared, strict=True))
-    }
-    return (nested if nested is not None else declared[0] if len(declared) == 1 else declared), specs
+    specs = {port.name: tf.TensorSpec(port.dims, x.dtype) for port, x in zip(ports, declared, strict=True)}
+    return (declared[0] if len(declared) == 1 else declared) if nested is None else nested, specs

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from bridge._builder import Constant, Dim, Node, Size, T, Value, control, scope
+from bridge._builder import Dim, Node, Size, T, Value, control, scope
+from bridge._builder.constants import number_in
 from bridge._builder.nodes import Type
 from bridge._builder.sizes import ceil_div, largest, smallest
 from bridge._builder.tensors import as_value, cast, to_sizes
@@ -93,15 +94,13 @@ class Loop:
 
     def _integer(self, ref: Ref) -> int | None:
         """The whole number that a tensor of the body is in every step."""
-        ref, tensor = self._origin(ref), None
+        ref, number = self._origin(ref), None
         if ref in self.body.params:
-            i = self.body.params.index(ref)
-            fixed = self._is_invariant(i) and isinstance(self.initial[i], Constant)
-            tensor = self.initial[i].tensor if fixed else None
-        elif (node := self.body.nodes.get(ref.node)) and node.op == "Const" and "value" in node.attrs:
-            tensor = protos.tensor(node.attr("value"))
-        whole = tensor is not None and tensor.ndim == 0 and tensor.dtype in (torch.int32, torch.int64)
-        return int(tensor) if whole else None  # type: ignore[arg-type]
+            x = self.initial[i := self.body.params.index(ref)]
+            number = number_in(x) if self._is_invariant(i) and getattr(x, "dims", None) == () else None
+        elif (node := self.body.nodes.get(ref.node)) and node.op == "Const":
+            number = protos.integers(node.attr("value"))
+        return number if type(number) is int else None
 
     def _counter(self, i: int) -> _Counter | None:
         first, node = self.initial[i], self.body.nodes.get(self._origin(self.body.results[i]).node)

@@ -44,6 +44,12 @@ def tensor(proto: Any) -> Tensor:
         raise Unsupported(f"its data does not fit its shape: {error}") from error
 
 
+def integers(proto: Any) -> Any:
+    """The number or list in a tensor of integers. None for anything else."""
+    whole = _BY_NUMBER.get(getattr(proto, "dtype", None)) in (torch.int32, torch.int64)
+    return tensor(proto).tolist() if whole and len(proto.tensor_shape.dim) <= 1 else None
+
+
 def attribute(value: Any) -> Any:
     """Types stay numbers and tensors stay messages, until an op wants them."""
     kind = value.WhichOneof("value")

@@ -10,7 +10,7 @@ from bridge.frontends.registry import Op
 from bridge.frontends.request import Problems
 from bridge.frontends.tf import protos
 from bridge.frontends.tf.constants import Constants
-from bridge.frontends.tf.graph import BRANCHES, Graph, Node, Ref
+from bridge.frontends.tf.graph import BRANCHES, WHILES, Graph, Node, Ref
 from bridge.frontends.tf.lists import TensorList
 from bridge.frontends.tf.ops import op
 from bridge.frontends.tf.variables import Store, Variable
@@ -59,7 +59,11 @@ class Translator:
             inputs = [None] * len(node.inputs)
             for i in used:
                 inputs[i] = values.get(node.inputs[i])
-            results = self._guarded(node, inputs, ports, blocked=any(inputs[i] is None for i in used))
+            blocked = any(inputs[i] is None for i in used)
+            if blocked:
+                self._check_bodies(node, used, ports)
+            attributes = self._check(node)
+            results = () if blocked or attributes is None else self._guarded(node, inputs, attributes, ports)
             values.update((Ref(node.name, port), results[port] if results else None) for port in ports)
         return values
 
@@ -73,10 +77,9 @@ class Translator:
         if ref not in values:
             self.problems.add(reader, "nothing makes this tensor, and it is not among the inputs", str(ref))
 
-    def _guarded(self, node: Node, inputs: list[Any], ports: Collection[int], blocked: bool) -> Sequence[Any]:
-        attributes = self._check(node, nested=blocked)
-        if attributes is None or blocked:
-            return ()
+    def _guarded(
+        self, node: Node, inputs: list[Any], attributes: dict[str, Any], ports: Collection[int]
+    ) -> Any:
         is_branch = node.op in BRANCHES
         self._branch_depth += is_branch
         try:
@@ -116,19 +119,24 @@ class Translator:
             adapted.append(x)
         return adapted
 
-    def _check(self, node: Node, nested: bool) -> dict[str, Any] | None:
+    def _check(self, node: Node) -> dict[str, Any] | None:
         """The attributes for the node's op, unless something is wrong with it whatever its inputs."""
         if (function := op.get(node.op)) is None:
             self.problems.add(node.op, "the op is not supported", node.name)
             return None
-        for body in node.bodies if nested else ():
-            for inner, _, _ in body.plan(()).steps or body.plan(range(len(body.results))).steps:
-                self._check(inner, nested=True)
         attributes = _attributes(node, function)
         causes = function.check(attributes)
         for cause in causes:
             self.problems.add(node.op, cause, node.name)
         return None if causes else attributes
+
+    def _check_bodies(self, node: Node, used: Collection[int], ports: Collection[int]) -> None:
+        """Bodies that cannot be translated for want of an input still have their problems listed."""
+        wanted = [[0], used] if node.op in WHILES else [ports] * len(node.bodies)
+        for body, results in zip(node.bodies, wanted, strict=True):
+            for step in body.plan(i for i in results if i < len(body.results)).steps:
+                self._check(step[0])
+                self._check_bodies(*step)
 
 
 def _attributes(node: Node, function: Op) -> dict[str, Any]:
@@ -140,9 +148,8 @@ def _attributes(node: Node, function: Op) -> dict[str, Any]:
         return {}  # it reads them itself
     attributes = {name: value for name, value in defaults.items() if name in parameters}
     for name, message in node.attrs.items():
-        if name in parameters and not name.startswith("_"):
-            attributes[name] = protos.attribute(message)
-        elif not (name.startswith("_") or name in _HINTS or name in protos.inferred(node.op)):
-            if name not in defaults or protos.attribute(message) != defaults[name]:
-                attributes[name] = protos.attribute(message)
+        value = None if name.startswith("_") else protos.attribute(message)
+        idle = name in _HINTS or name in protos.inferred(node.op) or defaults.get(name, message) == value
+        if not name.startswith("_") and (name in parameters or not idle):
+            attributes[name] = value
     return attributes

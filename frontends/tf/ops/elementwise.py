@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-from bridge._builder import F, T, Value, tf_semantics
+from bridge._builder import Constant, F, Kind, T, Value, tf_semantics
 from bridge._builder.constants import as_stored, literal, number_in
 from bridge._builder.tensors import cast, full
 from bridge._errors import Unsupported
@@ -30,7 +30,7 @@ _UNARY |= {"ZerosLike": lambda x: full(x.shape, 0, x.dtype), "OnesLike": lambda 
 _COPIES = "StopGradient PreventGradient Snapshot DeepCopy CheckNumerics CheckNumericsV2 GuaranteeConst"
 _UNARY |= dict.fromkeys(_COPIES.split(), lambda x: x)
 
-_BINARY = {"Add": T.add, "AddV2": T.add, "Sub": T.sub, "Mul": T.mul, "Atan2": T.atan2}
+_BINARY = {"Add": T.add, "AddV2": T.add, "Sub": T.sub, "Atan2": T.atan2}
 _BINARY |= {"FloorDiv": lambda a, b: T.floor(a / b) if a.dtype.is_floating_point else a // b}
 _BINARY |= {"FloorMod": T.remainder, "Mod": T.fmod, "TruncateMod": T.fmod}
 _BINARY |= {"TruncateDiv": lambda a, b: T.div(a, b, rounding_mode="trunc")}
@@ -58,6 +58,14 @@ op.add_all(
     {"LeftShift": T.bitwise_left_shift, "RightShift": T.bitwise_right_shift},
     lambda function: lambda a, b: function(a, T.clamp(b, 0, 8 * b.dtype.itemsize - 1)),
 )
+
+
+@op
+def Mul(a: Value, b: Value) -> Value:
+    # Outside training, Keras 2's recurrent dropout still multiplies by a mask of ones.
+    ones = b.args[0] if b.op is torch.broadcast_to else b
+    idle = isinstance(ones, Constant) and ones.kind == Kind.LITERAL and bool((ones.tensor == 1).all())
+    return a if idle and a.dims is not None and a.type == b.type else a * b
 
 
 @op

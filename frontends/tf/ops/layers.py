@@ -5,9 +5,9 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from bridge._builder import F, T, Value, tensors, tf_semantics, windows
-from bridge._builder.constants import as_stored, as_weight
-from bridge._builder.sizes import largest, product
+from bridge._builder import Constant, F, T, Value, tensors, tf_semantics, windows
+from bridge._builder.constants import as_stored, as_weight, literal, number_in
+from bridge._builder.sizes import largest, product, with_rank
 from bridge._builder.tensors import along, cast, move_axis, reduce
 from bridge._builder.tf_semantics import channels_first, channels_last, pairs, ranked
 from bridge._errors import Invalid, Unsupported
@@ -15,6 +15,7 @@ from bridge.frontends.registry import Ints, Sizes
 from bridge.frontends.tf import protos
 from bridge.frontends.tf.ops.signals import conjugate
 from bridge.frontends.tf.ops.table import op
+from bridge.frontends.tf.patterns import BATCH_NORMALIZATION
 
 Padding = Literal["SAME", "VALID", "EXPLICIT"]
 Format = Literal["NHWC", "NCHW", "NDHWC", "NCDHW"]
@@ -244,3 +245,33 @@ def BatchNormWithGlobalNormalization(
     return channels_last(
         F.batch_norm(channels_first(x), *statistics, scale, as_weight(offset), eps=variance_epsilon)
     )
+
+
+def _batch_normalization(
+    x: Value, mean: Value, variance: Value, epsilon: Value, *rest: Value, scaled: bool
+) -> Value:
+    scale, offset = rest[0] if scaled else None, rest[-1] if len(rest) > scaled else None
+    vectors = [mean, variance, *rest]
+    if epsilon.dims == () and (number_in(epsilon) or 0) > 0 and (axis := _channel_axis(x, vectors)):
+        ones = literal(torch.ones(mean.static_numel or 0), x.dtype)
+        stored = as_stored(mean), as_stored(variance), as_weight(scale), as_weight(offset)
+        flat = [
+            fill if t is None else T.reshape(t, [-1])
+            for t, fill in zip(stored, (ones, ones, ones, ones * 0), strict=True)
+        ]
+        return move_axis(F.batch_norm(move_axis(x, axis, 1), *flat, eps=number_in(epsilon)), 1, axis)
+    gain = T.rsqrt(variance + epsilon) if scale is None else T.rsqrt(variance + epsilon) * scale
+    return x * gain + (-mean * gain if offset is None else offset - mean * gain)
+
+
+def _channel_axis(x: Value, vectors: Sequence[Value]) -> int | None:
+    """The one axis of `x` along which they lie, if they are stored tensors of one shape."""
+    if x.dims is None or not all(isinstance(v, Constant) and v.dims == vectors[0].dims for v in vectors):
+        return None
+    shape = with_rank(vectors[0].shape, x.ndim)
+    axes = [axis for axis, size in enumerate(shape) if size != 1] or [x.ndim - 1]
+    fits = len(axes) == 1 and len(shape) == x.ndim > 1 and x.shape[axes[0]] == shape[axes[0]]
+    return axes[0] if fits else None
+
+
+op.add(BATCH_NORMALIZATION, _batch_normalization)

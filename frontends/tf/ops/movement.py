@@ -145,6 +145,16 @@ def StridedSlice(
 
 
 @op
+def TensorStridedSliceUpdate(
+    x: Value, begin: Sizes, end: Sizes, strides: Ints, updates: Value, **masks: int
+) -> Value:
+    positions = T.reshape(T.arange(product(x.shape)), x.shape)
+    chosen = tf_semantics.strided_slice(positions, begin, end, strides, **masks)
+    updates = T.reshape(T.broadcast_to(updates, chosen.shape), [-1])
+    return T.reshape(T.index_put(T.reshape(x, [-1]), [T.reshape(chosen, [-1])], updates), x.shape)
+
+
+@op
 def Tile(x: Value, multiples: Sizes) -> Value:
     x = ranked(x, len(multiples))
     if all(1 in pair for pair in zip(x.shape, multiples, strict=True)):  # no copy is needed

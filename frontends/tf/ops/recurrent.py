@@ -11,6 +11,7 @@ from bridge._builder.tf_semantics import ranked
 from bridge._errors import Unsupported
 from bridge.frontends.tf.graph import Node
 from bridge.frontends.tf.ops.table import op
+from bridge.frontends.tf.patterns import LAST_CELL_STATE
 
 _CELL, _OUTPUT = 1, 6  # among a block op's outputs: i, c, f, o, candidate, tanh(c), h
 
@@ -97,7 +98,8 @@ def BlockLSTM(
     (steps, batch, _), limit = x.shape, T.reshape(limit, [])
     whole = to_sizes(limit)[0] == steps
     y, last = block.run(x, c, h, None if whole else T.broadcast_to(limit, [batch]))
-    outputs: list[Value | None] = [*[None] * _OUTPUT, y, last if whole else T.where(limit < steps, 0.0, last)]
+    outputs: list[Value | None] = [None] * (LAST_CELL_STATE + 1)
+    outputs[_OUTPUT], outputs[LAST_CELL_STATE] = y, last if whole else T.where(limit < steps, 0.0, last)
     # With every h known, the gates need no product inside the loop.
     if inner := sorted(port for port in _ports if port < _OUTPUT):
         previous = T.reshape(T.cat([h[None], y])[:-1], y.shape)

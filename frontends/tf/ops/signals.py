@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -12,9 +11,8 @@ from bridge._builder.constants import literal
 from bridge._builder.sizes import axis_of, largest
 from bridge._builder.tensors import as_value, cast
 from bridge._builder.tf_semantics import ranked
-from bridge._errors import Invalid, Unsupported
+from bridge._errors import Invalid
 from bridge.frontends.registry import Ints, Sizes
-from bridge.frontends.tf.graph import Node
 from bridge.frontends.tf.ops.table import op
 
 _LONGEST_WINDOW = 1 << 20
@@ -68,15 +66,6 @@ for _axes, _suffix in enumerate(("", "2D", "3D"), 1):
     op.add(f"IFFT{_suffix}", _complex_fft(FFT.ifft, _axes))
     op.add(f"RFFT{_suffix}", _rfft)
     op.add(f"IRFFT{_suffix}", _irfft)
-
-
-@op
-def DecodeWav(*contents: Any, _node: Node) -> NoReturn:
-    cut = [f"{_node.name}:{port}" for port in (0, 1)]
-    raise Unsupported(
-        f"torch cannot take the bytes of a WAV file; cut the graph after it with inputs={cut}, "
-        "and pass the samples, as [samples, channels] between -1 and 1, and the sample rate"
-    )
 
 
 @op

@@ -6,8 +6,10 @@ from typing import Any, NoReturn
 from bridge._builder import T, Value, indexing, tf_semantics
 from bridge._builder.tensors import from_sizes
 from bridge._errors import Unsupported
+from bridge.frontends.registry import Ints, Sizes
 from bridge.frontends.tf import protos
 from bridge.frontends.tf.graph import Node
+from bridge.frontends.tf.ops.movement import TensorStridedSliceUpdate
 from bridge.frontends.tf.ops.table import op
 from bridge.frontends.tf.variables import Store, Variable
 
@@ -67,3 +69,21 @@ _SCATTERS |= {"ScatterNdUpdate": _elements(None), "ScatterNdAdd": _elements("sum
 _SCATTERS |= {"ScatterNdSub": _elements("sum", -1)}
 op.add_all(_ASSIGNS | {f"{name}VariableOp": change for name, change in _ASSIGNS.items()}, _update)
 op.add_all(_SCATTERS | {f"Resource{name}": change for name, change in _SCATTERS.items()}, _update)
+
+
+@op
+def StridedSliceAssign(
+    variable: Variable,
+    begin: Sizes,
+    end: Sizes,
+    strides: Ints,
+    updates: Value,
+    *,
+    _store: Store,
+    **masks: int,
+) -> Value:
+    changed = TensorStridedSliceUpdate(_store.read(variable), begin, end, strides, updates, **masks)
+    return _store.write(variable, changed)
+
+
+op.add("ResourceStridedSliceAssign", StridedSliceAssign)
