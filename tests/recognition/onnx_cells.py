@@ -9,7 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from tests.helpers import run_onnx
 from tests.onnx_models import model_of, normal
-from tests.recognition.checks import SIZES, check
+from tests.recognition.checks import SIZES, check, reasons
 
 INPUTS, CELLS = 3, 5
 FORMS = ["scan", "loop", "unrolled"]
@@ -81,6 +81,12 @@ class Graph:
         nodes, self.nodes = self.nodes, outer
         return helper.make_graph(nodes, "body", _untyped(params), _untyped(results))
 
+    def loop_body(self, function, carried):
+        body = self.body(function, 2 + carried)
+        for info, dtype in zip(body.input, (TensorProto.INT64, TensorProto.BOOL), strict=False):
+            info.CopyFrom(helper.make_tensor_value_info(info.name, dtype, []))
+        return body
+
     def model(self, *outputs):
         names = [self.Identity(x).name for x in outputs]
         graph = helper.make_graph(self.nodes, "cells", self.inputs, _untyped(names), self.stored.values())
@@ -107,9 +113,7 @@ def run_steps(graph, form, step, state, sequences, steps):
         def indexed(t, again, *state):
             return again, *recorded([graph.Gather(x, t) for x in sequences], state)
 
-        body = graph.body(indexed, 2 + count)
-        body.input[0].CopyFrom(helper.make_tensor_value_info(body.input[0].name, TensorProto.INT64, []))
-        body.input[1].CopyFrom(helper.make_tensor_value_info(body.input[1].name, TensorProto.BOOL, []))
+        body = graph.loop_body(indexed, count)
         length = graph.Gather(graph.Shape(sequences[0]), np.int64(0))
         return graph.Loop(length, np.True_, *state, body=body, outputs=len(results))
     rows = []
@@ -141,6 +145,8 @@ def check_cell(form, cell, widths=(CELLS, CELLS), masked=False, **counts):
         model = cell_model(form, cell, widths, steps, masked)
         wanted = {name: count(steps) if callable(count) else count for name, count in counts.items()}
         check(model, partial(run_onnx, model), [feeds(*size, widths, masked) for size in sizes], **wanted)
+    if any(wanted.get(kind) for kind in ("lstm", "gru")):
+        assert not reasons(model)
     return model
 
 

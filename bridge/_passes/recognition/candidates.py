@@ -19,12 +19,14 @@ class Candidates:
 
 
 def find_candidates(nodes: list[Node], results: Iterable[Node], projections: Projections) -> Candidates:
-    found, cells = Candidates(), []
+    found, cells, misses = Candidates(), [], {}
     for node in nodes:
         try:
             cells += [cell] if (cell := match_cell(node, projections)) else []
         except NearMiss as miss:
-            found.misses.append(Finding(node.label, miss.kind, False, str(miss)))
+            misses[node] = Finding(node.label, miss.kind, False, str(miss))
+    memories = {cell.memory.value for cell in cells if cell.memory}  # a coupled c looks like a GRU's h
+    found.misses = [miss for node, miss in misses.items() if node not in memories]
     if cells:
         found.users = users_of(nodes, results)
     for cell in cells:

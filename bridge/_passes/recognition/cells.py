@@ -81,7 +81,9 @@ class _LstmTail(NamedTuple):
     clip: float
 
     def is_convincing(self) -> bool:
-        return all(_is_squashed(gate) for name, gate in self.gates.items() if name != "g")
+        """The next step's `f * c` has the same tail, with no function around c."""
+        squashed = self.function.name not in ("affine", "clip")
+        return squashed and all(_is_squashed(gate) for name, gate in self.gates.items() if name != "g")
 
 
 def _lstm_tails(h: Span) -> Iterator[_LstmTail]:
@@ -187,7 +189,7 @@ def _gru(h: Span, tail: _GruTail, projections: Projections) -> Cell:
         parts = [b for b, source in terms.biases if (reset_after and source == tail.previous) == of_state]
         return Vector(tuple(parts), 0.0 if of_state else terms.offset)
 
-    vectors = {
+    vectors: dict[str, tuple[Vector, ...]] = {
         "bias_ih": (bias(r.terms, False), bias(z.terms, False), candidate.terms.bias),
         "bias_hh": (bias(r.terms, True), bias(z.terms, True), recurrent.bias),
     }

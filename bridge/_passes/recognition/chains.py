@@ -49,7 +49,7 @@ def links_of(candidates: Candidates) -> dict[Cell, list[Link]]:
 
 def find_chains(block: Block, links: dict[Cell, list[Link]], last: Container[Cell]) -> list[Chain]:
     """The cells in `last` end their chains."""
-    cells = {cell.output.value: cell for cell in links}
+    cells: dict[Node, Cell] = {cell.output.value: cell for cell in links}
     outputs = {cell.memory.value: cell.output.value for cell in links if cell.memory}
 
     def inputs(node: Node) -> list[Any]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from bridge._builder import Block, Node, Size, Value
+from bridge._builder import Block, Node, Size, Value, vocabulary
 from bridge._builder.nodes import Foreign
 from bridge._passes.recognition.candidates import Candidates
 from bridge._passes.recognition.findings import Refusal
@@ -18,6 +18,8 @@ from bridge._passes.recognition.projections import Projections
 from bridge._passes.recognition.sequences import stack_parts
 from bridge._passes.recognition.spans import Span, columns, is_all_zero, span_of, tiles, width_of
 from bridge._passes.recognition.steps import Step
+
+_IMPURE = (*vocabulary.RANDOM, *vocabulary.TRAINING)
 
 
 class Loop:
@@ -190,6 +192,6 @@ def _check_zeroed(layer: LoopLayer, loop: Loop) -> None:
 
 
 def is_impure(node: Node) -> bool:
-    """A call outside the vocabulary may be random, so it must run once on every step."""
+    """Whether the call must run on every step, even on the same operands. A foreign one may be random."""
     inner = (x for arg in node.args if isinstance(arg, Block) for x in arg.walk())
-    return any(isinstance(x.op, Foreign) for x in (node, *inner))
+    return any(isinstance(x.op, Foreign) or x.op in _IMPURE for x in (node, *inner))

@@ -124,9 +124,9 @@ def _source(x: Value, start: int, stop: int) -> tuple[Value, int] | None:
     if x.op is torch.select and x.ndim == 2 and x.args[1] in (1, -2) and isinstance(x.args[2], int):
         blocks = x.args[0]  # [rows, gates, cells]
         if blocks.op is torch.reshape and is_local(blocks) and isinstance(count := blocks.shape[1], int):
-            flat, width = blocks.args[0], width_of(x)
-            if width and flat.dims and flat.dims[1:] == (count * width,):
-                return flat, x.args[2] % count * width
+            flat, cells = blocks.args[0], width_of(x)
+            if cells and flat.dims and flat.dims[1:] == (count * cells,):
+                return flat, x.args[2] % count * cells
     return None
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bridge._builder import Constant, Dim, Node, Size, T, Value, call, control, scope
+from bridge._builder import Constant, Dim, Node, Size, T, Value, call, control, scope, vocabulary
 from bridge._builder.nodes import map_nodes
 from bridge._builder.sizes import agree
 from bridge._builder.tensors import as_value, cast
@@ -16,6 +16,7 @@ from bridge._passes.recognition.loops import Loop, is_impure
 from bridge._passes.recognition.plan import PlannedRewriter
 from bridge._passes.recognition.sequences import Varying, over_time, repeated, taken
 from bridge._passes.recognition.spans import is_all_zero
+from bridge._runtime import training
 
 _ON_TENSORS = {operator.add: torch.add, operator.sub: torch.sub, operator.mul: torch.mul}
 
@@ -96,7 +97,9 @@ class Timeline:
                     self._place(node)
 
     def _place(self, node: Node) -> None:
-        if node.op is None or is_impure(node):
+        if isinstance(node, Value) and (noise := self._all_draws(node)) is not None:
+            self.sequences[node] = noise
+        elif node.op is None or is_impure(node):
             self._stuck.add(node)
         elif all(map(self._is_fixed, self.loop.needs(node))):
             self.rewriter.record_one(node)
@@ -110,6 +113,17 @@ class Timeline:
             self._stuck.add(node)
             if isinstance(node, Size) and (numbers := self._all_numbers(node)) is not None:
                 self._numbers[node] = numbers
+
+    def _all_draws(self, node: Value) -> Value | None:
+        """A random call on all the steps at once, each with a draw of its own."""
+        if node.op not in (*vocabulary.RANDOM, training.dropout) or node.dims is None:
+            return None
+        x, *options = node.args
+        if x in self._stuck:
+            return None
+        if node.op is training.dropout:
+            options[1] = [axis + 1 for axis in options[1]]
+        return call(node.op, self.sequence(x), *options)
 
     def _all_steps(self, node: Value) -> Value | None:
         if node.op is torch.full and not node.args[0]:
