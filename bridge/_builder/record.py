@@ -12,7 +12,6 @@ from torch import Tensor
 
 from bridge._builder import folding, foreign, scope, shape_values, sizes, vocabulary
 from bridge._builder.nodes import Constant, Foreign, Node, Results, Size, Type, Value, map_nodes
-from bridge._errors import Unsupported
 
 # A rule returns a simpler equivalent of the call, or None. simplify.py fills this in.
 SIMPLIFICATIONS: dict[Any, Callable[..., Any]] = {}
@@ -118,12 +117,14 @@ def _in_int64(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     )
     if not promoted and x.dtype not in _WIDE_UNSIGNED:
         return None
-    if x.dtype == torch.uint64 and op not in _BIT_EXACT:
-        raise Unsupported("torch cannot compute this on uint64")
+    from bridge._builder import uint64
+
     wide = map_nodes(
         args, lambda v: call(Tensor.to, v, torch.int64) if getattr(v, "dtype", None) == x.dtype else v
     )
-    result = call(op, *wide, **kwargs)
+    result = (uint64.compute if x.dtype == torch.uint64 and op not in _BIT_EXACT else call)(
+        op, *wide, **kwargs
+    )
     if op is torch.sort:
         return call(Tensor.to, result[0], x.dtype), result[1]
     positions = op in (*vocabulary.COMPARISONS, torch.argmax, torch.argmin, torch.nonzero)
