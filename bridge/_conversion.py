@@ -63,7 +63,7 @@ def export_onnx(
     try:
         return from_program(_lifted(module, example_inputs, dynamic_shapes), opset)
     except (_NeedsTracing, UnknownCall) as reason:
-        return _traced(module, example_inputs, dynamic_shapes, opset, str(reason))
+        return _traced(module, example_inputs, dynamic_shapes, opset, str(reason), expand=True)
 
 
 def export_tflite(module: nn.Module, example_inputs: Any, dynamic_shapes: Any, lstm: str) -> bytes:
@@ -74,7 +74,7 @@ def export_tflite(module: nn.Module, example_inputs: Any, dynamic_shapes: Any, l
             raise _NeedsTracing("its graph holds calls that bridge did not write")
     except _NeedsTracing as reason:
         # ONNX is the way from torch's several thousand ops to the few that the writer knows.
-        model = _traced(module, example_inputs, dynamic_shapes, None, str(reason))
+        model = _traced(module, example_inputs, dynamic_shapes, None, str(reason), expand=False)
         program = with_real_pairs(for_inference(convert(model, Request(), fuse=True, state="keep")))
         example_inputs = flattened(example_inputs)
     shapes = None if example_inputs is None else example_shapes(program, example_inputs)
@@ -98,7 +98,7 @@ def _lifted(module: nn.Module, example_inputs: Any, dynamic_shapes: Any) -> Prog
 
 
 def _traced(
-    module: nn.Module, example_inputs: Any, dynamic_shapes: Any, opset: int | None, reason: str
+    module: nn.Module, example_inputs: Any, dynamic_shapes: Any, opset: int | None, reason: str, expand: bool
 ) -> "onnx.ModelProto":
     from bridge._exporters.onnx.traced import from_module
 
@@ -106,4 +106,4 @@ def _traced(
         raise BridgeError(f"example_inputs is needed to trace the module, because {reason}")
     if any(isinstance(part, State) and part.kept for part in module.modules()):
         raise BridgeError(f"the module must be traced, because {reason}; convert it with state='explicit'")
-    return from_module(with_bridge_layers(module).eval(), example_inputs, dynamic_shapes, opset)
+    return from_module(with_bridge_layers(module).eval(), example_inputs, dynamic_shapes, opset, expand)

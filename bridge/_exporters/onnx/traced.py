@@ -29,7 +29,10 @@ _DOMAIN = "bridge"
 _OLDEST_TRACED_OPSET = 18
 
 
-def from_module(module: nn.Module, example_inputs: Any, dynamic_shapes: Any, opset: int | None) -> ModelProto:
+def from_module(
+    module: nn.Module, example_inputs: Any, dynamic_shapes: Any, opset: int | None, expand: bool
+) -> ModelProto:
+    """Without `expand`, bridge's ops stay placeholders, which only bridge can read."""
     opset = checked_opset(opset, {parameter.dtype for parameter in module.parameters()})
     if opset < _OLDEST_TRACED_OPSET:
         raise BridgeError(
@@ -51,7 +54,8 @@ def from_module(module: nn.Module, example_inputs: Any, dynamic_shapes: Any, ops
     )
     onnxscript.optimizer.remove_unused_nodes(result.model)
     model = result.model_proto
-    _expand(model, opset)
+    if expand:
+        _expand(model, opset)
     return stamped(model, opset)
 
 
