@@ -19,6 +19,7 @@ class Model:
     targets: Sequence[str] = ()  # nodes that run with every call
     aliases: dict[str, Ref] = field(default_factory=dict)  # other names at which it can be cut
     declared: dict[Ref, Any] = field(default_factory=dict)  # a signature's shapes, as messages
+    saver: Any = None  # a SavedModel's SaverDef, with which TensorFlow itself can restore it
 
     @cached_property
     def nodes(self) -> Nodes:

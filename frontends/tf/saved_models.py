@@ -40,7 +40,7 @@ def load(saved: Any, folder: Path | None, signature: str | None) -> Model:
             meta.meta_info_def.tags == ["serve"],
         ),
     )
-    model = Model(meta.graph_def)
+    model = Model(meta.graph_def, saver=meta.saver_def)
     if (name := choose_signature(meta.signature_def, signature)) is not None:
         definition = meta.signature_def[name]
         model.inputs, model.outputs = _tensors(definition.inputs), _tensors(definition.outputs)

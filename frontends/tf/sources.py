@@ -20,7 +20,7 @@ _TEXT = rb"(\xef\xbb\xbf)?\s*(#|(node|library|versions|saved_model_schema_versio
 def load(source: Any, request: Request) -> Model:
     with quietly():
         if isinstance(source, Path | bytes):
-            source = _open(source, request)
+            source = open_file(source, request)
         if isinstance(source, Model):
             return source
         if request.signature is not None or not keras_models.is_model(source):
@@ -28,7 +28,8 @@ def load(source: Any, request: Request) -> Model:
         return keras_models.trace(source, request)
 
 
-def _open(source: Path | bytes, request: Request) -> Any:
+def open_file(source: Path | bytes, request: Request) -> Any:
+    """A Keras model, a GraphDef, or the `Model` of a SavedModel."""
     if isinstance(source, Path) and source.is_dir():
         if (source / "config.json").is_file() and (source / "model.weights.h5").is_file():
             return keras_files.load_folder(source)
