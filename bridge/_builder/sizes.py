@@ -49,11 +49,25 @@ def _simplify(op: Any, a: Dim, b: Dim) -> Dim | None:
         return a
     if (op, b) in ((operator.mul, 0), (operator.mod, 1), (operator.sub, a)):
         return 0
-    if op in (torch.sym_max, torch.sym_min) and (
-        a == b or (isinstance(b, int) and b <= 0 and nonnegative(a))
-    ):
-        return a if op is torch.sym_max else b
+    if op in (torch.sym_max, torch.sym_min):
+        for low, high in ((b, a), (a, b)):
+            if _at_most(low, high):
+                return high if op is torch.sym_max else low
     return exact_quotient([a], [b]) if op is operator.floordiv else None
+
+
+def _at_most(a: Dim, b: Dim, depth: int = 4) -> bool:
+    """Whether `a <= b` follows from the minima and maxima that they are made of."""
+    if isinstance(a, int) and (a <= b if isinstance(b, int) else a <= 0 and b.nonnegative):
+        return True
+    if a == b or not depth:
+        return a == b
+    of_low, of_high = {torch.sym_min: any, torch.sym_max: all}, {torch.sym_min: all, torch.sym_max: any}
+    if isinstance(a, Size) and a.op in of_low and of_low[a.op](_at_most(x, b, depth - 1) for x in a.args):
+        return True
+    return (
+        isinstance(b, Size) and b.op in of_high and of_high[b.op](_at_most(a, x, depth - 1) for x in b.args)
+    )
 
 
 def nonnegative(dim: Dim) -> bool:
