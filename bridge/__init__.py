@@ -6,9 +6,10 @@ import sys as _sys
 import typing as _typing
 
 if _typing.TYPE_CHECKING:
-    from bridge import nn
+    from bridge import nn, onnx_backend
     from bridge._api import accelerate, inspect, quantize, to_onnx, to_tflite, to_torch
     from bridge._errors import BridgeError
+    from bridge._register import register_op
     from bridge._runtime.backends import use_backend
     from bridge._runtime.state import reset_state
 
@@ -17,7 +18,9 @@ __all__ = [
     "accelerate",
     "inspect",
     "nn",
+    "onnx_backend",
     "quantize",
+    "register_op",
     "reset_state",
     "to_onnx",
     "to_tflite",
@@ -28,10 +31,11 @@ __all__ = [
 # Each name is imported when it is first used. The rest are in bridge._api.
 _HOMES = {
     "BridgeError": "_errors",
+    "register_op": "_register",
     "reset_state": "_runtime.state",
     "use_backend": "_runtime.backends",
 }
-_MODULES = ("nn",)
+_MODULES = ("nn", "onnx_backend")
 
 
 def __getattr__(name: str) -> _typing.Any:

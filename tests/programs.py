@@ -3,7 +3,9 @@
 import torch
 
 from bridge._builder import Block, Constant, Kind, Value, scope
-from bridge._builder.program import Program, placeholder
+from bridge._builder.emit import to_module
+from bridge._builder.program import Program, State, placeholder
+from bridge._passes.state import with_state_mode
 from bridge._runtime.signature import Port, Signature
 
 
@@ -22,3 +24,14 @@ def program_of(function, **inputs):
 
 def weight(tensor, name="w"):
     return Constant(tensor, name, Kind.WEIGHT)
+
+
+def running_sum(dims, mode="keep"):
+    """A module with state: it returns the sum of all its inputs so far."""
+    port = Port("x", torch.float32, tuple(dims))
+    with scope.program_scope():
+        x = placeholder(port)
+        total = Value(x.type)
+        slot = State("total", Constant(torch.zeros(())), x.shape)
+        program = Program(Signature((port,), ("y",)), Block([x, total], [x + total] * 2), (slot,))
+    return to_module(with_state_mode(program, mode))

@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 
 Tensors = tuple[Tensor, ...]
 Empties = Sequence[tuple[Tensor, Sequence[int]]]  # each stack's dtype and shape after no steps
+_STAYS_PYTHON = "a loop with a data-dependent end cannot be differentiated in a full graph, or stack results"
 
 
 class If(nn.Module):
@@ -39,7 +40,7 @@ class Scan(nn.Module):
     ) -> Tensors:
         count = len(carried)
         if torch.compiler.is_compiling():
-            return self._higher_order(carried, sequences, _unaliased(captures))
+            return self._higher_order(carried, sequences, empties, _unaliased(captures))
         rows = []
         for elements in zip(*(sequence.unbind() for sequence in sequences), strict=True):
             results = self.body.forward(*carried, *elements, *captures)
@@ -47,16 +48,22 @@ class Scan(nn.Module):
             rows.append(results[count:])
         return *carried, *_stacks(rows, empties)
 
-    def _higher_order(self, carried: Tensors, sequences: Tensors, captures: Sequence[Any]) -> Tensors:
+    def _higher_order(
+        self, carried: Tensors, sequences: Tensors, empties: Empties, captures: Sequence[Any]
+    ) -> Tensors:
         from torch._higher_order_ops import scan
 
-        def step(state: Tensors, elements: Tensors) -> tuple[Tensors, Tensors]:
-            results = _copies(self.body.forward(*state[1:], *elements, *captures))
-            return (state[0].clone(), *results[: len(carried)]), results[len(carried) :]
+        count, dtypes = len(carried), [x.dtype for x in carried]
+        # scan refuses an empty carry, and cannot differentiate beside an integer one.
+        hold = _as_floats if _needs_gradient((*carried, *sequences, *captures)) else _copies
 
-        # scan refuses an empty carry.
-        last, stacks = scan(step, (sequences[0].new_zeros(()), *_copies(carried)), _copies(sequences))
-        return *last[1:], *stacks
+        def step(state: Any, elements: Any) -> Any:
+            results = self.body.forward(*_restored(state[1:], dtypes), *elements, *captures)
+            return (state[0].clone(), *hold(results[:count])), hold(results[count:])
+
+        spare = sequences[0].new_zeros((), dtype=torch.float32)
+        last, stacks = scan(step, (spare, *hold(carried)), _copies(sequences))
+        return *_restored(last[1:], dtypes), *_restored(stacks, [like.dtype for like, _ in empties])
 
 
 class While(nn.Module):
@@ -76,6 +83,8 @@ class While(nn.Module):
                 lambda again, *state: _copies(self.body.forward(*state, *captures)),
                 _copies((condition, *carried)),
             )[1:]
+        if torch.compiler.is_dynamo_compiling():
+            torch._dynamo.graph_break(msg=_STAYS_PYTHON)
         rows = []
         while condition:
             results = self.body.forward(*carried, *captures)
@@ -93,6 +102,25 @@ def _stacks(rows: list[Tensors], empties: Empties) -> list[Tensor]:
 def _copies(tensors: Sequence[Tensor]) -> Tensors:
     """Higher-order ops refuse tensors that share memory, and strides that differ between paths."""
     return tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors)
+
+
+def _as_floats(tensors: Sequence[Tensor]) -> Tensors:
+    """Each integer as its high and low halves, which float64 holds exactly."""
+    return _copies(
+        [
+            x
+            if x.is_floating_point() or x.is_complex()
+            else torch.stack([x.long() >> 32, x.long() & 0xFFFFFFFF], -1).double()
+            for x in tensors
+        ]
+    )
+
+
+def _restored(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
+    pairs = zip(tensors, dtypes, strict=True)
+    return [
+        x if x.dtype == dtype else (x[..., 0].long() << 32 | x[..., 1].long()).to(dtype) for x, dtype in pairs
+    ]
 
 
 def _unaliased(captures: Sequence[Any]) -> list[Any]:

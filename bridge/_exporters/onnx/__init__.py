@@ -13,7 +13,15 @@ from bridge._builder import Constant, Node, Size, scope
 from bridge._builder.program import Program
 from bridge._errors import BridgeError
 from bridge._exporters.files import staged
-from bridge._exporters.onnx import control, layers, ops, random_values, recurrent, spectral  # noqa: F401  (they register rules)
+from bridge._exporters.onnx import (  # noqa: F401  (they register rules)
+    control,
+    layers,
+    ops,
+    random_values,
+    recurrent,
+    special,
+    spectral,
+)
 from bridge._exporters.onnx.writer import NeedsOpset, Writer, add_initializers, live_nodes, value_info
 
 OLDEST_OPSET, DEFAULT_OPSET, _BFLOAT16_OPSET = 13, 18, 22
