@@ -5,6 +5,7 @@ Cells are matched by what they compute, so one pass serves every format. docs/re
 
 from bridge._builder.program import Program
 from bridge._passes.recognition.directions import with_directions_joined
+from bridge._passes.recognition.early_exits import without_early_exits
 from bridge._passes.recognition.findings import Finding
 from bridge._passes.recognition.matching import plan_block
 from bridge._passes.recognition.plan import Plan, PlannedRewriter
@@ -14,7 +15,7 @@ __all__ = ["Finding", "fuse_recurrences"]
 
 def fuse_recurrences(program: Program) -> tuple[Program, list[Finding]]:
     """The program with every proved recurrence as one call, and a finding for each recurrence."""
-    plan = Plan()
+    program, plan = without_early_exits(program), Plan()
     findings = plan_block(program.body, plan)
     if plan:
         program = with_directions_joined(PlannedRewriter(plan).program(program))

@@ -8,7 +8,8 @@ import torch
 from torch.nn import functional
 
 from bridge._calls import Activation
-from bridge._passes.recognition.spans import Span, number
+from bridge._passes.recognition.contents import number
+from bridge._passes.recognition.spans import Span
 
 IDENTITY = Activation("affine", 1.0, 0.0)
 _NAMED = {

@@ -12,10 +12,11 @@ from torch.nn import functional
 
 from bridge._builder import Constant, Value
 from bridge._builder.tensors import quantized_parts
+from bridge._passes.recognition.contents import number
 from bridge._passes.recognition.findings import Refusal
 from bridge._passes.recognition.graph import is_local
 from bridge._passes.recognition.projections import Projections
-from bridge._passes.recognition.spans import Span, columns, number, pieces, span_of, width_of
+from bridge._passes.recognition.spans import Span, columns, pieces, span_of, width_of
 from bridge._runtime import int8
 
 _ROUNDINGS = {function: compute for compute, function in int8.ROUNDINGS.items()}

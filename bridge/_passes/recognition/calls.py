@@ -5,10 +5,11 @@ from functools import reduce
 from typing import NamedTuple
 
 from bridge._builder import Dim, T, Value, recurrent
+from bridge._builder.indexing import reverse_sequence
 from bridge._builder.sizes import largest, product, with_rank
 from bridge._passes.recognition import weights
-from bridge._passes.recognition.sequences import flipped, unflipped
-from bridge._passes.recognition.spans import is_all_zero
+from bridge._passes.recognition.contents import is_all_zero
+from bridge._passes.recognition.reversals import flipped, unflipped, unreversed_rows
 from bridge._passes.recognition.steps import Layer
 
 
@@ -44,8 +45,8 @@ def record_layer(
         x = T.broadcast_to(x, [*leading, *rows, x.shape[-1]])
         return T.reshape(x, [*leading, product(rows), x.shape[-1]])
 
-    forwards = [unflipped(x, 0) for x in inputs] if lengths is None else [None]
-    reverse = None not in forwards
+    forwards = [unflipped(x, 0) if lengths is None else unreversed_rows(x, lengths, 0, 1) for x in inputs]
+    reverse = None not in forwards and (lengths is None or not repeat_output)
     if reverse:
         inputs, mask = [x for x in forwards if x is not None], None if mask is None else flipped(mask, 0)
     x = T.cat([flat(x, steps) for x in inputs], 2)
@@ -62,7 +63,9 @@ def record_layer(
     )
     y = T.reshape(y, [y.shape[0], *rows, y.shape[-1]])
     finals = [T.reshape(state[0], [*rows, state.shape[-1]]) for state in finals]
-    return Run(T.flip(y, [0]) if reverse else y, tuple(finals))
+    if reverse:
+        y = T.flip(y, [0]) if lengths is None else reverse_sequence(y, lengths, 0, 1)
+    return Run(y, tuple(finals))
 
 
 def _broadcast(a: Dim, b: Dim) -> Dim:

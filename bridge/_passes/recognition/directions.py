@@ -7,6 +7,7 @@ from typing import Any
 from bridge._builder import Block, Node, T, Value, recurrent, scope
 from bridge._builder.program import Program
 from bridge._builder.tensors import full
+from bridge._passes.recognition.graph import blocks_of
 from bridge._passes.recognition.plan import Plan, PlannedRewriter, Replacement
 
 _STATES = ("h0", "c0")
@@ -14,8 +15,7 @@ _STATES = ("h0", "c0")
 
 def with_directions_joined(program: Program) -> Program:
     plan = Plan()
-    inner = (arg for node in program.body.walk() for arg in node.args if isinstance(arg, Block))
-    for block in (program.body, *inner):
+    for block in blocks_of(program):
         for pair in _pairs(block):
             with scope.reopened(block.scope), scope.labelled(pair[0].label):
                 both = Node()

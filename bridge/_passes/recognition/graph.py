@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 
 from bridge._builder import Block, Node, scope
+from bridge._builder.program import Program
 
 Inputs = Callable[[Node], Iterable[Node]]
 Users = dict[Node, list[Node]]
@@ -30,6 +31,11 @@ def in_order(targets: Iterable[Node], inputs: Inputs, known: Container[Node] = (
 
 def local_inputs(node: Node) -> list[Node]:
     return node.inputs if is_local(node) else []
+
+
+def blocks_of(program: Program) -> list[Block]:
+    inner = (arg for node in program.body.walk() for arg in node.args if isinstance(arg, Block))
+    return [program.body, *inner]
 
 
 def effects(block: Block) -> list[Node]:

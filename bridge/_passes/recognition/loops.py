@@ -10,13 +10,14 @@ import torch
 from bridge._builder import Block, Node, Size, Value, vocabulary
 from bridge._builder.nodes import Foreign
 from bridge._passes.recognition.candidates import Candidates
+from bridge._passes.recognition.contents import is_all_zero
 from bridge._passes.recognition.findings import Refusal
 from bridge._passes.recognition.graph import Users, effects, in_order, is_local
 from bridge._passes.recognition.masks import Mask, guard_of, selects_at, selects_of
 from bridge._passes.recognition.plan import Plan
 from bridge._passes.recognition.projections import Projections
 from bridge._passes.recognition.sequences import stack_parts
-from bridge._passes.recognition.spans import Span, columns, is_all_zero, span_of, tiles, width_of
+from bridge._passes.recognition.spans import Span, columns, span_of, tiles, width_of
 from bridge._passes.recognition.steps import Step
 
 _IMPURE = (*vocabulary.RANDOM, *vocabulary.TRAINING)

@@ -25,15 +25,38 @@ class Mask(NamedTuple):
     def as_length(self) -> tuple[Value, Value] | None:
         """The scalar `step` and the vector `lengths`, if a row runs when `step < lengths`."""
         x = self.value
-        if x.op not in (torch.unsqueeze, torch.reshape) or x.ndim != 2 or not is_local(x):
+        if x.op not in (torch.unsqueeze, torch.reshape) or x.ndim != 2 or x.args[0].dims is None:
             return None
-        test = x.args[0]
-        if test.op in _SWAPPED and is_local(test) and test.dims is not None and test.ndim == 1:
-            for op, (step, lengths) in ((test.op, test.args), (_SWAPPED[test.op], test.args[::-1])):
-                counts = step.dims == () and step.dtype in (torch.int32, torch.int64)
-                if counts and op is (torch.ge if self.negated else torch.lt):
-                    return step, lengths
+        test = as_less(x.args[0], self.negated)
+        return test if test and test[1].ndim == 1 else None
+
+
+def as_less(test: Value, negated: bool) -> tuple[Value, Value] | None:
+    """A scalar integer and what it is compared with, if `test`, or its negation, is that it is less."""
+    if test.op in _SWAPPED:
+        for op, (step, bound) in ((test.op, test.args), (_SWAPPED[test.op], test.args[::-1])):
+            counts = step.dims == () and step.dtype in (torch.int32, torch.int64)
+            if counts and op is (torch.ge if negated else torch.lt):
+                return step, bound
+    return None
+
+
+class LengthSelect(NamedTuple):
+    """`where(step < lengths, chosen, other)`."""
+
+    step: Value
+    lengths: Value
+    chosen: Value
+    other: Value
+
+
+def select_by_length(x: Value) -> LengthSelect | None:
+    if x.op is not torch.where or (mask := _row_mask(x)) is None or x.ndim != 2:
         return None
+    if test := mask.as_length():
+        return LengthSelect(*test, *x.args[1:])
+    test = Mask(mask.value, not mask.negated).as_length()
+    return LengthSelect(*test, x.args[2], x.args[1]) if test else None
 
 
 class Select(NamedTuple):

@@ -11,8 +11,9 @@ from torch.nn import functional
 
 from bridge._builder import Node, T, Value, call, scope
 from bridge._builder.nodes import Type
+from bridge._passes.recognition.contents import is_all_zero
 from bridge._passes.recognition.graph import is_local
-from bridge._passes.recognition.spans import is_all_zero, width_of
+from bridge._passes.recognition.spans import width_of
 from bridge._runtime import int8
 
 _MOST_MOVES = 8

@@ -10,9 +10,11 @@ from torch.nn import functional
 from bridge._builder import Constant, Dim, Node, T, Value, call, vocabulary
 from bridge._builder.indexing import gather
 from bridge._builder.nodes import nodes_in
-from bridge._builder.sizes import with_rank
+from bridge._builder.sizes import exact_quotient, with_rank
 from bridge._builder.tensors import move_axis
 from bridge._passes.recognition.affine import is_product
+from bridge._passes.recognition.contents import counts_steps
+from bridge._passes.recognition.reversals import flipped
 
 _DEEPEST_RESTACK = 12
 
@@ -48,8 +50,10 @@ def over_time(node: Value, args: tuple[Any, ...], steps: Dim) -> Value | None:
     x, rank = first.sequence, first.sequence.ndim - 1
     if is_product(node) or op is functional.layer_norm:
         return call(op, x, *rest)
-    if op is torch.reshape and -1 not in rest[0]:
-        return T.reshape(x, [steps, *rest[0]])
+    if op is torch.reshape:
+        inferred = exact_quotient(x.shape[1:], [dim for dim in rest[0] if dim != -1])
+        shape = [inferred if dim == -1 else dim for dim in rest[0]]
+        return None if None in shape else T.reshape(x, [steps, *shape])
     if op is torch.broadcast_to:
         return T.broadcast_to(_of_rank(x, node.ndim), [steps, *rest[0]])
     if op is torch.tile:
@@ -85,15 +89,6 @@ def taken(x: Value, axis: int, indices: Value) -> Value:
         if backwards:
             return T.flip(x, [0])
     return gather(x, 0, indices)
-
-
-def counts_steps(x: Value) -> bool:
-    """Whether `x` is 0, 1, 2 and so on."""
-    while x.op in vocabulary.CASTS and x.dtype in (torch.int32, torch.int64):
-        x = x.args[0]
-    if isinstance(x, Constant):
-        return x.ndim == 1 and x.tensor.tolist() == list(range(len(x.tensor)))
-    return x.op is torch.arange
 
 
 def stack_parts(x: Value) -> tuple[Sequence[Value], int] | None:
@@ -167,45 +162,6 @@ def _sliced_from(values: Sequence[Value]) -> Value | None:
         return None
     x = move_axis(source, axis, 0)[wanted[0] : wanted[-1] + 1]
     return x if indices == wanted else flipped(x, 0)
-
-
-def flipped(x: Value, axis: int) -> Value:
-    undone = unflipped(x, axis)
-    return T.flip(x, [axis]) if undone is None else undone
-
-
-def unflipped(x: Value, axis: int, depth: int = 0) -> Value | None:
-    """`x` reversed along `axis`, if that only takes leaving out an earlier flip."""
-    if x.dims is None or x.op is None or depth > _DEEPEST_RESTACK:
-        return None
-    axis %= x.ndim
-    if x.op is torch.flip:
-        axes = [other % x.ndim for other in x.args[1]]
-        return T.flip(x.args[0], [other for other in axes if other != axis]) if axis in axes else None
-    if (before := _axis_before(x, axis)) is None or (
-        source := unflipped(x.args[0], before, depth + 1)
-    ) is None:
-        return None
-    return call(x.op, source, *x.args[1:])
-
-
-def _axis_before(x: Value, axis: int) -> int | None:
-    """Which axis of its first operand the call passes through as `axis`."""
-    if x.op is torch.permute:
-        return x.args[1][axis]
-    if x.op is torch.unsqueeze:
-        added = x.args[1] % x.ndim
-        return None if axis == added else axis - (axis > added)
-    if x.op is torch.select:
-        return axis + (axis >= x.args[1] % (x.ndim + 1))
-    if x.op is operator.getitem and isinstance(x.args[0], Value):
-        key = x.args[1]
-        sliced = all(isinstance(part, slice) for part in key)
-        return axis if sliced and key[axis : axis + 1] in ((), (slice(None),)) else None
-    if x.op is torch.reshape:
-        same = x.args[0].dims is not None and x.args[0].shape[: axis + 1] == x.shape[: axis + 1]
-        return axis if same else None
-    return axis if x.op in (torch.logical_not, *vocabulary.CASTS) else None
 
 
 def _of_rank(sequence: Value, rank: int) -> Value:

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from bridge._builder import Constant, Kind, Value, vocabulary
+from bridge._builder import Value, vocabulary
 from bridge._builder.indexing import slice_axis
 from bridge._passes.recognition.findings import Refusal
 from bridge._passes.recognition.graph import is_local
 
 _WHOLE = slice(None)
-_KEEP_ELEMENTS = (*vocabulary.VIEWS, *vocabulary.CASTS, torch.tile, torch.clone)
 
 
 class Span(NamedTuple):
@@ -128,24 +127,6 @@ def _source(x: Value, start: int, stop: int) -> tuple[Value, int] | None:
             if cells and flat.dims and flat.dims[1:] == (count * cells,):
                 return flat, x.args[2] % count * cells
     return None
-
-
-def number(x: Value) -> float | None:
-    """The one number in every element of `x`, unless it is a weight."""
-    while x.op is torch.broadcast_to:
-        x = x.args[0]
-    if not isinstance(x, Constant) or x.kind != Kind.LITERAL or not x.tensor.numel():
-        return None
-    first = x.tensor.flatten()[0]
-    return float(first) if (x.tensor == first).all() else None
-
-
-def is_all_zero(x: Value) -> bool:
-    while x.op in _KEEP_ELEMENTS and isinstance(x.args[0], Value):
-        x = x.args[0]
-    if x.op in (torch.cat, torch.stack):
-        return all(map(is_all_zero, x.args[0]))
-    return isinstance(x, Constant) and not x.tensor.any()
 
 
 def tiles(spans: Iterable[Span]) -> bool:

@@ -11,11 +11,11 @@ from bridge._builder import Constant, Dim, Node, Size, T, Value, call, control, 
 from bridge._builder.nodes import map_nodes
 from bridge._builder.sizes import agree
 from bridge._builder.tensors import as_value, cast
+from bridge._passes.recognition.contents import is_all_zero
 from bridge._passes.recognition.graph import in_order
 from bridge._passes.recognition.loops import Loop, is_impure
 from bridge._passes.recognition.plan import PlannedRewriter
 from bridge._passes.recognition.sequences import Varying, over_time, repeated, taken
-from bridge._passes.recognition.spans import is_all_zero
 from bridge._runtime import training
 
 _ON_TENSORS = {operator.add: torch.add, operator.sub: torch.sub, operator.mul: torch.mul}

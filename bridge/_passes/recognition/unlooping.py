@@ -11,11 +11,10 @@ from bridge._builder import T, Value, scope
 from bridge._builder.sizes import with_rank
 from bridge._builder.tensors import cast, require
 from bridge._passes.recognition.calls import Run, Skipping, record_layer
+from bridge._passes.recognition.contents import counts_steps, is_all_zero
 from bridge._passes.recognition.graph import effects
 from bridge._passes.recognition.loops import Loop, LoopLayer, Slot
 from bridge._passes.recognition.plan import PlannedRewriter
-from bridge._passes.recognition.sequences import counts_steps
-from bridge._passes.recognition.spans import is_all_zero
 from bridge._passes.recognition.timeline import Timeline
 
 

@@ -12,11 +12,12 @@ from bridge._passes.recognition.calls import Run, Skipping, record_layer
 from bridge._passes.recognition.candidates import Candidates
 from bridge._passes.recognition.cells import Cell
 from bridge._passes.recognition.chains import Chain, find_chains, links_of
+from bridge._passes.recognition.contents import is_all_zero, number
 from bridge._passes.recognition.findings import Finding
 from bridge._passes.recognition.graph import effects, in_order, is_local
 from bridge._passes.recognition.plan import Plan, PlannedRewriter, Replacement
 from bridge._passes.recognition.sequences import stacked
-from bridge._passes.recognition.spans import Span, is_all_zero, number, tiles
+from bridge._passes.recognition.spans import Span, tiles
 
 # Each round settles every value that the last one found in use. Whatever is left is computed twice.
 _MOST_ROUNDS = 4
@@ -141,6 +142,8 @@ def _output_selects(chain: Chain) -> tuple[bool, list[list[Value]]]:
 
 def _lengths(chain: Chain) -> Value | None:
     tests = [link.mask.as_length() if link.mask and chain.masked else None for link in chain.links]
+    if chain.links[0].step.output.ndim != 2:
+        return None
     found = {test[1] if test and number(test[0]) == t else None for t, test in enumerate(tests)}
     return found.pop() if len(found) == 1 else None
 

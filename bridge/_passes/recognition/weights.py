@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import reduce
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -43,12 +44,15 @@ def arguments_of(layer: Layer, new: New, dtype: torch.dtype) -> dict[str, Any]:
 
 
 def name_of(layer: Layer) -> str:
-    """The path that the source gives the recurrent weight, less its last part."""
-    weight = dict(layer.matrices)["w_hh"][0][0].value
-    parts = re.split(r"[/.]", getattr(weight, "name", "").partition(";")[0].removesuffix(":0"))
-    while parts and _NOT_A_LAYER.fullmatch(parts[-1]):
-        parts.pop()
-    return "/".join(parts[:-1]) or layer.kind
+    """The folder that the source keeps the recurrent weights in."""
+    folders = []
+    for (block,) in dict(layer.matrices)["w_hh"]:
+        parts = re.split(r"[/.]", getattr(block.value, "name", "").partition(";")[0].removesuffix(":0"))
+        while parts and _NOT_A_LAYER.fullmatch(parts[-1]):
+            parts.pop()
+        folders.append(parts[:-1])
+    shared = takewhile(lambda names: len(set(names)) == 1, zip(*folders, strict=False))
+    return "/".join(names[0] for names in shared) or layer.kind
 
 
 def _matrix(blocks: Blocks, new: New, negated: int | None) -> Value:
