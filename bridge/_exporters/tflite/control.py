@@ -74,9 +74,7 @@ def _scan(w: Writer, body: Block, carried: Sequence[Value], sequences: Sequence[
     if steps == 1:  # as in a streaming model
         rewriter = Rewriter()
         rewriter.replaced.update((node, node) for node in body.captures)
-        known = len(w.scope.effects)
         results = rewriter.inline(body, [*carried, *(x[0] for x in sequences)])
-        w.tensor(w.scope.effects[known:])
         return [*results[:count], *(x[None] for x in results[count:])]
     loop = _Loop(w, body)
     inner, step, limit = loop.inner, loop.carry(w.scalar(0)), loop.carry(w.scalar(steps))
@@ -115,7 +113,8 @@ def _stack(
     at, inner = len(following), loop.inner
     unknown = [isinstance(dim, Size) and dim.args[0] is stack for dim in stack.shape]
     if step is not None and not any(unknown):
-        table = loop.carry(full(stack.shape, 0, stack.dtype))
+        steps, *rest = stack.shape  # the runtime checks that a row fits even if no step runs
+        table = loop.carry(full([largest(steps, 1), *rest], 0, stack.dtype))
         with scope.reopened(inner.scope):
             starts = inner.op(
                 "PACK",
@@ -125,7 +124,7 @@ def _stack(
                 valuesCount=stack.ndim,
             )
             following.append(inner.op("DYNAMIC_UPDATE_SLICE", table, row[None], starts, like=table))
-        return lambda last: last[at]
+        return lambda last: last[at] if largest(steps, 1) == steps else last[at][:steps]
     # Without a shape to start from, the rows are joined end to end, and their shape is carried beside them.
     empty: list[Dim] = [
         0,

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bridge._builder import Constant, Dim, F, T, Value, call, sizes, vocabulary
+from bridge._builder import Constant, Dim, F, T, Value, call, sizes, tensors
 from bridge._builder.constants import literal, number_in
 from bridge._builder.indexing import gather
-from bridge._builder.nodes import Type, nodes_in
+from bridge._builder.nodes import Type
+from bridge._builder.spellings import SPELLINGS
 from bridge._builder.tensors import cast
 from bridge._errors import Unsupported
-from bridge._exporters.tflite.spellings import SPELLINGS
 from bridge._exporters.tflite.writer import RULES, SIZE, Writer, spelled, writes
 
 _NARROW = (torch.bool, torch.int8, torch.uint8, torch.int16)  # kernels take these for quantised numbers
@@ -39,42 +39,15 @@ def widened(rule: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _is_index(x: Value) -> bool:
-    """Whether an int64 tensor comes from sizes, positions and small numbers, which TFLite holds as int32."""
-    pending, seen = [x], set()
-    while pending:
-        if (x := pending.pop()) in seen or x.op in (*vocabulary.FACTORIES, torch.argmax, torch.argmin):
-            continue
-        seen.add(x)
-        if isinstance(x, Constant):
-            if x.tensor.abs().ge(2**31).any():
-                return False
-        elif x.op in (*vocabulary.VIEWS, torch.cat, torch.stack, *vocabulary.UNARY, *_INDEX_ARITHMETIC):
-            if not isinstance(x.args[0], Value | tuple):
-                return False
-            pending += [v for v in nodes_in(x.args) if isinstance(v, Value) and v.dtype == torch.int64]
-        elif x.op not in vocabulary.CASTS or x.args[0].dtype.is_floating_point:
-            return False
-    return True
-
-
-_INDEX_ARITHMETIC = (
-    torch.add,
-    torch.sub,
-    torch.div,
-    torch.remainder,
-    torch.maximum,
-    torch.minimum,
-    torch.where,
-)
-
-
 def elementwise(w: Writer, type: str, *operands: Value) -> Value:
     result = w.node.type
     if operands[0].dtype == torch.int64 and type not in (*_WITH_INT64, *_COMPARISONS.values()):
-        if not all(map(_is_index, operands)):
-            raise Unsupported(f"TFLite's {type} does not take int64")
+        if type == "POW":
+            raise Unsupported("TFLite's POW does not take int64")
         narrow = [cast(x, torch.int32) for x in operands]
+        for x, small in zip(operands, narrow, strict=True):
+            fits = tensors.reduce(torch.amin, T.eq(cast(small, torch.int64), x), range(x.ndim), False)
+            tensors.require(fits, f"TFLite's {type} takes only numbers that fit in int32")
         return cast(_in_low_rank(w, type, narrow, Type(torch.int32, result.dims)), torch.int64)
     return _in_low_rank(w, type, list(operands), result)
 
@@ -203,6 +176,9 @@ def _cast(w: Writer, x: Value, _: Any) -> Value:
     if isinstance(x, Constant) and x.dtype.itemsize > 1:  # such as a float16 weight
         return Constant(x.tensor.to(w.node.dtype), x.name)
     return x if x.dtype == w.node.dtype else T.ne(x, 0) if w.node.dtype == torch.bool else w.op("CAST", x)
+
+
+RULES[Tensor.view] = lambda w, x, dtype: w.op("BITCAST", x)
 
 
 @writes(torch.mul)

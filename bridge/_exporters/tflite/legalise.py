@@ -15,10 +15,11 @@ from bridge._builder.layout import cancel_transposes
 from bridge._builder.nodes import Type
 from bridge._builder.program import Program, Rewriter, rewrite
 from bridge._builder.sizes import product
-from bridge._builder.tensors import along, full, move_axis, reduce
+from bridge._builder.tensors import along, cast, full, move_axis, reduce
 from bridge._builder.vocabulary import AVERAGE_POOLS, CONVS, MAX_POOLS, TRANSPOSED_CONVS
 from bridge._errors import BridgeError, Unsupported
-from bridge._exporters.tflite.products import ROUNDINGS
+from bridge._exporters.tflite.products import ROUNDINGS, centred, sums_exactly
+from bridge._runtime import integer
 
 Ints = Sequence[int]
 
@@ -172,7 +173,15 @@ def _interpolate(op: Any, x: Value, size: Any, mode: str, align_corners: bool | 
     return T.reshape(volumes, [batch, channels, *size])
 
 
+def _integer_conv(op: Any, x: Value, weight: Value, x_zero: Value, weight_zero: Value, *window: Any) -> Value:
+    if not sums_exactly(T.reshape(weight, [weight.shape[0], -1]), T.reshape(weight_zero, [-1, 1]), axis=1):
+        raise Unsupported("its sums may exceed the integers that float32 holds")
+    filters = centred(weight, along(weight_zero, 0, weight.ndim))
+    return cast(T.round(_conv(CONVS[x.ndim - 3], centred(x, x_zero), filters, None, *window)), torch.int32)
+
+
 _REWRITES: dict[Any, Any] = {
+    integer.integer_conv: _integer_conv,
     **dict.fromkeys(ROUNDINGS, _rounding),
     **dict.fromkeys(CONVS, _conv),
     **dict.fromkeys(TRANSPOSED_CONVS, _transposed_conv),

@@ -161,7 +161,9 @@ class Writer:
         """Writes every node, in order, which keeps the recursion shallow. Unread ops are removed later."""
         # A subtraction waits for its reader, since it may be only the first half of a dequantisation.
         self.tensor([node for node in block.nodes if node.op is not torch.sub])
-        return list(self.tensor(results))
+        tensors = list(self.tensor(results))
+        self.tensor(self.scope.effects)  # rules may have added assertions
+        return tensors
 
 
 def checked(dtype: torch.dtype) -> torch.dtype:

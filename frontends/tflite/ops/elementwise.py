@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from bridge._builder import T, Value
+from bridge._builder import T, Value, call, special_calls  # noqa: F401  (it types Tensor.view)
 from bridge._builder import tf_semantics as tf
 from bridge._builder.constants import literal
 from bridge._builder.tensors import cast
@@ -56,6 +56,11 @@ def RIGHT_SHIFT(a: Value, b: Value) -> Value:
 @op
 def CAST(x: Value, *, in_data_type: int = 0, out_data_type: int = 0, _outputs: Sequence[Any]) -> Value:
     return cast(x, dtype_of(_outputs[0]))
+
+
+@op
+def BITCAST(x: Value, *, _outputs: Sequence[Any]) -> Value:
+    return call(torch.Tensor.view, x, dtype_of(_outputs[0]))
 
 
 @op

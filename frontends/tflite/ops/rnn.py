@@ -89,6 +89,10 @@ def BIDIRECTIONAL_SEQUENCE_RNN(
 ) -> list[Value]:
     product, results = _linear(_rounds, asymmetric_quantize_inputs), []
     extra, *extra_weights = inputs[8:]
+    if extra is not None and extra_weights[0] is None and not time_major:
+        raise Unsupported("LiteRT ignores the backward direction's own input when it is batch major")
+    if _rounds and time_major:
+        raise Unsupported("LiteRT's time-major hybrid kernel repeats the sequence; use compute='float'")
     for d, flipped in enumerate(([], [0])):
         w_ih, w_hh, bias = inputs[4 * d : 4 * d + 3]
         replaced = d and extra is not None and extra_weights[d] is None  # it feeds the backward direction
