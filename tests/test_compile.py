@@ -16,14 +16,16 @@ MODELS = {
     "lstm": """all, h = LSTM<direction = "bidirectional", hidden_size = 5>(x, w, r)
         t = Transpose<perm = [0, 2, 1, 3]>(all) y = Reshape(t, merged)""",
     "if": """total = ReduceSum<keepdims = 0>(x) c = Greater(total, zero)
-        y = If(c) <then_branch = a () => (t) { t = MatMul(x, m) }, else_branch = b () => (e) { e = Identity(x) }>""",
+        y = If(c) <then_branch = a () => (t) { t = MatMul(x, m) },
+                   else_branch = b () => (e) { e = Identity(x) }>""",
     "scan": """start = ReduceMean<keepdims = 0>(x, first)
         last, y = Scan<num_scan_inputs = 1, body = b (h, row) => (next, out) {
             mixed = MatMul(h, m) sum = Add(mixed, row) next = Tanh(sum) out = Identity(next) }>(start, x)""",
     "scan from a constant, with integers": """shape = Shape<start = 1>(x) start = ConstantOfShape(shape)
         n, last, all, signs = Scan<num_scan_inputs = 1, body = b (k, h, row) => (more, next, out, sign) {
             more = Sub(k, step) times = CastLike(more, row) mixed = MatMul(h, m) scaled = Mul(row, times)
-            sum = Add(mixed, scaled) next = Tanh(sum) out = Identity(next) sign = Less(next, zero) }>(index, start, x)
+            sum = Add(mixed, scaled) next = Tanh(sum) out = Identity(next) sign = Less(next, zero)
+        }>(index, start, x)
         y = Where(signs, all, last)""",
     "counted loop": """shape = Shape(x) count = Gather(shape, index)
         y = Loop(count, "", x) <body = b (int64 i, bool go, h) => (bool on, next) {

@@ -115,7 +115,7 @@ class _Stretch:
                     self.values[node] = self._translated(node, index, params[0])
             # Every opaque call is a result, so that none is dropped.
             kept = [x for node in self.nodes if node in self.opaque for x in nodes_in(self.values[node])]
-            results = [*(self.values[node] for node in outputs), *kept]
+            results: list[Any] = [*(self.values[node] for node in outputs), *kept]
             program = Program(Signature(ports, tuple(map(str, range(len(results))))), Block(params, results))
         program, findings = fuse_recurrences(program)
         if any(finding.fused for finding in findings):
@@ -134,7 +134,7 @@ class _Stretch:
             and not any(_tensors(x) and x not in self.values for x in operands)
         ):
             try:
-                args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._argument)  # type: ignore[misc]
+                args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._argument)
                 result = SPELLINGS[node.target](*args, **kwargs)
                 result = result if isinstance(result, Value) else tuple(result)
                 pairs = list(zip(nodes_in(result), examples, strict=True))
@@ -168,22 +168,22 @@ class _Stretch:
             for node in fused.graph.nodes:
                 if node.op == "get_attr":
                     tensor = fused.get_buffer(str(node.target))  # Dynamo's graphs cannot gain buffers
-                    placement = {"dtype": tensor.dtype, "device": tensor.device}
+                    placement: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device}
                     flat = graph.call_function(torch.tensor, (tensor.flatten().tolist(),), placement)
                     new[node] = graph.call_function(torch.reshape, (flat, tuple(tensor.shape)))
                 elif node.target is opaque:
-                    old = self.nodes[node.args[0]]  # type: ignore[index]
-                    copy = copies[old] = copied(old, [new[x] for x in node.args[3:]])  # type: ignore[index]
+                    old = self.nodes[node.args[0]]
+                    copy = copies[old] = copied(old, [new[x] for x in node.args[3:]])
                     positions = fx.Proxy(copy, fx.proxy.GraphAppendingTracer(graph))
                     new[node] = [*_leaves(_example(old), positions), copy]
                 elif node.op == "output":
                     results = node.args[0] if isinstance(node.args[0], tuple) else node.args
-                    for old, result in zip(outputs, results, strict=False):  # type: ignore[arg-type]
+                    for old, result in zip(outputs, results, strict=False):
                         copies[old] = copies.get(old) or graph.call_function(
                             _like, (new[result], _example(old).is_contiguous())
                         )
-                elif node.target is operator.getitem and isinstance(new[node.args[0]], list):  # type: ignore[index]
-                    new[node] = new[node.args[0]][node.args[1]]  # type: ignore[index]
+                elif node.target is operator.getitem and isinstance(new[node.args[0]], list):
+                    new[node] = new[node.args[0]][node.args[1]]
                 elif node.op != "placeholder":
                     new[node] = graph.node_copy(node, new.__getitem__)
         for old in reversed(self.nodes):

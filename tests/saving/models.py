@@ -26,10 +26,12 @@ GRAPH = """g (float[t, n, 3] x) => (y) {
     start = Gather(h, index)
     normed = BatchNormalization(start, scale, shift, mean, var)
     tail = Slice(merged, two, end, two)
-    last = Scan<num_scan_inputs = 1, body = b (s, row) => (next) { m = MatMul(s, mix) next = Add(m, row) }>(normed, tail)
+    last = Scan<num_scan_inputs = 1, body = b (s, row) => (next) {
+        m = MatMul(s, mix) next = Add(m, row) }>(normed, tail)
     total = ReduceSum<keepdims = 0>(last)
     positive = Greater(total, rate)
-    chosen = If(positive) <then_branch = a () => (t) { t = Tanh(last) }, else_branch = b () => (e) { e = Neg(last) }>
+    chosen = If(positive) <then_branch = a () => (t) { t = Tanh(last) },
+                           else_branch = b () => (e) { e = Neg(last) }>
     y = MatMul(chosen, head) }"""
 SHAPES = {
     "w": (2, 8, 3),

@@ -149,7 +149,8 @@ class _Freer(Rewriter):
         if any(x.place and x.place.axis == 0 for x in sequences):
             raise IsTime
         elements = [x.place and x.place._replace(axis=x.place.axis - 1) for x in sequences]
-        skip, found = 0 if is_scan else 1, []
+        skip = 0 if is_scan else 1
+        found: list[Place | None] = []
 
         def body(*params: Value) -> Sequence[Value]:
             places = [*(x.place for x in carried), *elements]
