@@ -123,6 +123,10 @@ def select_rows(condition: Value, a: Value, b: Value) -> Value:
     if a.dims is not None or b.dims is not None:
         shape = b.shape if a.dims is None else a.shape
         a, b = (T.reshape(x, shape) if x.dims is None else x for x in (a, b))
+    if condition.dims is None:  # whatever its rank, each of its elements chooses one run of elements
+        runs = T.reshape(condition, [-1, 1])
+        shape = [runs.shape[0], product(a.shape) // largest(runs.shape[0], 1)]
+        return T.reshape(T.where(runs, T.reshape(a, shape), T.reshape(b, shape)), a.shape)
     return T.where(along(condition, 0, a.ndim) if condition.ndim == 1 else condition, a, b)
 
 

@@ -16,7 +16,7 @@ from bridge.frontends.tf.constants import Constants
 from bridge.frontends.tf.graph import Graph, Node, Nodes, Ref, reachable
 from bridge.frontends.tf.model import Model
 from bridge.frontends.tf.translator import Translator
-from bridge.frontends.tf.variables import Store
+from bridge.frontends.tf.variables import Store, Variable
 
 _PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
 _NEVER_OUTPUTS = (*_PLACEHOLDERS, "Const", "NoOp", "Assert", "SaveV2", "RestoreV2", "Exit", "Switch")
@@ -32,13 +32,15 @@ class Cut(NamedTuple):
 def cut(model: Model, request: Request) -> Cut:
     nodes = model.nodes
     if request.outputs is not None:
-        outputs = [(name, _find(name, model, nodes, model.outputs)) for name in request.outputs]
+        outputs = [(name, _find(name, model, model.outputs)) for name in request.outputs]
     else:
         outputs = list((_loose_ends(nodes) if model.outputs is None else model.outputs).items())
     if not outputs:
         raise BridgeError("the model has no outputs; name some with outputs=")
     names, results = zip(*outputs, strict=True)
-    inputs = {name: _find(name, model, nodes, model.inputs) for name in request.inputs or ()}
+    inputs = {name: _find(name, model, model.inputs) for name in request.inputs or ()}
+    if len(set(inputs.values())) < len(request.inputs or ()):
+        raise BridgeError("inputs= names one tensor twice")
     if request.inputs is None:
         inputs = _placeholders(nodes, model) if model.inputs is None else dict(model.inputs)
     whole = request.inputs is None and request.outputs is None
@@ -68,11 +70,16 @@ def _between(nodes: Nodes, inputs: Sequence[Ref], results: Sequence[Ref], model:
     return frames.structured(patterns.simplified(needed, params), params, results)
 
 
-def _find(name: str, model: Model, nodes: Nodes, declared: dict[str, Ref] | None) -> Ref:
+def _find(name: str, model: Model, declared: dict[str, Ref] | None) -> Ref:
+    """A tensor inside a function may be named without the calls that lead to it."""
     known = {**model.aliases, **(model.outputs or {}), **(model.inputs or {}), **(declared or {})}
-    if name not in known and Ref.parse(name).node not in nodes:
-        check_names([name], [*known, *nodes], "tensor")
-    return known.get(name, Ref.parse(name))
+    if name in known or (ref := Ref.parse(name)).node in model.nodes:
+        return known.get(name, Ref.parse(name))
+    used = reachable(model.nodes, model.outputs.values()) if model.outputs else {}
+    matches = [inner for inner in used if inner.endswith(f"/{ref.node}")]
+    if len(matches) != 1:
+        check_names([name], matches or [*known, *(used or model.nodes)], "tensor")
+    return Ref(matches[0], ref.port)
 
 
 def _placeholders(nodes: Nodes, model: Model) -> dict[str, Ref]:
@@ -158,7 +165,7 @@ def _computed(ref: Ref, nodes: Nodes, model: Model) -> Value | None:
                 arguments.append(None)
         translator = Translator(Store({}), Constants(frozen=True))
         x = translator.try_run(graph, [*arguments, *model.variables.values()])
-    return x if isinstance(x, Value) else None
+    return x.initial if isinstance(x, Variable) else x if isinstance(x, Value) else None
 
 
 def _dtype_number(ref: Ref, nodes: Nodes) -> int:

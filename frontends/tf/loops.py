@@ -190,7 +190,8 @@ class Loop:
             return [*self._packed(following), *elements]
 
     def _holds(self, values: Sequence[Any]) -> Value:
-        return as_condition(self.translator.run(self.condition, values, [0])[0])
+        (holds,) = self.translator.run(self.condition, values, [0])
+        return as_condition(self.translator.as_carried(holds))
 
     def _conditional(self) -> Sequence[Value]:
         def step(*tensors: Value) -> Sequence[Value]:

@@ -17,6 +17,7 @@ from bridge.frontends.tf.tensorflow import tf
 from bridge.frontends.tf.variables import Variable, kind_of
 
 DEFAULT_SIGNATURE = "serving_default"
+_READER_ERRORS = (tf.errors.OpError, ValueError, IndexError, RuntimeError)
 _VARIABLES = ("VarHandleOp", "Variable", "VariableV2")
 
 
@@ -92,13 +93,13 @@ class _Checkpoint:
             raise BridgeError("its variables are missing; pass the SavedModel's whole folder")
         try:
             return tf.train.load_checkpoint(str(prefix))
-        except (tf.errors.OpError, ValueError) as error:
+        except _READER_ERRORS as error:
             raise BridgeError(f"its variables cannot be read: {error}") from error
 
     def _array(self, key: str) -> Any:
         try:
             return self._reader.get_tensor(key)
-        except (tf.errors.OpError, ValueError) as error:
+        except _READER_ERRORS as error:
             raise BridgeError(f"its variable {key!r} cannot be read: {error}") from error
 
     def read(self, key: str, part: str) -> Tensor:

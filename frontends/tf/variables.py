@@ -47,7 +47,7 @@ class Store:
         self.seen[variable] = None
         return self.state.get(variable, variable.initial)
 
-    def write(self, variable: Variable, x: Value) -> Value:
+    def write(self, variable: Variable, x: Value) -> Variable:
         old = self.read(variable)
         try:
             agree(old.ndim, old.ndim if x.dims is None else x.ndim, what="ranks")
@@ -56,10 +56,9 @@ class Store:
         except Invalid as error:
             raise Unsupported(f"it changes variable {variable.name!r} from {old} to {x}") from error
         self.written.add(variable)
-        x = T.reshape(x, old.shape)
         if variable in self.state:
-            self.state[variable] = x
-        return x
+            self.state[variable] = T.reshape(x, old.shape)
+        return variable
 
     def values(self) -> list[Value]:
         return list(self.state.values())

@@ -9,7 +9,6 @@ from bridge.frontends.tf.graph import Graph, Node
 from bridge.frontends.tf.lists import TensorList
 from bridge.frontends.tf.loops import Loop, as_condition
 from bridge.frontends.tf.ops.table import op
-from bridge.frontends.tf.variables import Store, Variable
 
 if TYPE_CHECKING:
     from bridge.frontends.tf.translator import Translator
@@ -18,8 +17,9 @@ else:
 
 
 @op
-def Identity(x: Any, *, _store: Store) -> Any:
-    return [_store.read(x) if isinstance(x, Variable) and x.is_tensor else x]
+def Identity(x: Any) -> Any:
+    """A TF1 variable passes unread: the copy shares its memory, and sees later writes."""
+    return x
 
 
 @op

@@ -3,11 +3,14 @@
 from functools import reduce
 from typing import Literal
 
+import numpy as np
 import torch
 
 from bridge._builder import Constant, F, Kind, T, Value, tf_semantics
-from bridge._builder.constants import as_stored, literal, number_in
-from bridge._builder.tensors import cast, full
+from bridge._builder.constants import as_stored, literal
+from bridge._builder.shape_values import items_of
+from bridge._builder.sizes import product
+from bridge._builder.tensors import cast, from_sizes, full
 from bridge._errors import Unsupported
 from bridge.frontends.registry import Floats, Sizes
 from bridge.frontends.tf import protos
@@ -100,8 +103,10 @@ def SquaredDifference(a: Value, b: Value) -> Value:
 
 @op
 def Pow(x: Value, y: Value) -> Value:
-    if x.items is not None and y.dims == () and number_in(y) in (1, 2, 3, 4):
-        return reduce(T.mul, [x] * int(number_in(y)))  # products keep what is known of a shape
+    powers = items_of(y)
+    if x.items is not None and powers is not None and all(p in range(5) for p in powers.flat):
+        pairs = np.broadcast(x.items, powers)  # products keep what is known of a shape
+        return T.reshape(from_sizes([product([size] * p) for size, p in pairs], x.dtype), pairs.shape)
     return x**y
 
 

@@ -62,10 +62,13 @@ class _Block:
     def gates(self, c: Value, sums: Value) -> list[Value]:
         """One step's outputs but the last, from the old cell state."""
         i, f, g, o = chunk(sums, -1, 4)
-        peeks = None if self.peephole is None else chunk(self.peephole, 0, 3)
-        i, f = (T.sigmoid(z + peeks[k] * c if peeks else z) for k, z in enumerate((i, f)))
+        i, f = T.sigmoid(self._peeking(i, c, 0)), T.sigmoid(self._peeking(f, c, 1))
         c = recurrent.clip(f * c + i * T.tanh(g), self.clip)
-        return [i, c, f, T.sigmoid(o + peeks[2] * c if peeks else o), T.tanh(g), T.tanh(c)]
+        return [i, c, f, T.sigmoid(self._peeking(o, c, 2)), T.tanh(g), T.tanh(c)]
+
+    def _peeking(self, z: Value, c: Value, gate: int) -> Value:
+        # A slice of the peepholes would be folded into a weight of its own.
+        return z if self.peephole is None else z + chunk(T.tile(c, [1, 3]) * self.peephole, 1, 3)[gate]
 
 
 @op

@@ -44,8 +44,8 @@ def ResourceGatherNd(variable: Variable, indices: Value, *, dtype: int, _store: 
     return indexing.gather_nd(_store.read(variable), indices)
 
 
-def _update(change: Callable[..., Value]) -> Callable[..., Value]:
-    def run(variable: Variable, *operands: Value, _store: Store) -> Value:
+def _update(change: Callable[..., Value]) -> Callable[..., Variable]:
+    def run(variable: Variable, *operands: Value, _store: Store) -> Variable:
         return _store.write(variable, change(_store.read(variable), *operands))
 
     return run
@@ -81,7 +81,7 @@ def StridedSliceAssign(
     *,
     _store: Store,
     **masks: int,
-) -> Value:
+) -> Variable:
     changed = TensorStridedSliceUpdate(_store.read(variable), begin, end, strides, updates, **masks)
     return _store.write(variable, changed)
 

@@ -1,0 +1,117 @@
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import bridge
+from tests.helpers import exported_onnx, outputs_of, run_onnx
+from tests.tf.models import check_calls, check_graph, floats, graph_of, normal, tf, traced, v1
+from tests.tf.op_cases import CASES, IMAGE, raw
+
+from bridge.frontends.tf import op_counts  # isort: skip
+from bridge.frontends.tf.ops import op  # isort: skip
+
+
+@pytest.mark.parametrize(
+    ("name", "case"),
+    [pytest.param(name, case, id=f"{name}-{i}") for name in CASES for i, case in enumerate(CASES[name])],
+)
+def test_op_matches_tensorflow_with_static_and_dynamic_sizes(name, case):
+    expected = case.function(*map(tf.constant, case.inputs))
+    for free in (False, True):
+        function = traced(
+            case.function,
+            *case.inputs,
+            dynamic=lambda i, axis, free=free: free and i == 0 and axis not in case.fixed,
+        )
+        module = bridge.to_torch(function)
+        check_calls(module, lambda *_: expected, case.inputs, onnx=case.onnx, atol=case.atol)
+    assert name in op_counts(function)
+
+
+def test_the_manual_lists_every_op():
+    manual = (Path(__file__).parents[2] / "docs" / "tensorflow.md").read_text()
+    listed = set(re.findall(r"\w+", manual.partition("## Ops")[2]))
+    assert {name for _, name in op.names() if name.isidentifier()} <= listed
+
+
+def to_first(x):
+    return tf.transpose(x, [0, 3, 1, 2])
+
+
+W, V = normal(3, 2, 4, 4), normal(4)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, layout: tf.nn.conv2d(x, W, [2, 1], "SAME", layout),
+        lambda x, layout: tf.nn.conv2d_transpose(x, W, tf.shape(x), 1, "SAME", layout),
+        lambda x, layout: raw.DepthwiseConv2dNative(
+            input=x, filter=W, strides=[1] * 4, padding="SAME", data_format=layout
+        ),
+        lambda x, layout: tf.nn.max_pool2d(x, [3, 2], [1, 2], "SAME", layout),
+        lambda x, layout: tf.nn.avg_pool2d(x, [3, 2], [2, 1], "SAME", layout),
+        lambda x, layout: v1.nn.fused_batch_norm(
+            x, V, V + 1, -V, abs(V), data_format=layout, is_training=False
+        )[0],
+        lambda x, layout: tf.nn.space_to_depth(tf.nn.depth_to_space(x, 2, layout) * 2, 2, layout),
+    ],
+)
+def test_channels_first_matches_channels_last(function):
+    """TensorFlow has few CPU kernels for channels first."""
+    x = to_first(IMAGE).numpy()
+    module = bridge.to_torch(traced(lambda x: function(x, "NCHW"), x))
+    check_calls(module, lambda _: to_first(function(IMAGE, "NHWC")), [x])
+
+
+def test_the_batch_norm_of_the_oldest_graphs():
+    graph_def = graph_of(
+        lambda: tf.add_n([floats(2, 7, 6, 4), *map(tf.constant, (V, abs(V), -V, V + 1))][:1])
+    ).as_graph_def()
+    graph_def.versions.producer = 0
+    node = graph_def.node.add(name="norm", op="BatchNormWithGlobalNormalization")
+    node.input.extend(["x", "Const", "Const_1", "Const_2", "Const_3"])
+    node.attr["variance_epsilon"].f, node.attr["scale_after_normalization"].b = 0.5, True
+    module = bridge.to_torch(graph_def, outputs=["norm"])
+    check_calls(module, lambda x: (x - V) / np.sqrt(abs(V) + 0.5) * (V + 1) - V, [IMAGE])
+
+
+@pytest.mark.parametrize(
+    ("draw", "mean", "deviation"), [(tf.random.uniform, 0.5, 12**-0.5), (tf.random.normal, 0.0, 1.0)]
+)
+def test_random_numbers_are_fresh_and_rightly_spread(draw, mean, deviation):
+    x = normal(200, 100)
+    module = bridge.to_torch(traced(lambda x: (draw(tf.shape(x)), draw(tf.shape(x))), x))
+    draws = [*outputs_of(module, x), *outputs_of(module, x), run_onnx(exported_onnx(module), x)[0]]
+    for y in draws:
+        assert (y.mean(), y.std()) == pytest.approx((mean, deviation), abs=0.04)
+    assert len({y.tobytes() for y in draws}) == len(draws)
+
+
+def test_dropout_that_keeps_everything_is_exact():
+    def build():
+        x, keep = floats(None, 4), floats(name="keep")
+        return x / keep * tf.floor(keep + tf.random.uniform(tf.shape(x)))
+
+    check_graph(build, [normal(500, 4), np.float32(1)], atol=0)
+
+
+def test_checks_and_prints_are_dropped():
+    def build():
+        x = floats(3)
+        with tf.control_dependencies(
+            [tf.Assert(x[0] < 99, ["too large", x]), tf.print("x is", x, output_stream="file:///dev/null")]
+        ):
+            return raw.Print(input=x * 2, data=["text"], first_n=0)
+
+    check_graph(build, [normal(3)])
+
+
+def test_ops_that_only_a_session_runs():
+    def build():
+        x = floats(3)
+        return raw.AccumulateNV2(inputs=[x, x * 2], shape=[3]), v1.placeholder_with_default(x + 1, [3])
+
+    check_graph(build, [normal(3)])
