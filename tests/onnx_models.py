@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import onnx.parser
+import pytest
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
@@ -27,8 +28,9 @@ def normal(*shape, seed=0, dtype=np.float32):
 
 def model_of(graph, opset):
     imports = [helper.make_opsetid("", opset)]
+    domains = [helper.make_opsetid(domain, 1) for domain in {node.domain for node in graph.node} - {""}]
     return helper.make_model(
-        graph, opset_imports=imports, ir_version=max(7, helper.find_min_ir_version_for(imports))
+        graph, opset_imports=imports + domains, ir_version=max(7, helper.find_min_ir_version_for(imports))
     )
 
 
@@ -76,11 +78,16 @@ def check_model(model, *calls, expected=run_onnx, atol=1e-5, **options):
     return module
 
 
-def check(op_type, *inputs, expected=run_onnx, atol=1e-5, dynamic=True, **options):
-    """One node, with static sizes and then with every size of its first input dynamic."""
+def check(op_type, *inputs, expected=run_onnx, atol=1e-5, dynamic=True, compute="float", **options):
+    """One node, with static sizes and then with its first input's dynamic: all, or a set of axes."""
     fed = [x for x in inputs if x is not None and not isinstance(x, Stored)]
-    for free in (False, True)[: 1 + dynamic]:
+    for free in [(), range(9) if dynamic is True else dynamic][: 1 + bool(dynamic)]:
         model = one_node(
-            op_type, inputs, dynamic=lambda index, axis, free=free: free and index == 0, **options
+            op_type, inputs, dynamic=lambda index, axis, free=free: index == 0 and axis in free, **options
         )
-        check_model(model, fed, expected=expected, atol=atol)
+        check_model(model, fed, expected=expected, atol=atol, compute=compute)
+
+
+def case(op_type, *inputs, **options):
+    """The arguments of `check`, as a parameter of a test."""
+    return pytest.param(op_type, inputs, options, id=op_type)

@@ -9,7 +9,7 @@ import torch
 from bridge._builder.nodes import Constant, Dim, Size, Value
 from bridge._builder.record import T, call
 from bridge._builder.sizes import agree, axis_of, nonnegative, product
-from bridge._builder.tensors import along, cast, move_axis, to_sizes
+from bridge._builder.tensors import along, cast, full, move_axis, to_sizes
 from bridge._errors import Invalid
 
 _FAR = 2**31 - 1  # exporters write "to the end" as this or more
@@ -104,6 +104,9 @@ def scatter_nd(x: Value, indices: Value, updates: Value, reduce: str | None = No
     """`reduce` is None to overwrite, or one of `torch.scatter_reduce`'s."""
     if indices.ndim == 1:
         indices, updates = indices[None], updates[None]
+    if indices.shape[-1] == 0:  # each update addresses the whole tensor
+        rows = full([*indices.shape[:-1], 1], 0, torch.int64)
+        return scatter_nd(x[None], rows, updates, reduce)[0]
     columns = _columns(indices)
     if reduce is None:
         return T.index_put(x, columns, updates)

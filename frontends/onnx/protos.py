@@ -3,6 +3,8 @@
 import graphlib
 import math
 import os
+import sys
+import warnings
 from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,8 @@ from bridge._builder.constants import from_numpy
 from bridge._builder.onnx_types import NARROW_TYPES, TORCH_DTYPES
 from bridge._errors import BridgeError, Unsupported
 from bridge._runtime.signature import Port
+
+_MOST_COPIED = 2**20  # elements
 
 
 def domain(name: str) -> str:
@@ -75,6 +79,13 @@ def tensor(proto: TensorProto | SparseTensorProto, folder: Path | None) -> Tenso
             )
             return dense
         holder(proto.data_type)
+        large = proto.data_type in TORCH_DTYPES and math.prod(proto.dims) > _MOST_COPIED
+        if large and folder is not None and proto.HasField("raw_data") and sys.byteorder == "little":
+            # The message came from a file, so nothing else sees these bytes. A copy would be the third.
+            with warnings.catch_warnings(action="ignore"):
+                return torch.frombuffer(proto.raw_data, dtype=dtype(proto.data_type)).reshape(
+                    tuple(proto.dims)
+                )
         external = proto.data_location == TensorProto.EXTERNAL
         return from_array(_external(proto, folder) if external else numpy_helper.to_array(proto))
     except (ValueError, IndexError, RuntimeError) as error:

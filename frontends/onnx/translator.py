@@ -47,7 +47,7 @@ class Translator:
         self._calls: list[tuple[str, str, str]] = []  # the functions being expanded
         self._branch_depth = self._forks = 0
         self._tensors: dict[int, tuple[Any, Any]] = {}  # bodies are translated repeatedly
-        self._readers: dict[str, str] = {}
+        self._slots: dict[str, str] = {}  # a name for each tensor, after the node that first reads it
 
     def main_graph(self, graph: GraphProto, names: Names, outputs: Sequence[str]) -> Sequence[Value]:
         try:
@@ -58,7 +58,9 @@ class Translator:
     def _graph(self, graph: GraphProto, names: Names, outputs: Sequence[str]) -> Sequence[Value]:
         nodes, read = protos.needed(graph, outputs, given=names.maps[0])
         for node in reversed(nodes):
-            self._readers.update(dict.fromkeys(node.input, protos.node_name(node)))
+            for i, name in enumerate(node.input):
+                is_bias = i == 2 and node.op_type in ("Conv", "ConvTranspose", "Gemm")
+                self._slots[name] = f"{protos.node_name(node)}_{'bias' if is_bias else 'weight'}"
         for name, proto in protos.initializers(graph).items():
             if name in read and name not in names.maps[0]:
                 try:
@@ -239,8 +241,7 @@ class Translator:
 
     def _read(self, proto: TensorProto | SparseTensorProto, name: str) -> Any:
         tensor, code = protos.tensor(proto, self.folder), getattr(proto, "values", proto).data_type
-        if _ANONYMOUS.fullmatch(name) and name in self._readers:
-            name = f"{self._readers[name]}_weight"
+        name = self._slots.get(name, name) if _ANONYMOUS.fullmatch(name) else name
         if code in NARROW_TYPES:
             return Narrow(Constant(tensor, name, Kind.STORED), code)
         in_definition = self._calls and self._calls[-1] not in self._functions  # ONNX's own hold no weights

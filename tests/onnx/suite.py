@@ -29,7 +29,8 @@ def is_core(case):
         and not _NOT_CORE.match(TensorProto.DataType.Name(kind.tensor_type.elem_type))
         for kind in types
     )
-    return plain and not any("training" in node.domain for node in graph.node)
+    inner = any(re.match("Optional|Sequence", node.op_type) for node in graph.node)
+    return plain and not inner and "training" not in case.name + "".join(node.domain for node in graph.node)
 
 
 def _arrays(items):
@@ -45,9 +46,9 @@ def _compare(case, expected, actual):
             Runner.assert_similar_outputs([np.asarray(want)], [got], case.rtol, case.atol)
 
 
-def check(case, backend=onnx_backend):
+def check(case, prepare=onnx_backend.prepare):
     """Raises AssertionError for a wrong value. Returns the prepared model."""
-    prepared = backend.prepare(case.model)
+    prepared = prepare(case.model)
     for inputs, expected in case.data_sets:
         _compare(case, _arrays(expected), prepared.run(_arrays(inputs)))
     return prepared

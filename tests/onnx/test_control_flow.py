@@ -41,7 +41,8 @@ GROWING = """g (float[1] x, int64 count) => (float[m] last) {
 }"""
 SCAN = """g (float[n, t, 3] x, float[n, 3] h0) => (float[n, 3] last, float[n, 3, t] all) {
     last, all = Scan<num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1],
-        scan_output_axes = [-1], body = b (float[n, 3] h, float[n, 3] row) => (float[n, 3] next, float[n, 3] out) {
+        scan_output_axes = [-1],
+        body = b (float[n, 3] h, float[n, 3] row) => (float[n, 3] next, float[n, 3] out) {
             mixed = MatMul(h, w)
             next = Add(mixed, row)
             out = Relu(next) }>(h0, x)

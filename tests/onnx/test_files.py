@@ -101,7 +101,7 @@ def test_one_error_lists_every_unsupported_op_attribute_and_type():
     ("source", "cause"),
     [
         (two_layers().SerializeToString()[:-40], "cut short"),
-        (two_layers(opset=6), "opset 6.*version_converter"),
+        (parse("g (float x) => (y) { y = Add(x, x) }", opset=6), "opset 6.*version_converter"),
         (parse("g (float x) => (y) { a = Add(x, y) y = Relu(a) }"), "cycle"),
         (parse("g (float x) => (y) { y = Add(x, ghost) }"), "'ghost': nothing makes this tensor"),
         (parse("g (float[2] x, float[3] z) => (y) { y = Add(x, z) }"), "Add at 'y'.*2 and 3"),
@@ -130,3 +130,17 @@ def test_names_stay_text(name):
         module = check_model(model, [X])
         assert module(**{model.graph.input[0].name: X}).shape == (5, 2)
         assert "import os" not in module.code
+
+
+def test_a_large_weight_from_a_file_can_be_trained_and_is_checked(tmp_path):
+    model = parse("g (float[n] x) => (y) { y = Mul(x, w) }", w=(weight := normal(2**20 + 1)))
+    onnx.save(model, path := tmp_path / "m.onnx")
+    module = bridge.to_torch(path)
+    module.w.data.mul_(2)
+    assert_same(
+        [*outputs_of(module, weight), *outputs_of(bridge.to_torch(path), weight)], [2 * weight**2, weight**2]
+    )
+    model.graph.initializer[0].raw_data = bytes(7)
+    onnx.save(model, path)
+    with pytest.raises(bridge.BridgeError, match="'w': its data does not fit its shape"):
+        bridge.to_torch(path)

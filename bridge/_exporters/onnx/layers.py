@@ -9,7 +9,6 @@ from torch.nn import functional
 from bridge._builder import Dim, F, T, Value, call, vocabulary
 from bridge._builder.sizes import product
 from bridge._builder.tensors import along, dequantize, full
-from bridge._exporters.onnx import special  # noqa: F401  (it registers rules)
 from bridge._exporters.onnx.writer import UnknownCall, Writer, writes
 from bridge._runtime import int8
 

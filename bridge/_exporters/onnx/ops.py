@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bridge._builder import Dim, F, T, Value, call, sizes, vocabulary, windows
+from bridge._builder import Dim, T, Value, call, sizes, vocabulary, windows
 from bridge._builder.constants import literal
 from bridge._builder.indexing import gather
 from bridge._builder.onnx_types import FLOAT8_DTYPES
@@ -17,7 +17,6 @@ from bridge._builder.spellings import SPELLINGS
 from bridge._builder.tensors import cast
 from bridge._errors import Unsupported
 from bridge._exporters.onnx.writer import RULES, Writer, onnx_dtype, writes
-from bridge._runtime import int8
 
 _END = 2**63 - 1
 # onnxruntime has few kernels for these, so they are computed as int32.
@@ -90,7 +89,8 @@ def _cast(w: Writer, x: Value, _: Any) -> str:
     if {x.dtype, dtype}.isdisjoint(FLOAT8_DTYPES.values()):
         return w.cast(x, dtype)
     w.needs(21, "float8")  # 19 has it, but few ops move it there
-    return w.op("Cast", x, to=onnx_dtype(dtype), saturate=int(dtype == torch.float8_e4m3fn))  # as torch does
+    overflows = dtype in FLOAT8_DTYPES.values() and dtype != torch.float8_e4m3fn  # as in torch
+    return w.op("Cast", x, to=onnx_dtype(dtype), saturate=0 if overflows else None)
 
 
 def _int_fmod(a: Value, b: Value) -> Value:
@@ -168,6 +168,8 @@ def _lower_case(equation: str) -> str:
 
 @writes(torch.sort)
 def _sort(w: Writer, x: Value, dim: int, descending: bool, stable: bool) -> Any:
+    if x.shape[dim] == 0:  # TopK must take something
+        return x, cast(x, torch.int64)
     wide = cast(x, torch.int32) if x.dtype in _NARROW else x
     values, order = w.op("TopK", wide, w.ints([x.shape[dim]]), axis=dim, largest=int(descending), outputs=2)
     return values if wide is x else w.cast(values, x.dtype), order

@@ -54,15 +54,12 @@ def _lstm(w: Writer, *_: Any, **__: Any) -> Any:
         {"input_forget": 1} if a.gates == "igo" else {}
     )
     matrices = parts("w_ih"), parts("w_hh")
-    if a.compute == "int8" and a.w_ih_scale and a.w_hh_scale and a.x.dtype == torch.float32:
-        weights = [T.permute(values, [0, 2, 1]) for values, _, _ in matrices]
-        for _, scale, zero in matrices:
-            # onnxruntime fails to convert a zero point that two weights share.
-            zeros = Constant(torch.zeros(scale.shape, dtype=torch.int8), "zero_point")
-            rest += [scale, zeros if zero is None else zero]
-        results = w.op(
-            "DynamicQuantizeLSTM", a.x, *weights, *rest, domain="com.microsoft", outputs=3, **options
-        )
+    rounds = a.compute == "int8" and a.w_ih_scale and a.w_hh_scale and a.x.dtype == torch.float32
+    packed: list[Any] = [_as_integers(*matrix) if rounds else None for matrix in matrices]
+    if all(packed):
+        (w_ih, *for_ih), (w_hh, *for_hh) = packed
+        inputs = a.x, w_ih, w_hh, *rest, *for_ih, *for_hh
+        results = w.op("DynamicQuantizeLSTM", *inputs, domain="com.microsoft", outputs=3, **options)
     else:
         results = w.op(
             "LSTM", a.x, *(_as_floats(*matrix) for matrix in matrices), *rest, outputs=3, **options
@@ -115,6 +112,28 @@ def _as_floats(values: Value, scale: Value | None, zero: Value | None = None) ->
         if scale is None
         else dequantize(values, scale[..., None], None if zero is None else zero[..., None])
     )
+
+
+def _as_integers(values: Value, scale: Value, zero: Value | None) -> tuple[Value, Value, Value] | None:
+    """A matrix as onnxruntime's DynamicQuantizeLSTM takes it, if it does."""
+    values = T.permute(values, [0, 2, 1])
+    if zero is None:  # a new one each time: onnxruntime fails to convert one that two weights share
+        return (
+            values,
+            scale,
+            Constant(torch.zeros(tuple(map(int, scale.shape)), dtype=torch.int8), "zero_point"),
+        )
+    # It takes zero points for uint8 only, and one for each direction.
+    if not (isinstance(values, Constant) and isinstance(scale, Constant) and isinstance(zero, Constant)):
+        return None
+    if not all((x.tensor == x.tensor[:, :1]).all() for x in (scale, zero)):
+        return None
+    stored = (
+        (values.tensor.view(torch.uint8) ^ 128, values.name),
+        (zero.tensor[:, 0].view(torch.uint8) ^ 128, zero.name),
+    )
+    values, zero = (Constant(tensor, name, Kind.STORED) for tensor, name in stored)
+    return values, scale[:, 0], zero
 
 
 def _lengths(a: Any) -> Value | None:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bridge._builder import Value, special_calls
-from bridge._builder.constants import is_zero
-from bridge._builder.tensors import cast
+from bridge._builder import Value, call, special_calls
+from bridge._builder.constants import is_zero, literal
+from bridge._builder.tensors import along, cast, full
 from bridge._exporters.onnx.writer import RULES, Writer, onnx_dtype, writes
 from bridge._runtime import integer
 
@@ -59,6 +59,14 @@ def _integer_conv(
     padding: Ints,
     dilation: Ints,
     groups: int,
-) -> str:
+) -> Any:
     window: dict[str, Any] = {"strides": list(stride), "pads": list(padding) * 2, "dilations": list(dilation)}
+    if weight_zero.static_numel != 1:  # onnxruntime lacks one for each output, so their share comes off after
+
+        def conv(kernel: Value) -> Value:
+            zero = literal(0, weight.dtype)
+            return call(integer.integer_conv, x, kernel, x_zero, zero, stride, padding, dilation, groups)
+
+        sums = conv(full(weight.shape, 1, weight.dtype))
+        return conv(weight) - sums * along(cast(weight_zero, torch.int32), 1, x.ndim)
     return w.op("ConvInteger", x, weight, *_given(x_zero, weight_zero), group=groups, **window)

@@ -4,11 +4,12 @@
 import operator
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from typing import Any
 
 import onnx
 import torch
-from onnx import GraphProto, NodeProto, ValueInfoProto, helper
+from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
 from torch import Tensor
 
 from bridge._builder import Block, Constant, Dim, Node, Size, Value, scope
@@ -87,11 +88,9 @@ class Writer:
         self, op_type: str, *inputs: Any, outputs: int | None = None, domain: str = "", **attributes: Any
     ) -> Any:
         """Adds a node, and returns its output's name, or that many `outputs`."""
-        if not domain and not onnx.defs.has(op_type, self.opset):
-            newer = range(self.opset, onnx.defs.onnx_opset_version() + 1)
-            if (first := next((v for v in newer if onnx.defs.has(op_type, v)), None)) is None:
-                raise Unsupported(f"{op_type} needs a newer onnx package")
-            self.needs(first, op_type)
+        if not domain:
+            first = inputs[0] if inputs and op_type != "Where" else None
+            self.needs(*_oldest_opset(op_type, getattr(first, "dtype", None), self.opset))
         names = list(self.name(inputs))
         while names and not names[-1]:
             names.pop()
@@ -142,6 +141,19 @@ class Writer:
 
     def param(self, x: Value) -> ValueInfoProto:
         return value_info(self.namer.unique("x"), x.dtype, x.dims)
+
+
+@cache
+def _oldest_opset(op_type: str, dtype: torch.dtype | None, least: int) -> tuple[int, str]:
+    """The first opset from `least` whose op takes that first input, and what the older ones lack."""
+    name = TensorProto.DataType.Name(ONNX_DTYPES[dtype]).lower() if dtype in ONNX_DTYPES else ""
+    what = f"{op_type} of {name}" if name and onnx.defs.has(op_type, least) else op_type
+    for opset in range(least, onnx.defs.onnx_opset_version() + 1):
+        if onnx.defs.has(op_type, opset) and (
+            not name or f"tensor({name})" in onnx.defs.get_schema(op_type, opset).inputs[0].types
+        ):
+            return opset, what
+    raise Unsupported(f"no opset has {what}")
 
 
 def onnx_dtype(dtype: torch.dtype) -> int:

@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-from bridge._builder import Dim, F, T, Value, special_calls, windows  # noqa: F401  (it types attention)
+from bridge._builder import Dim, F, T, Value, windows
 from bridge._builder.constants import as_weight, literal
 from bridge._builder.indexing import chunk, split
 from bridge._builder.onnx_types import ONNX_DTYPES

@@ -6,7 +6,7 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
-from bridge._builder import T, Value, call, special_calls  # noqa: F401  (it types Tensor.view)
+from bridge._builder import T, Value, call
 from bridge._builder.constants import literal
 from bridge._builder.onnx_types import FLOAT8_DTYPES, NARROW_TYPES, ONNX_DTYPES
 from bridge._builder.tensors import cast
@@ -52,12 +52,11 @@ def _to_minifloat(x: Value, digits: int, smallest: float, largest: float) -> Val
 
 
 def _to_power(x: Value, saturate: int, round_mode: str) -> Value:
-    size = T.maximum(T.abs(x), 2.0**-127)
+    size = T.clamp(T.abs(x), 2.0**-127, 2.0**127)
     below = _power_below(size)
     up = {"up": size > below, "nearest": size >= below * 1.5, "down": literal(False)}[round_mode]
     power = T.where(up, below * 2.0, below)
-    power = T.where(power > 2.0**127, literal(2.0**127 if saturate else torch.nan, x.dtype), power)
-    return T.where(T.abs(x) < torch.inf, power, torch.nan)
+    return power if saturate else T.where(T.eq(size, x), power, torch.nan)
 
 
 @op
@@ -74,6 +73,9 @@ def Cast(x: Value | Narrow, *, to: int, saturate: int = 1, round_mode: RoundMode
         y = _to_power(call(Tensor.to, y, torch.float64), saturate, round_mode)
     else:
         low, high = integer_range(to)
+        if y.dtype.is_floating_point:  # out of range is undefined, and ONNX's own conversion gives zero
+            y = call(Tensor.to, y, torch.float64)
+            y = T.where((y >= low) & (y <= high), y, 0.0)
         y = (cast(y, torch.int64) - low) % (high - low + 1) + low
     return Narrow(call(Tensor.to, y, holder), to)
 

@@ -32,10 +32,8 @@ def Loop(
     if all(isinstance(x, Value) for x in carried):
         return _loop(count, condition, carried, tensors_only(body))
     steps = number_in(count)
-    if steps in range(1, _MOST_UNROLLED + 1) and (condition is None or is_true(condition)):
-        if (results := _unrolled(steps, carried, body)) is not None:
-            return results
-    return _appending(count, condition, carried, body)
+    counted = steps in range(1, _MOST_UNROLLED + 1) and (condition is None or is_true(condition))
+    return (counted and _unrolled(steps, carried, body)) or _appending(count, condition, carried, body)
 
 
 def _unrolled(steps: int, carried: Sequence[Any], body: Body) -> Sequence[Any] | None:

@@ -10,6 +10,8 @@ from bridge._builder import F, T, Value, call
 from bridge._builder.constants import as_weight, number_in
 from bridge._builder.tensors import cast, full
 from bridge._errors import Unsupported
+from bridge._runtime import training
+from bridge.frontends.onnx.ops.reductions import log_softmax
 from bridge.frontends.onnx.ops.table import in_float32, op
 
 _SAME_NAME = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg Reciprocal"
@@ -17,7 +19,7 @@ _SAME_NAME += " Relu Round Sigmoid Sign Sin Sinh Sqrt Tan Tanh IsNaN"
 _UNARY = {name: getattr(T, name.lower()) for name in _SAME_NAME.split()}
 _UNARY |= {"Not": T.logical_not, "BitwiseNot": T.bitwise_not}
 _UNARY |= {"Softplus": F.softplus, "Softsign": F.softsign, "Mish": F.mish, "HardSwish": F.hardswish}
-_BINARY = {"Add": T.add, "Sub": T.sub, "Mul": T.mul}
+_BINARY = {"Add": T.add, "Mul": T.mul}
 _BINARY |= {"Equal": T.eq, "Less": T.lt, "LessOrEqual": T.le, "Greater": T.gt, "GreaterOrEqual": T.ge}
 _BINARY |= {"And": T.logical_and, "Or": T.logical_or, "Xor": T.logical_xor}
 _BINARY |= {"BitwiseAnd": T.bitwise_and, "BitwiseOr": T.bitwise_or, "BitwiseXor": T.bitwise_xor}
@@ -38,6 +40,16 @@ def Identity(x: Any) -> Any:
 @in_float32
 def Mean(x: Value, *xs: Value) -> Value:
     return reduce(T.add, xs, x) / (1 + len(xs))
+
+
+@op
+def Sub(a: Value, b: Value) -> Value:
+    # LogSoftmax's definition, a - log(sum(exp(a))), gets that op's accuracy too.
+    if b.op is torch.log and (total := b.args[0]).op is torch.sum:
+        terms, axes, keepdim = total.args
+        if terms.op is torch.exp and terms.args[0] is a and keepdim and len(axes) == 1:
+            return log_softmax(a, axes[0])
+    return a - b
 
 
 @op
@@ -87,10 +99,12 @@ def Clip(x: Value, min: Value | float | None = None, max: Value | float | None =
 def Dropout(
     x: Value, ratio: Value | float = 0.5, training_mode: bool = False, *, seed: int = 0
 ) -> tuple[Value, ...]:
-    """Not in training mode, unless the ratio is zero."""
-    if training_mode and (number_in(ratio) if isinstance(ratio, Value) else ratio) != 0:
+    """Not with `training_mode` set, unless the ratio is zero. `module.train()` turns it on."""
+    rate = number_in(ratio) if isinstance(ratio, Value) else ratio
+    if training_mode and rate != 0:
         raise Unsupported("in training mode its result is random")
-    return (x,) if x.dims is None else (x, full(x.shape, True, torch.bool))
+    y = call(training.dropout, x, rate) if rate and 0 < rate < 1 and x.dtype.is_floating_point else x
+    return (y,) if x.dims is None else (y, full(x.shape, True, torch.bool))
 
 
 @op
@@ -129,13 +143,15 @@ def Celu(x: Value, *, alpha: float = 1.0) -> Value:
 
 @op
 def Gelu(x: Value, *, approximate: Literal["none", "tanh"] = "none") -> Value:
+    if approximate == "none" and x.dtype == torch.float32:  # torch's own is 0.2% off at -4
+        return x * (T.erf(x * 0.5**0.5) + 1.0) * 0.5
     return F.gelu(x, approximate=approximate)
 
 
 @op
 @in_float32
 def GeGLU(a: Value, b: Value, *, approximate: Literal["none", "tanh"] = "none") -> Value:
-    return F.gelu(a, approximate=approximate) * b
+    return Gelu(a, approximate=approximate) * b
 
 
 @op

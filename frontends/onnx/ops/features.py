@@ -74,12 +74,12 @@ def TfIdfVectorizer(
             total = total + T.sum(cast(T.eq(equal, n), torch.int64), [-2])
         found.append(total)
     counts = cast(T.cat(found, -1), torch.float32)
-    slots = T.broadcast_to(literal(list(ngram_indexes)), counts.shape)
-    y = T.scatter_reduce(
-        full([*x.shape[:-1], max(ngram_indexes) + 1], 0.0, torch.float32), -1, slots, counts, "sum"
+    counts = T.minimum(counts, 1.0) if mode == "IDF" else counts
+    counts = counts * literal(list(weights), torch.float32) if weights and mode != "TF" else counts
+    zeros = full([*x.shape[:-1], max(ngram_indexes) + 1], 0.0, torch.float32)
+    return T.scatter_reduce(
+        zeros, -1, T.broadcast_to(literal(list(ngram_indexes)), counts.shape), counts, "sum"
     )
-    y = T.minimum(y, 1.0) if mode == "IDF" else y
-    return y * literal(list(weights), torch.float32) if weights and mode != "TF" else y
 
 
 @op_in("ai.onnx.ml")

@@ -17,8 +17,20 @@ from bridge.frontends.registry import Floats
 microsoft = op_in("com.microsoft")
 
 Activation = Literal[
-    "", "Clip", "Elu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Selu", "Sigmoid", "Softplus", "Softsign", "Tanh", "ThresholdedRelu"
-]  # fmt: skip
+    "",
+    "Clip",
+    "Elu",
+    "HardSigmoid",
+    "HardSwish",
+    "LeakyRelu",
+    "Relu",
+    "Selu",
+    "Sigmoid",
+    "Softplus",
+    "Softsign",
+    "Tanh",
+    "ThresholdedRelu",
+]
 
 
 def _plus(x: Value, bias: Value | None) -> Value:

@@ -5,12 +5,13 @@ from typing import Any, Literal
 
 import torch
 
-from bridge._builder import Constant, Dim, F, T, Value, resize, special_calls, tensors, windows  # noqa: F401  (it types det)
+from bridge._builder import Constant, Dim, F, T, Value, call, resize, tensors, windows
 from bridge._builder.constants import as_stored, as_weight
 from bridge._builder.resize import float32
 from bridge._builder.sizes import axis_of, product
 from bridge._builder.tensors import along, cast, is_weight, reduce, to_sizes
 from bridge._errors import Invalid, Unsupported
+from bridge._runtime import training
 from bridge.frontends.onnx import protos
 from bridge.frontends.onnx.ops.table import in_float32, op, widened
 from bridge.frontends.registry import Floats, Ints, Sizes
@@ -179,8 +180,12 @@ def AveragePool(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Value:
+    """Not with `dilations`, `count_include_pad` and a `ceil_mode` that adds a window, all at once."""
     strides, given, dilations = geometry(x, kernel_shape, strides, dilations, pads, auto_pad)
     padding = windows.ceil_pads(x.shape[2:], kernel_shape, strides, given, dilations) if ceil_mode else given
+    # Without dilations the specification points to PyTorch, which like onnxruntime does not count it.
+    if count_include_pad and padding != given and max(dilations) > 1:
+        raise Unsupported("runtimes disagree on whether what a dilated window overhangs counts as padding")
     return windows.average_pool(
         x, kernel_shape, strides, padding, dilations, given if count_include_pad else None
     )
@@ -250,7 +255,10 @@ def BatchNormalization(
     if not training_mode:
         if _outputs > 1:
             raise Unsupported("its training outputs are supported from opset 14")
-        return (T.reshape(F.batch_norm(rows, mean_in, var_in, scale, bias, eps=epsilon), x.shape),)
+        operands = rows, mean_in, var_in, scale, bias
+        if all(isinstance(t, Constant) and t.dtype == x.dtype for t in (mean, var)):  # they can be updated
+            return (T.reshape(call(training.batch_norm, *operands, eps=epsilon, momentum=momentum), x.shape),)
+        return (T.reshape(F.batch_norm(*operands, eps=epsilon), x.shape),)
     batch_mean, batch_var = _moments(widened(x), [0, *range(2, x.ndim)])
     y = cast((widened(x) - batch_mean) * T.rsqrt(batch_var + epsilon), x.dtype) * along(
         scale, 1, x.ndim

@@ -1,5 +1,6 @@
 """Constants, shapes, and ops that move elements without changing them."""
 
+from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -10,10 +11,10 @@ from bridge._builder.sizes import axis_of, product
 from bridge._builder.tensors import as_value, cast, to_sizes
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.onnx import protos
-from bridge.frontends.onnx.ops.table import op
+from bridge.frontends.onnx.ops.table import op, widened
 from bridge.frontends.registry import Floats, Ints, SizeArg, Sizes
 
-_Reduction = Literal["none", "add", "mul", "max", "min"]
+_Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 _REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
 
 
@@ -191,10 +192,21 @@ def GatherND(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
 def ScatterElements(
     x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: _Reduction = "none"
 ) -> Value:
+    if reduction == "mean":
+        return _scattered_mean(
+            lambda to, more: ScatterElements(to, indices, more, axis=axis, reduction="add"), x, updates
+        )
     arguments = x, axis, indexing.wrap_negative(indices, x.shape[axis_of(axis, x.ndim)]), updates
     return (
         T.scatter(*arguments) if reduction == "none" else T.scatter_reduce(*arguments, _REDUCTIONS[reduction])
     )
+
+
+def _scattered_mean(add: Callable[[Value, Value], Value], x: Value, updates: Value) -> Value:
+    floats = x.dtype.is_floating_point
+    wide = [widened(t) if floats else cast(t, torch.int64) for t in (x, updates)]
+    counts = add(*(tensors.full(t.shape, 1, t.dtype) for t in wide))
+    return cast(T.div(add(*wide), counts, rounding_mode=None if floats else "floor"), x.dtype)
 
 
 op.add("Scatter", ScatterElements)
@@ -202,6 +214,8 @@ op.add("Scatter", ScatterElements)
 
 @op
 def ScatterND(x: Value, indices: Value, updates: Value, *, reduction: _Reduction = "none") -> Value:
+    if reduction == "mean":
+        return _scattered_mean(lambda to, more: indexing.scatter_nd(to, indices, more, "sum"), x, updates)
     return indexing.scatter_nd(x, indices, updates, _REDUCTIONS[reduction])
 
 

@@ -24,14 +24,18 @@ def _in_float(function: _Unary) -> _Unary:
 
 
 def _reduction(
-    middle: object, before: _Unary = lambda x: x, after: _Unary = lambda x: x
+    middle: object, before: _Unary | None = None, after: _Unary | None = None
 ) -> Callable[..., Value]:
     def run(x: Value, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Value:
-        return after(
-            reduce(middle, before(x), axes or range(0 if noop_with_empty_axes else x.ndim), bool(keepdims))
+        y = reduce(
+            middle,
+            before(x) if before else x,
+            axes or range(0 if noop_with_empty_axes else x.ndim),
+            bool(keepdims),
         )
+        return after(y) if after else y
 
-    return run if middle in (torch.amax, torch.amin) else in_float32(run)
+    return in_float32(run) if before or after or middle is torch.logsumexp else run
 
 
 op.add_all(
@@ -45,7 +49,7 @@ op.add_all(
         "ReduceL1": [torch.sum, T.abs],
         "ReduceSumSquare": [torch.sum, lambda x: x * x],
         "ReduceL2": [torch.sum, lambda x: x * x, _in_float(T.sqrt)],
-        "ReduceLogSum": [torch.sum, lambda x: x, _in_float(T.log)],
+        "ReduceLogSum": [torch.sum, None, _in_float(T.log)],
     },
     lambda row: _reduction(*row),
 )
@@ -67,7 +71,16 @@ def _softmax_like(function: Callable[[Value, int], Value]) -> Callable[..., Valu
             return function(x, axis)
         return T.reshape(function(Flatten(x, axis=axis), 1), x.shape)  # every axis from `axis` on is one
 
-    return in_float32(run)
+    return run
+
+
+@in_float32
+def log_softmax(x: Value, axis: int) -> Value:
+    """torch rounds the log of a probability near 1 to 0. Summing the other classes keeps its digits."""
+    y = T.log_softmax(x, axis)
+    likely = y > -0.5  # at most one class
+    others = T.sum(T.where(likely, 0.0, T.exp(y)), [axis], True)
+    return T.where(likely, T.log1p(-T.clamp(others, None, 0.5)), y)
 
 
 def _hardmax(x: Value, axis: int) -> Value:
@@ -82,7 +95,7 @@ def _cumulative(function: object) -> Callable[..., Value]:
 
 
 op.add_all({"ArgMax": T.argmax, "ArgMin": T.argmin}, _arg_extreme)
-op.add_all({"Softmax": T.softmax, "LogSoftmax": T.log_softmax, "Hardmax": _hardmax}, _softmax_like)
+op.add_all({"Softmax": T.softmax, "LogSoftmax": log_softmax, "Hardmax": _hardmax}, _softmax_like)
 op.add_all({"CumSum": torch.cumsum, "CumProd": torch.cumprod}, _cumulative)
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 
-from bridge._builder import Dim, F, T, Value, control, special_calls, windows  # noqa: F401  (it types grid_sample)
+from bridge._builder import Dim, F, T, Value, control, windows
 from bridge._builder.constants import as_weight, literal
 from bridge._builder.indexing import gather, gather_nd
 from bridge._builder.sizes import largest, product
