@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bridge._builder import limits
-from bridge._builder.tflite_quantization import Grid
+from bridge._builder.tflite_quantization import QUANTIZED_DTYPES, Grid
 from bridge._builder.tflite_schema import DTYPES, TYPE_NAMES, schema
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.tflite.flatbuffer import ints
@@ -88,11 +88,13 @@ def quantization_of(tensor: Any) -> Quantization | None:
         return None
     if parameters.detailsType:
         raise Unsupported("only one scale for a tensor, or one for each index of an axis, is supported")
-    if parameters.scale is None or not np.any(parameters.scale):
+    if parameters.scale is None or not any(parameters.scale.tolist()):
         return None
     scale, zero = torch.tensor(parameters.scale), torch.tensor(ints(parameters.zeroPoint) or (0,))
     if not (scale.isfinite() & (scale >= 0)).all() or len(zero) not in (1, len(scale)):
         raise Invalid("its scales or zero points are malformed")
+    if dtype_of(tensor) in QUANTIZED_DTYPES and (zero.to(dtype_of(tensor)) != zero).any():
+        raise Invalid("a zero point is out of its type's range")
     if len(scale) == 1:
         return Quantization(scale[0], zero[0])
     shape = ints(tensor.shape)

@@ -79,7 +79,7 @@ class Translator:
 def _expanded(x: Value) -> Constant:
     if x.op is not torch.broadcast_to or not isinstance(x.args[0], Constant) or x.static_numel is None:
         raise Unsupported("a variable's first value must be a constant")
-    return Constant(x.args[0].tensor.expand(x.shape))
+    return Constant(x.args[0].tensor.expand(*map(int, x.shape)))
 
 
 def _causes(operator: Operator) -> list[str]:

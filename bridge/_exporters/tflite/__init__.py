@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from bridge._builder import Value, scope
 from bridge._builder.program import Program
 from bridge._errors import BridgeError, Unsupported
-from bridge._exporters.tflite import control, layers, reductions, state, tidy  # noqa: F401  (rules)
+from bridge._exporters.tflite import control, idioms, reductions, state, tidy  # noqa: F401  (rules)
 from bridge._exporters.tflite.flatbuffer import pack
 from bridge._exporters.tflite.graph import Graph
 from bridge._exporters.tflite.integer import with_integer_ops

@@ -23,7 +23,8 @@ _NARROW = (torch.bool, torch.int8, torch.uint8, torch.int16)  # kernels take the
 _WITH_INT64 = {"ADD", "SUB", "MUL", "NEG", "FLOOR_MOD", "MAXIMUM", "MINIMUM", "SELECT_V2"}
 _COMPARISONS = {torch.eq: "EQUAL", torch.ne: "NOT_EQUAL", torch.lt: "LESS", torch.le: "LESS_EQUAL"}
 _COMPARISONS |= {torch.gt: "GREATER", torch.ge: "GREATER_EQUAL"}
-_BROADCAST_RANK = 4  # some kernels abort the process above it
+_CLAMPS: dict[Any, str] = {(0, None): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
+BROADCAST_RANK = 4  # some kernels abort the process above it
 
 
 def widened(rule: Callable[..., Any]) -> Callable[..., Any]:
@@ -53,7 +54,7 @@ def elementwise(w: Writer, type: str, *operands: Value) -> Value:
 
 
 def _in_low_rank(w: Writer, type: str, operands: list[Value], result: Type) -> Value:
-    most = 6 if type in ("ADD", "SUB", "MUL") else _BROADCAST_RANK
+    most = 6 if type in ("ADD", "SUB", "MUL") else BROADCAST_RANK
     if len(operands) == 1 or max(x.ndim for x in operands) <= most:
         return w.op(type, *operands, like=result)
     shape = common_shape(*(x.shape for x in operands))
@@ -129,8 +130,9 @@ _SPELLINGS: dict[Any, Callable[..., Value]] = SPELLINGS | {
 }
 RULES |= {op: spelled(function) for op, function in _SPELLINGS.items()}
 
-_SAME_NAME = "add sub neg maximum minimum atan2 bitwise_xor exp log sqrt rsqrt sin cos tanh"
+_SAME_NAME = "add sub mul neg maximum minimum bitwise_xor exp log sqrt rsqrt sin cos tanh"
 _DIRECT = {getattr(torch, name): name.upper() for name in _SAME_NAME.split()} | _COMPARISONS
+_DIRECT |= {torch.where: "SELECT_V2"}
 _DIRECT |= {torch.sigmoid: "LOGISTIC", functional.hardswish: "HARD_SWISH", torch.remainder: "FLOOR_MOD"}
 RULES |= {op: widened(_direct(type)) for op, type in _DIRECT.items()}
 
@@ -181,13 +183,10 @@ def _cast(w: Writer, x: Value, _: Any) -> Value:
 RULES[Tensor.view] = lambda w, x, dtype: w.op("BITCAST", x)
 
 
-@writes(torch.mul)
-@widened
-def _mul(w: Writer, a: Value, b: Value) -> Value:
-    squared_difference = a is b and a.op is torch.sub and a.dtype.is_floating_point
-    return (
-        elementwise(w, "SQUARED_DIFFERENCE", *a.args) if squared_difference else elementwise(w, "MUL", a, b)
-    )
+@writes(torch.atan2)
+def _atan2(w: Writer, y: Value, x: Value) -> Value:
+    shape = common_shape(y.shape, x.shape)  # the kernel does not broadcast
+    return w.op("ATAN2", T.broadcast_to(y, shape), T.broadcast_to(x, shape))
 
 
 @writes(torch.pow)
@@ -206,26 +205,9 @@ def _div(w: Writer, a: Value, b: Value, rounding_mode: str | None) -> Value:
     return T.round((a - a % b) / b) if rounding_mode == "floor" else T.sign(a / b) * T.floor(T.abs(a / b))
 
 
-@writes(torch.where)
-@widened
-def _where(w: Writer, condition: Value, a: Value, b: Value) -> Value:
-    sloped = condition.op is torch.lt and condition.args[0] is b and number_in(condition.args[1]) == 0
-    if (
-        sloped
-        and a.op is torch.mul
-        and a.args[0] is b
-        and b.dtype.is_floating_point
-        and b.ndim <= _BROADCAST_RANK
-    ):
-        slope = a.args[1]
-        if w.node.dims == b.dims and slope.ndim and set(slope.shape[:-1]) <= {1}:
-            return w.op("PRELU", b, slope)
-    return elementwise(w, "SELECT_V2", condition, a, b)
-
-
 @writes(torch.clamp)
 def _clamp(w: Writer, x: Value, low: float | None, high: float | None) -> Value:
-    named = {(0, None): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}.get((low, high))
+    named = _CLAMPS.get((low, high))
     if named and x.dtype.is_floating_point:
         return w.op(named, x)
     x = x if low is None else T.maximum(x, low)

@@ -32,6 +32,7 @@ _FIXED_GRIDS = {
     "LOGISTIC": _UNIT,
     "SOFTMAX": _UNIT,
     "TANH": {Grid(torch.int8, 2**-7, 0), Grid(torch.uint8, 2**-7, 128), Grid(torch.int16, 2**-15, 0)},
+    "L2_NORMALIZATION": {Grid(torch.int8, 2**-7, 0), Grid(torch.uint8, 2**-7, 128)},
     "LOG_SOFTMAX": {Grid(torch.int8, 2**-4, 127), Grid(torch.uint8, 2**-4, 255)},
 }
 # The positions of the input, the weight and the bias, and the weight's axis of output channels.
@@ -42,7 +43,8 @@ _ORDER_ONLY = {"SHAPE", "ARG_MAX", "ARG_MIN"}
 
 def with_integer_ops(graph: Graph) -> None:
     operators, graph.operators = graph.operators, []
-    converter, replaced = _Converter(graph), {}
+    converter = _Converter(graph)
+    replaced: dict[Tensor, Tensor] = {}
     for operator in operators:
         operator.inputs = [replaced.get(tensor, tensor) for tensor in operator.inputs]
         integers = converter.exact(operator.inputs[0]) if operator.type in _ORDER_ONLY else None

@@ -20,7 +20,7 @@ from bridge._exporters.tflite.products import ROUNDINGS
 from bridge._exporters.tflite.writer import Writer, spelled, writes
 
 Ints = Sequence[int]
-_SAME, _VALID = 0, 1
+SAME, VALID = 0, 1
 
 
 @writes(channels_last)
@@ -54,8 +54,8 @@ def _padded(
         source, pads = x.args[0], pad_pairs(x, x.args[1])  # type: ignore[assignment]
     same = [(0, 0), *windows.same_pads(source.shape[1:-1], kernel, stride, dilation), (0, 0)]
     if (source is not x or any(padding)) and pads == same:
-        return source, _SAME
-    return windows.pad(x, [*((p, p) for p in padding), (0, 0)], value=fill), _VALID
+        return source, SAME
+    return windows.pad(x, [*((p, p) for p in padding), (0, 0)], value=fill), VALID
 
 
 def _unrounded(x: Value) -> Value | None:
@@ -97,10 +97,10 @@ def _transposed_conv(w: Writer, x: Value, weight: Value, bias: Any, stride: Ints
     sizes = [(n - 1) * step + k for n, step, k in zip(x.shape[1:-1], stride, weight.shape[2:], strict=True)]
     shape = w.ints([x.shape[0], *[1, *sizes][-2:], weight.shape[1]])
     inputs = [shape, _planar(move_axis(weight, 0, -1)), _planar(x), *([] if bias is None else [bias])]
-    return _layer(w, "TRANSPOSE_CONV", *inputs, padding=_VALID, **_per_axis("stride{}", stride))
+    return _layer(w, "TRANSPOSE_CONV", *inputs, padding=VALID, **_per_axis("stride{}", stride))
 
 
-def _pool(w: Writer, type: str, x: Value, kernel: Ints, stride: Ints, padding: int) -> Value:
+def pool(w: Writer, type: str, x: Value, kernel: Ints, stride: Ints, padding: int) -> Value:
     height, width = _per_axis("{}", kernel).values()
     window: dict[str, Any] = {"filterHeight": height, "filterWidth": width, **_per_axis("stride{}", stride)}
     return _layer(w, type, _planar(x), padding=padding, **window)
@@ -108,13 +108,13 @@ def _pool(w: Writer, type: str, x: Value, kernel: Ints, stride: Ints, padding: i
 
 def _max_pool(w: Writer, x: Value, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints) -> Value:
     x, mode = _padded(x, -torch.inf, kernel, stride, padding, dilation)
-    return _pool(w, "MAX_POOL_2D", x, kernel, stride, mode)
+    return pool(w, "MAX_POOL_2D", x, kernel, stride, mode)
 
 
 def _average_pool(
     w: Writer, x: Value, kernel: Ints, stride: Ints, padding: Ints, count_include_pad: bool
 ) -> Value:
-    return _pool(w, "AVERAGE_POOL_2D", x, kernel, stride, _SAME if any(padding) else _VALID)
+    return pool(w, "AVERAGE_POOL_2D", x, kernel, stride, SAME if any(padding) else VALID)
 
 
 def _interpolate(w: Writer, x: Value, size: Sequence[Dim], mode: str, align_corners: bool | None) -> Value:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from bridge._builder import Constant, Node, T, Value, call, vocabulary, windows
+from bridge._builder import Block, Constant, Node, T, Value, call, vocabulary, windows
 from bridge._builder.layout import cancel_transposes
 from bridge._builder.nodes import Type
 from bridge._builder.program import Program, Rewriter, rewrite
@@ -41,14 +41,14 @@ vocabulary.RULES[channels_last] = _channels_last_type
 def legalised(program: Program) -> Program:
     blocks = [program.body]
     for node in program.body.walk():
-        blocks += [arg for arg in node.args if isinstance(arg, type(program.body))]
+        blocks += [arg for arg in node.args if isinstance(arg, Block)]
     readers = Counter(x for block in blocks for node in block.nodes for x in node.inputs)
     readers.update(x for block in blocks for x in block.results)
 
     def rule(rewriter: Rewriter, node: Node) -> Value | None:
         try:
             if node.op is functional.batch_norm:
-                return _batch_norm(*rewriter.new(node.args), **node.kwargs, alone=readers[node.args[0]] == 1)
+                return _batch_norm(readers[node.args[0]] == 1, *rewriter.new(node.args), **node.kwargs)
             if node.op in _REWRITES:
                 return _REWRITES[node.op](node.op, *rewriter.new(node.args), **node.kwargs)
         except Unsupported as error:
@@ -70,8 +70,9 @@ def _rounding(op: Any, x: Value, dims: Ints) -> Value | None:
 
 
 def _batch_norm(
-    x: Value, mean: Value, var: Value, weight: Value, bias: Value, eps: float, alone: bool
+    alone: bool, x: Value, mean: Value, var: Value, weight: Value, bias: Value, eps: float
 ) -> Value:
+    """It goes into the weights of a convolution whose result it `alone` reads."""
     scale = weight / T.sqrt(var + eps)
     layer = x.args[0] if x.op is torch.permute else x
     if alone and layer.op is channels_last and layer.args[1] in CONVS and x is move_axis(layer, -1, 1):

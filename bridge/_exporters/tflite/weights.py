@@ -1,6 +1,5 @@
 """Finds the 8-bit integers behind a weight, however it has been moved about since it was dequantised."""
 
-import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +8,7 @@ from bridge._builder import Constant, Value, vocabulary
 from bridge._builder.nodes import map_nodes, nodes_in
 from bridge._exporters.tflite.graph import Tensor
 
-_MOVES = (torch.reshape, torch.permute, torch.unsqueeze, torch.select, operator.getitem, torch.flip)
-_MOVES += (torch.cat, torch.stack)
+_MOVES = (*vocabulary.VIEWS, torch.flip, torch.cat, torch.stack)
 
 
 class _Parts(NamedTuple):
@@ -42,7 +40,7 @@ def stored(x: Value) -> Tensor | None:
 
 
 def _parts(x: Any) -> _Parts | None:
-    if x.op in _MOVES and isinstance(x.args[0], Value | tuple):
+    if x.op in _MOVES and x.op is not torch.broadcast_to and isinstance(x.args[0], Value | tuple):
         sources = [_parts(source) for source in nodes_in(x.args[0])]
         found = dict(zip(nodes_in(x.args[0]), sources, strict=True))
         first = sources[0]
@@ -58,10 +56,10 @@ def _parts(x: Any) -> _Parts | None:
     if x.op is not torch.mul or not isinstance(x.args[1], Constant):
         return None
     floats, zero = x.args[0].args if x.args[0].op is torch.sub else (x.args[0], None)
-    values, zero = _integers(floats), zero if isinstance(zero, Constant | None) else _integers(zero) or False
-    if values is None or zero is False or values.dims != x.dims:
+    values, offset = _integers(floats), zero if isinstance(zero, Constant | None) else _integers(zero)
+    if values is None or values.dims != x.dims or (offset is None and zero is not None):
         return None
-    zeros = torch.zeros(()) if zero is None else zero.tensor.float()
+    zeros = torch.zeros(()) if offset is None else offset.tensor.float()
     shape = values.tensor.shape
     return _Parts(values.tensor, x.args[1].tensor.expand(shape), zeros.expand(shape), values.name)
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from bridge._builder import FFT, Constant, F, T, Value, call, indexing, windows
 from bridge._builder import tf_semantics as tf
 from bridge._builder.constants import as_weight
-from bridge._builder.sizes import product
+from bridge._builder.sizes import largest, product
 from bridge._builder.tensors import dequantize, move_axis, quantized_parts
 from bridge._errors import Invalid
 from bridge._runtime import int8
@@ -128,7 +128,11 @@ def _transposed_convolution(order: Ints) -> Callable[..., Value]:
         crops = tf.transposed_crops(pads, x.shape[1:-1], wanted, kernel, strides, dilations)
         x = tf.channels_first(x, weight.ndim)
         x = _rounded(x, list(range(1, x.ndim)), asymmetric=True) if _rounds else x
-        return tf.channels_last(windows.conv_transpose(x, weight, bias, strides, crops, dilations, 1))
+        # Cropping last leaves the bias in the convolution, where an integer op needs it.
+        late = [(largest(before, 0), largest(after, 0)) for before, after in crops]
+        early = [(a - c, b - d) for (a, b), (c, d) in zip(crops, late, strict=True)]
+        y = windows.conv_transpose(x, weight, bias, strides, early, dilations, 1)
+        return tf.channels_last(windows.pad(y, [(-before, -after) for before, after in late]))
 
     return run
 

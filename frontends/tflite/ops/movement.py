@@ -62,7 +62,8 @@ def CONCATENATION(*parts: Value, axis: int = 0) -> Value:
 
 @op
 def SPLIT(axis: int, x: Value, *, num_splits: int, _outputs: Sequence[Any]) -> list[Value]:
-    return indexing.chunk(x, axis, sizes.agree(num_splits, len(_outputs), what="its numbers of outputs"))
+    sizes.agree(num_splits, len(_outputs), what="its numbers of outputs")
+    return indexing.chunk(x, axis, num_splits)
 
 
 @op
