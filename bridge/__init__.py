@@ -12,6 +12,7 @@ if _typing.TYPE_CHECKING:
     from bridge._register import register_op
     from bridge._runtime.backends import use_backend
     from bridge._runtime.state import reset_state
+    from bridge._verify import verify
 
 __all__ = [
     "BridgeError",
@@ -26,6 +27,7 @@ __all__ = [
     "to_tflite",
     "to_torch",
     "use_backend",
+    "verify",
 ]
 
 # Each name is imported when it is first used. The rest are in bridge._api.
@@ -34,6 +36,7 @@ _HOMES = {
     "register_op": "_register",
     "reset_state": "_runtime.state",
     "use_backend": "_runtime.backends",
+    "verify": "_verify",
 }
 _MODULES = ("nn", "onnx_backend")
 

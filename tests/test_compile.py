@@ -7,9 +7,11 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.export import Dim
 
 import bridge
+from bridge._builder import Constant, F, Kind, T
+from bridge._builder.emit import to_module
 from tests.helpers import assert_same, outputs_of, run_onnx
 from tests.onnx_models import normal, parse
-from tests.programs import running_sum
+from tests.programs import program_of, running_sum
 
 WEIGHTS = {"w": normal(2, 20, 3) * 0.4, "r": normal(2, 20, 5) * 0.4, "m": normal(3, 3) * 0.5}
 MODELS = {
@@ -135,3 +137,13 @@ def test_bridges_lstm_layer_compiles_whole_for_any_length():
             (results[0], gradients[0]), (results[1], gradients[1]), atol=1e-4, rtol=1e-4
         )
     assert counter.frame_count == 1
+
+
+def test_a_batch_norm_between_transposes_compiles():
+    def model(x):
+        ones = [Constant(torch.ones(3), name, Kind.STORED) for name in "abcd"]
+        normed = F.batch_norm(T.permute(x, [0, 2, 1]), *ones, eps=3.0)
+        return T.reshape(T.permute(normed, [0, 2, 1]), [-1, 3])
+
+    compiled = torch.compile(to_module(program_of(model, x=[4, 2, 3])), backend="aot_eager", fullgraph=True)
+    assert_same(outputs_of(compiled, torch.from_numpy(INPUTS[0])), [(INPUTS[0].reshape(8, 3) + 1) / 2])

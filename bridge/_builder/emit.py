@@ -135,6 +135,8 @@ class _Writer:
         args, kwargs = self.argument(_shortened(node))
         if node.op in vocabulary.FACTORIES:
             kwargs = {**kwargs, "device": self.device()}
+        if node.op is torch.nn.functional.batch_norm and node.args[0].ndim == 3:
+            args = (self.graph.call_method("contiguous", args[:1]), *args[1:])  # see training.batch_norm
         if node.op in vocabulary.TRAINING:
             kwargs = {**kwargs, "training": self.training()}
         short = op.__name__.split(".")[0]

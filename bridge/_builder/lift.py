@@ -66,6 +66,8 @@ class _Reader:
         if node.op == "call_method" and isinstance(args[0], state.State):
             self.stored[args[0]] = args[1]
             return None
+        if target == "contiguous":
+            return args[0]
         if target is getattr and args[1] == "device":
             return torch.device("cpu")
         if target is operator.getitem and not isinstance(args[0], Value):

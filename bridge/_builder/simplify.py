@@ -44,6 +44,10 @@ def _reshape(x: Value, shape: Sequence[Dim]) -> Value | None:
         return x
     if -1 in shape and isinstance(dims[shape.index(-1)], int) and None not in dims:
         return T.reshape(x, dims)  # -1 is ambiguous for an empty batch
+    if x.op is torch.nn.functional.linear and (flattened := _undo(x.args[0], torch.reshape)):
+        rows = flattened[0]  # formats whose product takes only matrices flatten the rows around it
+        if rows.dims and (*rows.shape[:-1], x.shape[-1]) == dims and rows.shape[-1] == x.args[0].shape[-1]:
+            return F.linear(rows, *x.args[1:])
     source = _undo(x, torch.reshape) or _undo(x, torch.unsqueeze)
     return T.reshape(source[0], shape) if source else None
 

@@ -25,7 +25,7 @@ def _expm1(x: Value) -> Value:
 
 def _round_rows(x: Value, dims: Sequence[int]) -> Value:
     peak = T.amax(T.abs(x), dims, True)
-    scaled = x * T.where(peak > 0.0, 127.0 / peak, 0.0)
+    scaled = x * T.where(127.0 / peak < math.inf, 127.0 / peak, 0.0)
     return T.sign(scaled) * T.floor(T.abs(scaled) + 0.5) * (peak / 127.0)
 
 

@@ -19,7 +19,7 @@ def quantize_rows(x: Tensor, dims: Sequence[int] = (-1,)) -> tuple[Tensor, Tenso
     Ties round away from zero, as in TFLite's hybrid kernels.
     """
     peak = x.abs().amax(list(dims), keepdim=True)
-    scaled = x * torch.where(peak > 0, 127 / peak, 0.0)
+    scaled = x * torch.where((127 / peak).isfinite(), 127 / peak, 0.0)
     return torch.sign(scaled) * torch.floor(scaled.abs() + 0.5), peak / 127
 
 

@@ -38,7 +38,8 @@ def batch_norm(
     Only elements where `mask`, which has size 1 on axis 1, is true count towards the statistics.
     """
     if not training:
-        return F.batch_norm(x, mean, var, weight, bias, eps=eps)
+        # For rank 3, torch.compile predicts the wrong strides from any other layout.
+        return F.batch_norm(x.contiguous() if x.ndim == 3 else x, mean, var, weight, bias, eps=eps)
     axes, shape = [0, *range(2, x.ndim)], [-1, *[1] * (x.ndim - 2)]
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     counts = torch.ones_like(wide[:, :1], dtype=torch.bool) if mask is None else mask.expand_as(wide[:, :1])
