@@ -12,6 +12,7 @@ import onnxscript.optimizer
 import torch
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 from torch import Tensor, nn
+from torch.fx.experimental import _config as shape_config
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
@@ -41,7 +42,8 @@ def from_module(
     args, kwargs = as_call(example_inputs)
     try:
         with _quiet():
-            with _Placeholders():
+            # Otherwise a dynamic size whose example is 1 becomes fixed.
+            with _Placeholders(), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
                 exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
             result: Any = torch.onnx.export(
                 exported, dynamic_shapes=dynamic_shapes, opset_version=opset, optimize=False, verbose=False
