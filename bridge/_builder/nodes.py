@@ -31,6 +31,12 @@ class Node:
     def inputs(self) -> list["Node"]:
         return list(nodes_in((self.args, tuple(self.kwargs.values()))))
 
+    @classmethod
+    def __torch_function__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        from bridge._builder.record import call
+
+        return call(op, *args, **(kwargs or {}))
+
 
 def _operator(op: Callable[..., Any], reflected: bool = False, **options: Any) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
@@ -118,6 +124,7 @@ class Value(Node):
     __pow__, __matmul__, __neg__ = _operator(torch.pow), _operator(torch.matmul), _operator(torch.neg)
     __lt__, __le__, __gt__, __ge__ = map(_operator, (torch.lt, torch.le, torch.gt, torch.ge))
     __and__, __or__ = _operator(torch.logical_and), _operator(torch.logical_or)
+    __rpow__, __abs__ = _operator(torch.pow, True), _operator(torch.abs)
     __invert__ = _operator(torch.logical_not)
     __iter__ = None  # or Python would index for ever
 
@@ -128,12 +135,6 @@ class Value(Node):
 
     def __bool__(self) -> bool:
         raise Unsupported("it branches on a value that is known only at run time")
-
-    @classmethod
-    def __torch_function__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        from bridge._builder.record import call
-
-        return call(op, *args, **(kwargs or {}))
 
     def __repr__(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')}{'[...]' if self.dims is None else list(self.dims)}"

@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
-from bridge._builder import folding, foreign, scope, shape_values, sizes, vocabulary
+from bridge._builder import canonical, folding, foreign, scope, shape_values, sizes, vocabulary
+from bridge._builder.constants import literal
 from bridge._builder.nodes import Constant, Foreign, Node, Results, Size, Type, Value, map_nodes
 
 # A rule returns a simpler equivalent of the call, or None. simplify.py fills this in.
@@ -45,6 +47,7 @@ def call(op: Any, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = map_nodes((args, kwargs), lambda node: node)
     if op not in vocabulary.RULES or (bound := _bind(op, args, kwargs)) is None:
         op = op if isinstance(op, Foreign) else Foreign(op)
+        args, kwargs = pytree.tree_map_only(Tensor, literal, (args, kwargs))
         return add_node(op, args, kwargs, foreign.infer(op.function, args, kwargs))
     args, kwargs = bound
     if op in vocabulary.BINARY or op is torch.where:
@@ -94,7 +97,10 @@ def _bind(op: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, A
     except TypeError:
         return None
     bound.apply_defaults()
-    return bound.args, bound.kwargs
+    if op in vocabulary.REDUCTIONS and isinstance(bound.arguments["dim"], int):
+        bound.arguments["dim"] = (bound.arguments["dim"],)
+    args = bound.args
+    return (args, bound.kwargs) if canonical.is_canonical(op, args) else None
 
 
 def _as_tensors(a: Any, b: Any) -> tuple[Value, Value]:

@@ -111,6 +111,8 @@ def _operator(operator: Any, types: Sequence[str], names: Sequence[str]) -> Oper
     options = {name: value for name, value in fields.items() if value != defaults.get(name)}
     if (activation := options.pop("fused_activation_function", None)) is not None:
         options["activation"] = _ACTIVATIONS.get(activation, str(activation))
+    if operator.customOptions is not None and len(operator.customOptions):
+        options["custom_options"] = bytes(operator.customOptions)
     return Operator(type, names[outputs[0]] if outputs else type.lower(), inputs, outputs, options, subgraphs)
 
 
