@@ -8,6 +8,7 @@ import bridge
 from tests.helpers import assert_same, outputs_of
 from tests.onnx_models import normal
 from tests.recognition.checks import GRU, LSTM, SIZES, calls_of, check
+from tests.recognition.keras_models import built
 
 tf = pytest.importorskip("tensorflow")
 
@@ -18,13 +19,6 @@ FULL = {"return_sequences": True, "return_state": True}
 @pytest.fixture(params=["tf_keras", "keras"])
 def keras(request):
     return pytest.importorskip(request.param)
-
-
-def built(keras, inputs, outputs):
-    """A model in which no weight, bias or not, is zero."""
-    model = keras.Model(inputs, outputs)
-    model.set_weights([normal(*w.shape, seed=i) / 2 for i, w in enumerate(model.get_weights())])
-    return model
 
 
 def runner(model):

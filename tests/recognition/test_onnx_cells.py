@@ -247,6 +247,23 @@ def test_rows_along_no_axis_or_two(form, rows):
     check(model, partial(run_onnx, model), [inputs], lstm=1)
 
 
+@every_form
+@pytest.mark.parametrize("batch", [1, 4])
+def test_states_with_a_leading_axis_that_the_products_lack(form, batch):
+    def step(x, h, c):
+        z = gate_inputs(g, x, g.Reshape(h, np.array([batch, CELLS])))
+        i, f, candidate, o = (g.Unsqueeze(gate, np.array([0])) for gate in z)
+        c = g.Sigmoid(f) * c + g.Sigmoid(i) * g.Tanh(candidate)
+        h = g.Sigmoid(o) * g.Tanh(c)
+        return h, c, g.Squeeze(h, np.array([0]))
+
+    g = Graph()
+    x, state = g.input("x", 4, batch, INPUTS), [g.input(name, 1, batch, CELLS) for name in "hc"]
+    model = g.model(*run_steps(g, form, step, state, [x], 4))
+    x, h, c = feeds(batch, 4, [CELLS] * 2)
+    check(model, partial(run_onnx, model), [[x, h[None], c[None]]], lstm=1)
+
+
 def test_states_stacked_on_an_axis():
     def step(x, state):
         h, c, _ = lstm(g, x, *(g.Gather(state, np.int64(k)) for k in (1, 0)))

@@ -53,7 +53,8 @@ class Terms:
         return Vector(tuple(bias for bias, _ in self.biases), self.offset)
 
 
-def terms_of(total: Span, projections: Projections) -> Terms:
+def terms_of(total: Span, projections: Projections, folded: bool = False) -> Terms:
+    """With `folded`, any constant counts as a bias, even one with several rows."""
     terms, pending = Terms(), [total]
     for _ in range(_MOST_TERMS):
         if not pending:
@@ -74,7 +75,7 @@ def terms_of(total: Span, projections: Projections) -> Terms:
             _add_product(terms, span)
         elif (moved := projections.behind(span.value)) is not None:
             pending.append(columns(moved, span.start, span.stop))
-        elif is_vector(span):
+        elif is_vector(span) or (folded and isinstance(span.value, Constant)):
             terms.biases.append((span, None))
         else:
             raise Refusal("a gate's input has a term that is neither a product with a matrix nor a bias")

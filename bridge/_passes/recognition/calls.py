@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 from bridge._builder import Dim, T, Value, recurrent
 from bridge._builder.indexing import reverse_sequence
-from bridge._builder.sizes import largest, product, with_rank
+from bridge._builder.sizes import largest, product
 from bridge._passes.recognition import weights
 from bridge._passes.recognition.contents import is_all_zero
+from bridge._passes.recognition.naming import layer_name
 from bridge._passes.recognition.reversals import flipped, unflipped, unreversed_rows
-from bridge._passes.recognition.steps import Layer
+from bridge._passes.recognition.spans import of_rank
+from bridge._passes.recognition.steps import Step
 
 
 class Skipping(NamedTuple):
@@ -27,14 +29,14 @@ class Run(NamedTuple):
 
 
 def record_layer(
-    layer: Layer, new: weights.New, inputs: Sequence[Value], initial: Sequence[Value], skipping: Skipping
+    step: Step, new: weights.New, inputs: Sequence[Value], initial: Sequence[Value], skipping: Skipping
 ) -> Run:
     """`inputs` are sequences. Their rows and the states' may lie along any number of axes, and broadcast."""
     mask, lengths, repeat_output = skipping
-    steps, rank = inputs[0].shape[0], inputs[0].ndim
+    layer, steps, rank = step.layer, inputs[0].shape[0], step.output.ndim
+    inputs, initial = [of_rank(x, rank, 1) for x in inputs], [of_rank(state, rank) for state in initial]
+    mask = None if mask is None else of_rank(mask, rank, 1)
     shapes = [x.shape[1:-1] for x in inputs] + [state.shape[:-1] for state in initial]
-    if mask is not None:
-        mask = T.reshape(mask, [mask.shape[0], *with_rank(mask.shape[1:], rank - 1)])
     shapes += [] if mask is None else [mask.shape[1:-1]]
     shapes += [] if lengths is None else [lengths.shape]
     rows = [reduce(_broadcast, sizes) for sizes in zip(*shapes, strict=True)]
@@ -53,7 +55,7 @@ def record_layer(
     states = [None if is_all_zero(state) else flat(state)[None] for state in initial]
     y, *finals = getattr(recurrent, layer.kind)(
         x,
-        weights.name_of(layer),
+        layer_name(step),
         **weights.arguments_of(layer, new, x.dtype),
         **dict(zip(("h0", "c0"), states, strict=False)),
         mask=None if mask is None else flat(mask, steps)[..., 0],

@@ -43,7 +43,7 @@ class NearMiss(Refusal):
         self.kind = kind
 
 
-class _Gate(NamedTuple):
+class Gate(NamedTuple):
     function: Activation
     clip: float
     terms: Terms
@@ -137,7 +137,7 @@ def _peephole(terms: Terms, c: Span | None) -> Vector:
     return Vector(tuple(weight for weight in weights if weight is not None))
 
 
-def _layer_norm(gates: list[_Gate]) -> tuple[tuple[Vector, ...], tuple[Vector, ...], float]:
+def _layer_norm(gates: list[Gate]) -> tuple[tuple[Vector, ...], tuple[Vector, ...], float]:
     """The gains, the biases and the epsilon."""
     norms = [gate.norm.args[2:] for gate in gates if gate.norm is not None and gate.terms.bias == Vector()]
     if len(norms) < len(gates) or len({eps for _, _, eps in norms}) > 1:
@@ -172,7 +172,7 @@ def _gru_tails(h: Span) -> Iterator[_GruTail]:
 
 
 def _gru(h: Span, tail: _GruTail, projections: Projections) -> Cell:
-    candidate = _gate(tail.candidate, projections)
+    candidate = read_gate(tail.candidate, projections)
     reset, recurrent, reset_after = _reset(candidate.terms, tail.previous, projections)
     spans = {"r": reset, "z": tail.gate, "n": tail.candidate}
     if any(span.width != h.width for span in (tail.previous, *spans.values())):
@@ -224,9 +224,9 @@ def _reset(candidate: Terms, h: Span, projections: Projections) -> tuple[Span, T
     raise Refusal("its candidate does not read the state through a reset gate alone")
 
 
-def _gates(spans: dict[str, Span], candidate: str, projections: Projections) -> dict[str, _Gate]:
+def _gates(spans: dict[str, Span], candidate: str, projections: Projections) -> dict[str, Gate]:
     """Gates that share one function and one clip. The candidate has a function of its own."""
-    gates = {name: _gate(span, projections) for name, span in spans.items()}
+    gates = {name: read_gate(span, projections) for name, span in spans.items()}
     if len({gate.clip for gate in gates.values()}) > 1:
         raise Refusal("its gates are clipped differently")
     others = {name: gate for name, gate in gates.items() if name != candidate}
@@ -241,13 +241,13 @@ def _gates(spans: dict[str, Span], candidate: str, projections: Projections) -> 
     return gates
 
 
-def _gate(span: Span, projections: Projections) -> _Gate:
+def read_gate(span: Span, projections: Projections, folded: bool = False) -> Gate:
     function, z = next(activations.readings(span))
     clip, z = unclipped(z)
     norm = None
     if z.op is functional.layer_norm and z.is_whole and z.value.args[1] == (z.width,):
         norm, z = z.value, span_of(z.value.args[0])
-    return _Gate(function, clip, terms_of(z, projections), norm)
+    return Gate(function, clip, terms_of(z, projections, folded), norm)
 
 
 def _same_sources(matrices: list[dict[Span, Matrix]]) -> list[dict[Span, Matrix]]:

@@ -10,6 +10,7 @@ import torch
 from bridge._builder import Block, Node, Value
 from bridge._passes.recognition.candidates import Candidates
 from bridge._passes.recognition.cells import Cell
+from bridge._passes.recognition.first_steps import step_before
 from bridge._passes.recognition.graph import Users, depends_on, in_order, local_inputs
 from bridge._passes.recognition.masks import Mask, Select, guard_of, selects_of
 from bridge._passes.recognition.spans import Span
@@ -41,10 +42,18 @@ class Chain:
 
 def links_of(candidates: Candidates) -> dict[Cell, list[Link]]:
     """Each cell's readings, with the likeliest first."""
-    return {
+    links = {
         cell: [_link(cell, step, candidates.users) for step in sorted(steps, key=_plausibility)[::-1]]
         for cell, steps in candidates.readings.items()
     }
+    made = {cell.output for cell in links}
+    for step in (step for steps in candidates.readings.values() for step in steps):
+        if step.before[0] not in made and (first := step_before(step)):
+            h, *c = first.after
+            cell = Cell(first.layer.kind, h, c[0] if c else None, h, [], {}, {}, [])
+            links[cell] = [Link(cell, first, None, (None,) * len(first.after), [])]
+            made.add(h)
+    return links
 
 
 def find_chains(block: Block, links: dict[Cell, list[Link]], last: Container[Cell]) -> list[Chain]:
@@ -83,7 +92,7 @@ def find_chains(block: Block, links: dict[Cell, list[Link]], last: Container[Cel
                 ends[link.step.layer, link.step.after] = chain, False
             if (first or chain.masked) and None not in link.held:
                 ends[link.step.layer, link.held] = chain, True
-    return list(chains.values())
+    return [chain for chain in chains.values() if chain.links[-1].step.before]  # not a folded step alone
 
 
 def _is_open(chain: Chain, chains: dict[Cell, Chain]) -> bool:

@@ -133,12 +133,13 @@ def _closed(step: Step, loop: Loop, users: Users) -> LoopLayer | None:
     values = [node for node in loop.nodes if isinstance(node, Value) and width_of(node)]
     layer.outputs = [x for x in values if span_of(x) == step.after[0]]
     for select in selects_of(step.after[0], users):
-        if select.mask == mask and select.span.is_whole:
+        if select.mask == mask and select.span.is_whole and select.span.value.ndim == step.output.ndim:
             x, other = select.span.value, select.other.value
             if is_all_zero(other):
                 layer.zeroed.append(x)
             elif (
                 other in loop.following
+                and other.ndim == x.ndim
                 and select.other.is_whole
                 and span_of(loop.following[other]).value is x
             ):

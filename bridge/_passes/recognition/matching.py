@@ -11,6 +11,7 @@ from bridge._passes.recognition.candidates import Candidates, find_candidates
 from bridge._passes.recognition.findings import Finding, Refusal
 from bridge._passes.recognition.graph import depends_on, in_order, local_inputs
 from bridge._passes.recognition.loops import Loop, prove_layers
+from bridge._passes.recognition.naming import place_of
 from bridge._passes.recognition.plan import Plan, Replacement
 from bridge._passes.recognition.projections import Projections
 from bridge._passes.recognition.unlooping import unlooped
@@ -74,7 +75,7 @@ def _plan_scan(node: Results, outer: Block, plan: Plan) -> list[Finding]:
         for cell, steps in candidates.readings.items()
         if steps[0].after[-1].value not in fused
     ]
-    found = [Finding(layer.step.output.label, layer.step.layer.kind, True, detail) for layer in layers]
+    found = [Finding(place_of(layer.step), layer.step.layer.kind, True, detail) for layer in layers]
     return found + left + candidates.misses
 
 

@@ -10,11 +10,12 @@ from torch.nn import functional
 from bridge._builder import Constant, Dim, Node, T, Value, call, vocabulary
 from bridge._builder.indexing import gather
 from bridge._builder.nodes import nodes_in
-from bridge._builder.sizes import exact_quotient, with_rank
+from bridge._builder.sizes import exact_quotient
 from bridge._builder.tensors import move_axis
 from bridge._passes.recognition.affine import is_product
 from bridge._passes.recognition.contents import counts_steps
 from bridge._passes.recognition.reversals import flipped
+from bridge._passes.recognition.spans import of_rank
 
 _DEEPEST_RESTACK = 12
 
@@ -39,7 +40,7 @@ def over_time(node: Value, args: tuple[Any, ...], steps: Dim) -> Value | None:
     if op in vocabulary.ELEMENTWISE:
         if op in vocabulary.CASTS and not isinstance(args[0], Varying):
             return None
-        ranked = [_of_rank(x.sequence, node.ndim) if isinstance(x, Varying) else x for x in args]
+        ranked = [of_rank(x.sequence, node.ndim, 1) if isinstance(x, Varying) else x for x in args]
         return call(op, *ranked, **node.kwargs)
     if op in (torch.cat, torch.stack):
         parts = [x.sequence if isinstance(x, Varying) else repeated(x, steps) for x in args[0]]
@@ -55,7 +56,7 @@ def over_time(node: Value, args: tuple[Any, ...], steps: Dim) -> Value | None:
         shape = [inferred if dim == -1 else dim for dim in rest[0]]
         return None if None in shape else T.reshape(x, [steps, *shape])
     if op is torch.broadcast_to:
-        return T.broadcast_to(_of_rank(x, node.ndim), [steps, *rest[0]])
+        return T.broadcast_to(of_rank(x, node.ndim, 1), [steps, *rest[0]])
     if op is torch.tile:
         return T.tile(x, [1, *rest[0]])
     if op is operator.getitem:
@@ -103,7 +104,7 @@ def stack_parts(x: Value) -> tuple[Sequence[Value], int] | None:
 
 
 def stacked(values: Sequence[Value]) -> Value:
-    restacked = restack(values)
+    restacked = restack(values) if len(values) > 1 else None
     return T.stack(values) if restacked is None else restacked
 
 
@@ -137,7 +138,7 @@ def restack(values: Sequence[Value]) -> Value | None:
         return result
 
     if len(set(values)) == 1:
-        return None if values[0].dims is None else repeated(values[0], len(values)) if values[1:] else None
+        return None if values[0].dims is None else repeated(values[0], len(values))
     try:
         return sequence(values, 0)
     except _NotAlike:
@@ -150,10 +151,11 @@ class _NotAlike(Exception):
 
 def _sliced_from(values: Sequence[Value]) -> Value | None:
     """The stack, if `values` are neighbouring slices of one tensor in either order."""
-    if values[0].op is not torch.select or len({x.args[:2] for x in values}) > 1:
+    picks = [_picked(x) for x in values]
+    if len({pick and pick[:2] for pick in picks}) > 1 or picks[0] is None:
         return None
-    source, axis, _ = values[0].args
-    indices, size = [x.args[2] for x in values], source.shape[axis]
+    source, axis, _ = picks[0]
+    indices, size = [pick[2] for pick in picks if pick], source.shape[axis]
     if not isinstance(size, int) or not all(isinstance(index, int) for index in indices):
         return None
     indices = [index % size for index in indices]
@@ -161,9 +163,18 @@ def _sliced_from(values: Sequence[Value]) -> Value | None:
     if wanted not in (indices, indices[::-1]):
         return None
     x = move_axis(source, axis, 0)[wanted[0] : wanted[-1] + 1]
-    return x if indices == wanted else flipped(x, 0)
+    x = x if indices == wanted else flipped(x, 0)
+    return x if values[0].op is torch.select else T.unsqueeze(x, axis + 1)
 
 
-def _of_rank(sequence: Value, rank: int) -> Value:
-    """`sequence` with steps of that rank, as broadcasting would make them."""
-    return T.reshape(sequence, [sequence.shape[0], *with_rank(sequence.shape[1:], rank)])
+def _picked(x: Value) -> tuple[Value, int, Any] | None:
+    """The tensor, the axis and the index, if `x` is one slice of it, with that axis kept or not."""
+    if x.op is torch.select:
+        return x.args[0], x.args[1], x.args[2]
+    if x.op is not operator.getitem or not isinstance(x.args[0], Value):
+        return None
+    *whole, last = x.args[1]
+    axis = len(whole)
+    if whole != [slice(None)] * axis or not isinstance(last, slice) or x.shape[axis] != 1:
+        return None
+    return x.args[0], axis, range(x.args[0].shape[axis])[last][0]

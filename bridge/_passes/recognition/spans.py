@@ -1,13 +1,15 @@
 """Ranges of columns, followed back through the slices and concatenations that pack gates and states."""
 
+import itertools
 import operator
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 
-from bridge._builder import Value, vocabulary
+from bridge._builder import Dim, T, Value, vocabulary
 from bridge._builder.indexing import slice_axis
+from bridge._builder.sizes import with_rank
 from bridge._passes.recognition.findings import Refusal
 from bridge._passes.recognition.graph import is_local
 
@@ -112,8 +114,26 @@ def changes_nothing(x: Value) -> bool:
     return x.op is torch.clone or (x.op in vocabulary.CASTS and x.args[0].dtype == x.dtype)
 
 
+def _changes_leading_ones(x: Value) -> bool:
+    """Broadcasting does not see such a change, so a span may differ from its source in rank."""
+    if x.op not in (torch.reshape, torch.unsqueeze, torch.select) or not x.dims or not x.args[0].dims:
+        return False
+    return rows_of(x) == rows_of(x.args[0]) and x.shape[-1] == x.args[0].shape[-1]
+
+
+def rows_of(x: Value) -> tuple[Dim, ...]:
+    """The sizes before the last, less any leading ones."""
+    return tuple(itertools.dropwhile(lambda size: size == 1, x.shape[:-1]))
+
+
+def of_rank(x: Value, rank: int, kept: int = 0) -> Value:
+    """`x` with leading ones added or removed, after its first `kept` axes, so that `rank` axes follow."""
+    shape = with_rank(x.shape[kept:], rank)
+    return T.reshape(x, [*x.shape[:kept], *shape[len(shape) - rank :]])
+
+
 def _source(x: Value, start: int, stop: int) -> tuple[Value, int] | None:
-    if changes_nothing(x) and width_of(x.args[0]):
+    if (changes_nothing(x) or _changes_leading_ones(x)) and width_of(x.args[0]):
         return x.args[0], 0
     if slices_columns(x):
         return x.args[0], range(x.args[0].shape[-1])[x.args[1][-1]].start

@@ -1,5 +1,6 @@
 """Reads a cell as a step of a layer: which source is the state, and whether a projection follows."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from bridge._passes.recognition.cells import Cell
 from bridge._passes.recognition.findings import Refusal
 from bridge._passes.recognition.graph import Users, depends_on
 from bridge._passes.recognition.projections import Projections
-from bridge._passes.recognition.spans import Span, span_of, width_of
+from bridge._passes.recognition.spans import Span, rows_of, span_of, width_of
 
 _LONGEST_PROJECTION = 4  # a product, a bias and two bounds
 
@@ -47,7 +48,7 @@ class Layer(NamedTuple):
 class Step:
     layer: Layer
     inputs: tuple[Span, ...]  # side by side, they are x
-    before: tuple[Span, ...]  # h, and then an LSTM's c
+    before: tuple[Span, ...]  # h, and then an LSTM's c; empty where a zero state was folded away
     after: tuple[Span, ...]  # each is a whole value
     hidden: frozenset[Node]  # what the op computes and does not return
 
@@ -112,12 +113,11 @@ def _step(cell: Cell, state: Span, h: Span, projection: _Projection | None) -> S
 def _check(step: Step) -> None:
     """What the op needs of a step, beyond its equations."""
     operands = [span.value for span in (*step.inputs, *step.before)]
-    if any(x.ndim != step.output.ndim for x in operands) or step.after[-1].value.ndim != step.output.ndim:
-        raise Refusal("its input and its state differ in rank")
-    for axis, size in enumerate(step.output.shape[:-1]):
-        sizes = [x.shape[axis] for x in operands]
-        if size not in sizes and all(isinstance(other, int) for other in sizes):
-            raise Refusal("a constant gives it more rows than its input and its state have")
+    for new in step.after:
+        rows = [rows_of(x)[::-1] for x in (new.value, *operands)]
+        for size, *sizes in itertools.zip_longest(*rows, fillvalue=1):
+            if size not in sizes and all(isinstance(other, int) for other in sizes):
+                raise Refusal("a constant gives it more rows than its input and its state have")
     if any(depends_on([*step.layer.weights, *operands], new.value) for new in step.after):
         raise Refusal("a gate reads the new state other than through a peephole")
     for _, gates in step.layer.matrices:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from bridge._builder import Constant, Dim, Node, Size, T, Value, call, control, scope, vocabulary
+from bridge._builder.indexing import gather
 from bridge._builder.nodes import map_nodes
 from bridge._builder.sizes import agree
-from bridge._builder.tensors import as_value, cast
+from bridge._builder.tensors import as_value, cast, move_axis
 from bridge._passes.recognition.contents import is_all_zero
 from bridge._passes.recognition.graph import in_order
 from bridge._passes.recognition.loops import Loop, is_impure
@@ -128,7 +129,7 @@ class Timeline:
     def _all_steps(self, node: Value) -> Value | None:
         if node.op is torch.full and not node.args[0]:
             return self._numbers.get(node.args[1])
-        if node.op is torch.select and (read := self._read(*node.args)) is not None:
+        if node.op in (torch.select, operator.getitem) and (read := self._read(node)) is not None:
             return read
         if not self._stuck.isdisjoint(node.inputs):
             return None
@@ -138,21 +139,21 @@ class Timeline:
 
         return over_time(node, map_nodes(node.args, argument), self.steps)
 
-    def _read(self, x: Value, axis: int, index: Dim) -> Value | None:
-        """Every step of `x[i]`, where `x` is fixed and `i` is a size or a scalar tensor that varies."""
-        if isinstance(index, Size):
-            known = self._is_fixed(x) and index in self._numbers
-            return taken(self.rewriter.new(x), axis, self._numbers[index]) if known else None
-        if x.op is not operator.getitem or not isinstance(x.args[0], Value) or not self._is_fixed(x.args[0]):
+    def _read(self, node: Value) -> Value | None:
+        """Every step of `x[i]`, where `x` is fixed and `i` is a size or a tensor that varies."""
+        x = node.args[0]
+        if not isinstance(x, Value) or not self._is_fixed(x):
             return None
-        *whole, position = x.args[1]
-        if (
-            whole != [slice(None)] * (axis % x.ndim)
-            or position not in self.sequences
-            or position.dims != (1,)
-        ):
+        if node.op is torch.select:
+            _, axis, index = node.args
+            return taken(self.rewriter.new(x), axis, self._numbers[index]) if index in self._numbers else None
+        *whole, index = node.args[1]
+        axis = len(whole)
+        if whole != [slice(None)] * axis or not isinstance(index, Value) or index not in self.sequences:
             return None
-        return taken(self.rewriter.new(x.args[0]), axis, self.sequences[position][:, 0])
+        if index.dims == (1,):
+            return T.unsqueeze(taken(self.rewriter.new(x), axis, self.sequences[index][:, 0]), axis + 1)
+        return move_axis(gather(self.rewriter.new(x), axis, self.sequences[index]), axis, 0)
 
     def _all_numbers(self, size: Size) -> Value | None:
         if size.op is Tensor.item:

@@ -8,13 +8,13 @@ from collections import defaultdict
 import torch
 
 from bridge._builder import T, Value, scope
-from bridge._builder.sizes import with_rank
 from bridge._builder.tensors import cast, require
 from bridge._passes.recognition.calls import Run, Skipping, record_layer
 from bridge._passes.recognition.contents import counts_steps, is_all_zero
 from bridge._passes.recognition.graph import effects
 from bridge._passes.recognition.loops import Loop, LoopLayer, Slot
 from bridge._passes.recognition.plan import PlannedRewriter
+from bridge._passes.recognition.spans import of_rank
 from bridge._passes.recognition.timeline import Timeline
 
 
@@ -27,7 +27,7 @@ def unlooped(loop: Loop, layers: list[LoopLayer], rewriter: PlannedRewriter) -> 
         with scope.labelled(layer.step.output.label):
             run = _run(layer, timeline, last)
         for slot, final in zip(layer.slots, run.finals, strict=True):
-            states[slot.param][slot] = final
+            states[slot.param][slot] = of_rank(final, slot.span.value.ndim)
     last |= {param: _packed(parts) for param, parts in states.items()}
     for assertion in effects(loop.body):
         condition, message = assertion.args
@@ -52,15 +52,14 @@ def _run(layer: LoopLayer, timeline: Timeline, last: dict[Value, Value]) -> Run:
     initial = [_unpacked(slot, new(loop.initial[slot.param])) for slot in layer.slots]
     skipping = Skipping()
     if layer.mask:
-        runs = timeline.sequence(layer.mask.value)
-        runs = T.reshape(runs, [runs.shape[0], *with_rank(runs.shape[1:], step.output.ndim)])
+        runs = of_rank(timeline.sequence(layer.mask.value), step.output.ndim, 1)
         runs = ~runs if layer.mask.negated else runs
         lengths = _lengths(layer, timeline)
         skipping = Skipping(runs if lengths is None else None, lengths, layer.repeats)
-    run = record_layer(step.layer, timeline.fixed, inputs, initial, skipping)
+    run = record_layer(step, timeline.fixed, inputs, initial, skipping)
     y = run.outputs
     for node in layer.outputs:
-        timeline.provide(node, y)
+        timeline.provide(node, of_rank(y, node.ndim, 1))
     for size, axis in layer.rows.items():
         timeline.provide(size, y.shape[1 + axis])
     for node in layer.zeroed:

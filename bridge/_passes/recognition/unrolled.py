@@ -15,9 +15,10 @@ from bridge._passes.recognition.chains import Chain, find_chains, links_of
 from bridge._passes.recognition.contents import is_all_zero, number
 from bridge._passes.recognition.findings import Finding
 from bridge._passes.recognition.graph import effects, in_order, is_local
+from bridge._passes.recognition.naming import place_of
 from bridge._passes.recognition.plan import Plan, PlannedRewriter, Replacement
 from bridge._passes.recognition.sequences import stacked
-from bridge._passes.recognition.spans import Span, tiles
+from bridge._passes.recognition.spans import Span, of_rank, tiles
 
 # Each round settles every value that the last one found in use. Whatever is left is computed twice.
 _MOST_ROUNDS = 4
@@ -73,7 +74,7 @@ def _described(chains: list[Chain]) -> list[Finding]:
         detail = "one step per call" if steps == 1 else f"{steps} unrolled steps became one call"
         if len(calls) > 1:
             detail = f"{steps} unrolled steps became {len(calls)} calls"
-        findings.append(Finding(calls[0].links[0].step.output.label, layer.kind, True, detail))
+        findings.append(Finding(place_of(calls[0].links[0].step), layer.kind, True, detail))
     return findings
 
 
@@ -92,19 +93,19 @@ def _replacements(chains: list[Chain]) -> dict[Node, Replacement]:
         plan[run] = Replacement(list(dict.fromkeys(needs)), partial(_record, chain, lengths, repeats))
         for t, link in enumerate(chain.links):
             for node in (link.step.output, *selects[t]):
-                outputs[node] = _part_of(run, lambda result, t=t: T.select(result.outputs, 0, t))
+                outputs[node] = _part_of(run, partial(_output, t, node.ndim))
             made = [span.value for span in (*link.step.after, *(link.held if chain.masked else ())) if span]
             for size, axis in _own_rows(made, [*link.needs, *(span.value for span in link.step.before)]):
-                plan[size] = _part_of(run, lambda result, axis=axis: result.outputs.shape[1 + axis])
+                plan[size] = _part_of(run, lambda result, axis=axis: result.outputs.shape[axis])
         for span in last.step.after[1:]:
-            plan[span.value] = _part_of(run, lambda result: result.finals[1])
+            plan[span.value] = _part_of(run, lambda result, c=span.value: of_rank(result.finals[1], c.ndim))
         for i, held in enumerate(last.held if chain.masked else ()):
             if held:
                 finals[held.value][held] = run, i
     for value, parts in finals.items():
         if tiles(parts):
             ordered = [parts[span] for span in sorted(parts, key=lambda span: span.start)]
-            plan[value] = Replacement([run for run, _ in ordered], partial(_packed, ordered))
+            plan[value] = Replacement([run for run, _ in ordered], partial(_packed, ordered, value.ndim))
     return plan | outputs
 
 
@@ -116,14 +117,18 @@ def _part_of(run: Node, part: Callable[..., object]) -> Replacement:
     return Replacement([run], lambda rewriter: part(rewriter.replaced[run]))
 
 
-def _packed(parts: list[tuple[Node, int]], rewriter: PlannedRewriter) -> Value:
-    return T.cat([rewriter.replaced[run].finals[i] for run, i in parts], -1)
+def _output(t: int, rank: int, run: Run) -> Value:
+    return of_rank(T.select(run.outputs, 0, t), rank)
+
+
+def _packed(parts: list[tuple[Node, int]], rank: int, rewriter: PlannedRewriter) -> Value:
+    return T.cat([of_rank(rewriter.replaced[run].finals[i], rank) for run, i in parts], -1)
 
 
 def _own_rows(results: list[Value], operands: list[Value]) -> list[tuple[Size, int]]:
     """The numbers of rows that only the step's own nodes know. Reading one must not keep the step alive."""
     known = {dim for x in operands for dim in x.dims or ()}
-    rows = [(dim, axis) for x in results for axis, dim in enumerate(x.shape[:-1])]
+    rows = [(dim, axis) for x in results for axis, dim in enumerate(x.shape[:-1], -x.ndim)]
     return [(dim, axis) for dim, axis in rows if isinstance(dim, Size) and dim not in known and is_local(dim)]
 
 
@@ -160,4 +165,4 @@ def _record(chain: Chain, lengths: Value | None, repeats: bool, rewriter: Planne
         skipping = Skipping(stacked([~x if negated else x for x, negated in masks]), None, repeats)
     columns = zip(*(link.step.inputs for link in chain.links), strict=True)
     inputs = [stacked([new(span) for span in column]) for column in columns]
-    return record_layer(first.layer, rewriter.new, inputs, [new(span) for span in first.before], skipping)
+    return record_layer(first, rewriter.new, inputs, [new(span) for span in first.before], skipping)

@@ -1,9 +1,7 @@
 """Gathers a layer's weights into the tensors that the op takes."""
 
-import re
 from collections.abc import Callable, Sequence
 from functools import reduce
-from itertools import takewhile
 from typing import Any
 
 import torch
@@ -17,9 +15,6 @@ from bridge._passes.recognition.steps import Blocks, Layer
 New = Callable[[Value], Value]  # from the old program's values to the new one's
 
 _UPDATE_GATE = 1
-_NOT_A_LAYER = re.compile(
-    r"(?i)(read|readvariableop|resource|matmul|transpose|identity|strided_slice)(_?\d+)?"
-)
 
 
 def arguments_of(layer: Layer, new: New, dtype: torch.dtype) -> dict[str, Any]:
@@ -41,18 +36,6 @@ def arguments_of(layer: Layer, new: New, dtype: torch.dtype) -> dict[str, Any]:
     if all(isinstance(weight, Constant) for weight in layer.weights):
         root[layer] = arguments
     return arguments
-
-
-def name_of(layer: Layer) -> str:
-    """The folder that the source keeps the recurrent weights in."""
-    folders = []
-    for (block,) in dict(layer.matrices)["w_hh"]:
-        parts = re.split(r"[/.]", getattr(block.value, "name", "").partition(";")[0].removesuffix(":0"))
-        while parts and _NOT_A_LAYER.fullmatch(parts[-1]):
-            parts.pop()
-        folders.append(parts[:-1])
-    shared = takewhile(lambda names: len(set(names)) == 1, zip(*folders, strict=False))
-    return "/".join(names[0] for names in shared) or layer.kind
 
 
 def _matrix(blocks: Blocks, new: New, negated: int | None) -> Value:
