@@ -11,11 +11,12 @@ from bridge._errors import BridgeError
 
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """Where to write `path`. It moves into place on success, after any files written beside it."""
+    """Where to write `path`, a file or a folder. It moves into place on success, after any files written beside it."""
     try:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".bridge-") as folder:
             yield (draft := Path(folder, path.name))
-            for file in sorted(draft.parent.iterdir(), key=draft.__eq__):
-                os.replace(file, path.parent / file.name)
+            for file in sorted(filter(Path.is_file, draft.parent.rglob("*")), key=draft.__eq__):
+                (target := path.parent / file.relative_to(draft.parent)).parent.mkdir(exist_ok=True)
+                os.replace(file, target)
     except OSError as error:
         raise BridgeError(f"cannot write {str(path)!r}: {error.strerror}") from error
