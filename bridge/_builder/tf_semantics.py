@@ -125,8 +125,8 @@ def select_rows(condition: Value, a: Value, b: Value) -> Value:
         a, b = (T.reshape(x, shape) if x.dims is None else x for x in (a, b))
     if condition.dims is None:  # whatever its rank, each of its elements chooses one run of elements
         runs = T.reshape(condition, [-1, 1])
-        shape = [runs.shape[0], product(a.shape) // largest(runs.shape[0], 1)]
-        return T.reshape(T.where(runs, T.reshape(a, shape), T.reshape(b, shape)), a.shape)
+        table = [runs.shape[0], product(a.shape) // largest(runs.shape[0], 1)]
+        return T.reshape(T.where(runs, T.reshape(a, table), T.reshape(b, table)), a.shape)
     return T.where(along(condition, 0, a.ndim) if condition.ndim == 1 else condition, a, b)
 
 

@@ -19,8 +19,10 @@ from bridge.frontends.tf.translator import Translator
 from bridge.frontends.tf.variables import Store, Variable
 
 _PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
-_NEVER_OUTPUTS = (*_PLACEHOLDERS, "Const", "NoOp", "Assert", "SaveV2", "RestoreV2", "Exit", "Switch")
-_NEVER_OUTPUTS += ("VarIsInitializedOp", "ReadVariableOp", "PlaceholderWithDefault", "MergeV2Checkpoints")
+_NEVER_OUTPUTS = (
+    *(*_PLACEHOLDERS, "PlaceholderWithDefault", "Const", "NoOp", "Assert", "Exit", "Switch"),
+    *("SaveV2", "RestoreV2", "MergeV2Checkpoints", "VarIsInitializedOp", "ReadVariableOp"),
+)
 _MOST_FOUND = 16  # more loose ends than this is a training graph
 
 
@@ -135,7 +137,8 @@ def _port(name: str, ref: Ref, nodes: Nodes, model: Model) -> Port:
         samples = Port(name, torch.float32, tuple(size if size > 0 else None for size in sizes))
         return Port(name, torch.int32, ()) if ref.port else samples
     if (x := _computed(ref, nodes, model)) is not None:
-        return Port(name, x.dtype, x.dims and tuple(dim if isinstance(dim, int) else None for dim in x.dims))
+        dims = None if x.dims is None else tuple(dim if isinstance(dim, int) else None for dim in x.dims)
+        return Port(name, x.dtype, dims)
     hints = node.attr("_output_shapes") or ()
     hint = hints[ref.port] if ref.port < len(hints) else None
     return Port(name, protos.dtype(_dtype_number(ref, nodes)), hint and (None,) * len(hint))
@@ -157,7 +160,7 @@ def _computed(ref: Ref, nodes: Nodes, model: Model) -> Value | None:
     sources += [Ref(name, port) for name, node in before.items() if node.op == "DecodeWav" for port in (0, 1)]
     graph = _between(before, sources, [ref], Model(model.graph_def, variables=model.variables))
     with scope.program_scope():
-        arguments = []
+        arguments: list[Value | None] = []
         for source in sources:
             try:
                 arguments.append(placeholder(_port(source.node, source, nodes, model)))

@@ -38,6 +38,7 @@ class _Loops:
         for node in nodes.values():
             for name in dict.fromkeys(ref.node for ref in node.inputs):
                 self.readers[name].append(node)
+        self.in_bodies: set[str] = set()
         self.loop_of: dict[str, Node] = {}  # by Exit, the LoopCond that is yet to be replaced
         for condition in (node for node in nodes.values() if _is(node, "LoopCond")):
             for switch in self.readers[condition.name]:
@@ -49,9 +50,9 @@ class _Loops:
     def graph(self, params: Sequence[Ref], results: Sequence[Ref]) -> Graph:
         nodes = self.nodes
         if self.loop_of:
-            writers = [name for name, node in nodes.items() if node.writes and not self.readers[name]]
-            waited_for = {name for node in nodes.values() for name in node.after}
-            roots = [*(ref.node for ref in results), *(name for name in writers if name not in waited_for)]
+            roots = [ref.node for ref in results]
+            self._region(roots, depth=0)
+            roots += [name for name, node in nodes.items() if node.writes and name not in self.in_bodies]
             nodes = self._region(roots, depth=0)[0]
         return _with_conditionals(nodes, params, results)
 
@@ -96,6 +97,7 @@ class _Loops:
             sorted((self.nodes[ref.node] for ref in m.inputs), key=lambda n: _is(n, "Enter")) for m in merges
         ]
         step, step_edge = self._region([name for last, _ in ends for name in _before(last)], depth)
+        self.in_bodies.update(test, step)
         invariants = [node for node in dict.fromkeys([*test_edge, *step_edge]) if _is(node, "Enter")]
         params = [Ref(node.name) for node in (*merges, *invariants)]
         following = [*(last.inputs[0] for last, _ in ends), *params[len(merges) :]]

@@ -106,7 +106,7 @@ def _inlined(call: Node) -> list[Node]:
         for param, argument in zip(body.params, call.inputs, strict=True)
     ]
     for node in body.nodes.values():
-        after = [f"{call.name}/{name}" for name in node.after] if node.inputs else call.after
+        after = [*(f"{call.name}/{name}" for name in node.after), *(() if node.inputs else call.after)]
         nodes.append(
             replace(node, name=f"{call.name}/{node.name}", inputs=list(map(inner, node.inputs)), after=after)
         )

@@ -1,6 +1,7 @@
 """A TensorFlow graph as plain data, and the parts of it that given results need."""
 
 import heapq
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,8 +13,9 @@ from bridge.frontends.tf import protos
 
 WHILES = ("While", "StatelessWhile")  # their bodies are the condition and the step
 BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")  # input 0 chooses a body for the others
-_WRITES = ("Assign", "Scatter", "ResourceScatter", "ResourceStridedSliceAssign", "StridedSliceAssign")
-_WRITES += ("Apply", "ResourceApply", "SparseApply", "ResourceSparseApply", "CountUpTo", "ResourceCountUpTo")
+_WRITES = re.compile(
+    r"(Resource)?(Assign|StridedSliceAssign|(Sparse)?Apply|CountUpTo|Scatter(?!Nd(NonAliasingAdd)?$))"
+)
 
 
 class Ref(NamedTuple):
@@ -46,15 +48,14 @@ class Node:
     @cached_property
     def writes(self) -> bool:
         """Whether it changes a variable."""
-        direct = self.op.startswith(_WRITES) and self.op not in ("ScatterNd", "ScatterNdNonAliasingAdd")
-        return direct or any(body.writes for body in self.bodies)
+        return bool(_WRITES.match(self.op)) or any(body.writes for body in self.bodies)
 
 
 Nodes = dict[str, Node]
 
 
 class Plan(NamedTuple):
-    steps: list[tuple[Node, Collection[int], Collection[int]]]  # each with the inputs and outputs in use
+    steps: Sequence[tuple[Node, Collection[int], Collection[int]]]  # each with the inputs and outputs in use
     params: frozenset[int]  # those in use
 
 
@@ -90,7 +91,7 @@ class Graph:
             ports[ref.node].add(ref.port)
         for node in reversed(self.nodes.values()):
             if node.name in ports or node.writes:
-                inputs = inputs_in_use(node, ports[node.name])
+                inputs = _inputs_in_use(node, ports[node.name])
                 steps.append((node, inputs, ports[node.name]))
                 for ref in (node.inputs[i] for i in inputs):
                     used.add(ref)
@@ -99,10 +100,10 @@ class Graph:
         return Plan(steps[::-1], frozenset(i for i, ref in enumerate(self.params) if ref in used))
 
 
-def inputs_in_use(node: Node, outputs: Collection[int]) -> Collection[int]:
+def _inputs_in_use(node: Node, outputs: Collection[int]) -> Collection[int]:
     positions: Iterable[int] = range(len(node.inputs))
     if node.op in WHILES:
-        positions = carried_in_use(*node.bodies, outputs)  # type: ignore[call-arg]
+        positions = _carried_in_use(node.bodies[0], node.bodies[1], outputs)
     elif node.op in BRANCHES:
         plans = (body.plan(i for i in outputs if i < len(body.results)) for body in node.bodies)
         positions = {0, *(i + 1 for plan in plans for i in plan.params)}
@@ -111,7 +112,7 @@ def inputs_in_use(node: Node, outputs: Collection[int]) -> Collection[int]:
     return sorted(i for i in positions if i < len(node.inputs))
 
 
-def carried_in_use(condition: Graph, body: Graph, outputs: Iterable[int]) -> frozenset[int]:
+def _carried_in_use(condition: Graph, body: Graph, outputs: Iterable[int]) -> frozenset[int]:
     live = condition.plan([0]).params | {i for i in outputs if i < len(body.results)}
     while not (more := body.plan(live).params) <= live:
         live |= more

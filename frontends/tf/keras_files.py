@@ -11,6 +11,7 @@ import h5py
 
 from bridge._errors import BridgeError, import_with_extras
 from bridge.frontends.tf import keras_configs, keras_models
+from bridge.frontends.tf.keras_history import Writer, restored
 from bridge.frontends.tf.tensorflow import hide_gpus
 
 _METADATA, _CONFIG, _WEIGHTS = _PARTS = ("metadata.json", "config.json", "model.weights.h5")
@@ -47,7 +48,7 @@ def _zipped(parts: dict[str, bytes]) -> bytes:
 
 
 def _from_archive(parts: dict[str, bytes], path: Path | None) -> Any:
-    writer = keras_configs.Writer(json.loads(parts[_METADATA])["keras_version"])
+    writer = Writer(json.loads(parts[_METADATA])["keras_version"])
     keras = _keras(writer)
     config = keras_configs.prepared(json.loads(parts[_CONFIG]), keras, writer, path)
     with h5py.File(io.BytesIO(parts[_WEIGHTS])) as weights:
@@ -55,9 +56,7 @@ def _from_archive(parts: dict[str, bytes], path: Path | None) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, "model.keras")
         copy.write_bytes(_zipped({**parts, _CONFIG: json.dumps(config).encode()}))
-        return keras_configs.restored(
-            keras.models.load_model(copy, compile=False, safe_mode=True), keras, writer
-        )
+        return restored(keras.models.load_model(copy, compile=False, safe_mode=True), keras, writer)
 
 
 def _from_h5(data: bytes, path: Path | None) -> Any:
@@ -71,20 +70,20 @@ def _from_h5(data: bytes, path: Path | None) -> Any:
                     "it holds weights and no model; load them into the model in Keras, and pass that"
                 )
             version, backend = (_text(file.attrs.get(key, "")) for key in ("keras_version", "backend"))
-            writer = keras_configs.Writer(version, backend)
+            writer = Writer(version, backend)
             keras = _keras(writer)
             config = keras_configs.prepared(
                 json.loads(_text(file.attrs["model_config"])), keras, writer, path
             )
             file.attrs["model_config"] = json.dumps(config)
-        return keras_configs.restored(keras.models.load_model(copy, compile=False), keras, writer)
+        return restored(keras.models.load_model(copy, compile=False), keras, writer)
 
 
 def _text(attribute: Any) -> str:
     return attribute.decode() if isinstance(attribute, bytes) else str(attribute)
 
 
-def _keras(writer: keras_configs.Writer) -> Any:
+def _keras(writer: Writer) -> Any:
     if writer.numbers < (2,):
         raise BridgeError(
             f"it was written by Keras {writer.version or '1'}; files from Keras 2.0 on are supported"

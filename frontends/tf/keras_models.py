@@ -1,6 +1,7 @@
 """Traces a live Keras model, of Keras 2 or 3, for inference."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from bridge._errors import BridgeError
 from bridge._runtime.signature import Port
 from bridge.frontends.request import Request
-from bridge.frontends.tf import live
+from bridge.frontends.tf import live, time_distributed
 from bridge.frontends.tf.model import Model
 from bridge.frontends.tf.tensorflow import tf
 
@@ -42,7 +43,8 @@ def trace(model: Any, request: Request) -> Model:
     cuts = [name for name in dict.fromkeys(cuts) if name not in specs]
     try:
         called = _with_outputs(model, structure, [layers[name] for name in cuts]) if cuts else model
-        function = _traced(called, structure, specs)
+        with time_distributed.traceable() if is_keras_3 else nullcontext():
+            function = _traced(called, structure, specs)
     except (ValueError, TypeError, AttributeError, NotImplementedError) as error:
         raise BridgeError(f"Keras cannot trace the model: {error}") from error
     if is_keras_3:
@@ -89,7 +91,7 @@ def _inputs(model: Any, request: Request) -> tuple[Any, dict[str, Any]]:
             raise BridgeError("the model does not declare its inputs; build it, and give each with shapes=")
         specs = {name: tf.TensorSpec(shape, tf.float32) for name, shape in request.shapes.items()}
         return ([0] * len(specs) if len(specs) > 1 else 0), specs
-    nested = getattr(model, "_inputs_struct", getattr(model, "_nested_inputs", None))
+    nested: Any = getattr(model, "_inputs_struct", getattr(model, "_nested_inputs", None))
     by_key = isinstance(nested, Mapping) and len(nested) == len(declared)
     names = sorted(nested) if by_key else [x._keras_history[0].name for x in declared]
     # The trace bakes in static sizes, so it must see those that the caller asks for.

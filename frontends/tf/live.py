@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from bridge._builder import Kind
 from bridge._builder.constants import from_numpy
 from bridge._builder.names import Namer
 from bridge._errors import BridgeError
@@ -88,14 +87,17 @@ def from_function(function: Any, trainable: Sequence[Any] | None = None, names: 
     trained = {
         id(variable.handle) for variable in (function.trainable_variables if trainable is None else trainable)
     }
+    constants = {}
     for outer, inner in zip(function.captured_inputs, function.inputs[count:], strict=True):
         if (variable := variables.get(id(outer))) is not None:
             name = (names or {}).get(id(outer)) or variable.name.removesuffix(":0")
             kind = kind_of(name, id(outer) in trained)
             model.variables[inner.op.name] = Variable(name, partial(_copied, variable.numpy), kind)
         elif outer.dtype not in (tf.resource, tf.variant):
-            read = partial(_copied, outer.numpy)
-            model.variables[inner.op.name] = Variable(inner.op.name, read, Kind.STORED, is_tensor=True)
+            constants[inner.op.name] = outer
+    for node in (node for node in model.graph_def.node if node.name in constants):
+        node.op = "Const"  # as TensorFlow itself does with the small ones
+        node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(constants[node.name].numpy()))
     return model
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from bridge._builder import Dim, Node, Size, T, Value, control, scope
+from bridge._builder import Dim, Node, Size, T, Value, control, scope, vocabulary
 from bridge._builder.constants import number_in
 from bridge._builder.nodes import Type
 from bridge._builder.sizes import ceil_div, largest, smallest
@@ -75,13 +75,14 @@ class Loop:
         self._shape_lists()
         if (steps := self._count()) is None:
             results = self._conditional()
+            last, state = self._unpacked(results)
         else:
             self.carried = [i for i in self.carried if i not in self.counters]
             results = scan_steps(self._counted_step, steps, self._first())
-        last, state = self._unpacked(results)
+            last, state = self._unpacked(results)
+            for i, counter in self.counters.items():
+                last[i] = counter.at(as_value(steps, torch.int64))
         self.store.replace(state)
-        for i, counter in self.counters.items() if steps is not None else ():
-            last[i] = counter.at(as_value(steps, torch.int64))
         for (i, append), rows in zip(self.appends.items(), results[len(self._first()) :], strict=True):
             last[i] = _written(self.initial[i], append, rows)
         return last
@@ -176,7 +177,7 @@ class Loop:
     def _step(self, values: Sequence[Any]) -> tuple[list[Any], list[Value]]:
         """The next values, and the elements to stack."""
         following = self.translator.run(self.body, values, [*self.carried, *self.appends])
-        elements = [self.translator.as_carried(following[i]) for i in self.appends]
+        elements: list[Any] = [self.translator.as_carried(following[i]) for i in self.appends]
         if not all(isinstance(x, Value) for x in elements):
             raise Unsupported("it fills a list with lists")
         return [following[i] if i in self.carried else x for i, x in enumerate(values)], elements
@@ -234,6 +235,7 @@ def _steps_while(term: Any, counters: dict[Value, _Counter], unknown: Sequence[V
 
 
 def _depends(x: Value, sources: Sequence[Value]) -> bool:
+    """Whether `x` may differ from one step to the next."""
     oldest = min(source.serial for source in sources)
     pending: list[Node] = [x]
     reached: set[Node] = set()
@@ -241,7 +243,7 @@ def _depends(x: Value, sources: Sequence[Value]) -> bool:
         if (node := pending.pop()) not in reached and node.serial >= oldest:
             reached.add(node)
             pending += node.inputs
-    return not reached.isdisjoint(sources)
+    return not reached.isdisjoint(sources) or any(node.op in vocabulary.RANDOM for node in reached)
 
 
 def _written(target: TensorList, append: _Append, rows: Value) -> TensorList:

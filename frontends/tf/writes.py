@@ -22,9 +22,9 @@ def relevant(
 ) -> list[str]:
     """The nodes that write a variable which the results, or other such nodes, depend on."""
     writers: dict[str | None, list[Node]] = defaultdict(list)
-    for node in nodes.values():
-        for name in _written(node, nodes, variables) if node.writes else ():
-            writers[name].append(node)
+    for writer in (node for node in nodes.values() if node.writes):
+        for name in _written(writer, nodes, variables):
+            writers[name].append(writer)
     pending = [*results, *(Ref(node.name) for node in writers.pop(None, ()))]
     reached: set[Ref] = set(inputs)
     found: dict[str, None] = {}

@@ -50,9 +50,26 @@ WITH_ZEROS = np.where(Y > 0, POSITIVE, 0).astype(np.float32)
 
 # Element by element
 
-for (
-    name
-) in ["Abs", "Asinh", "Atan", "Ceil", "Cos", "Cosh", "Erf", "Erfc", "Exp", "Expm1", "Floor", "Neg", "Sigmoid", "Sin", "Sinh", "Square", "Tan", "Tanh"]:
+for name in [
+    "Abs",
+    "Asinh",
+    "Atan",
+    "Ceil",
+    "Cos",
+    "Cosh",
+    "Erf",
+    "Erfc",
+    "Exp",
+    "Expm1",
+    "Floor",
+    "Neg",
+    "Sigmoid",
+    "Sin",
+    "Sinh",
+    "Square",
+    "Tan",
+    "Tanh",
+]:
     call(name, X)
 for name in ["Relu", "Relu6", "Elu", "Selu", "Softplus", "Softsign", "ZerosLike", "OnesLike", "Identity"]:
     call(name, X * 8)
@@ -73,9 +90,32 @@ call("Acosh", POSITIVE + 1)
 call("LogicalNot", FLAGS)
 call("LeakyRelu", X)
 call("LeakyRelu", X, alpha=1.5)
-for name in ["Add", "AddV2", "Sub", "Mul", "Div", "RealDiv", "Maximum", "Minimum", "SquaredDifference", "Atan2", "FloorDiv", "FloorMod"]:
+for name in [
+    "Add",
+    "AddV2",
+    "Sub",
+    "Mul",
+    "Div",
+    "RealDiv",
+    "Maximum",
+    "Minimum",
+    "SquaredDifference",
+    "Atan2",
+    "FloorDiv",
+    "FloorMod",
+]:
     call(name, X, Y[0])
-for name in ["Div", "FloorDiv", "FloorMod", "Mod", "TruncateDiv", "TruncateMod", "BitwiseAnd", "BitwiseOr", "BitwiseXor"]:
+for name in [
+    "Div",
+    "FloorDiv",
+    "FloorMod",
+    "Mod",
+    "TruncateDiv",
+    "TruncateMod",
+    "BitwiseAnd",
+    "BitwiseOr",
+    "BitwiseXor",
+]:
     call(name, WHOLE, DIVISOR)
 for name in ["Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"]:
     call(name, WHOLE, ints([7, 0, -8, 1]))

@@ -99,7 +99,7 @@ def test_wrong_names(options, message):
 
 def test_a_string_input_is_refused_with_advice():
     graph = graph_of(lambda: tf.strings.to_number(v1.placeholder(tf.string, [2], "text"), name="number") * 2)
-    with pytest.raises(bridge.BridgeError, match="input at 'text': torch has no strings.*inputs="):
+    with pytest.raises(bridge.BridgeError, match=r"input at 'text': torch has no strings.*inputs="):
         bridge.to_torch(graph)
     assert_same(outputs_of(bridge.to_torch(graph, inputs=["number"]), X), [X * 2])
 
@@ -135,7 +135,7 @@ def unranked(name="x"):
         lambda x, known: tf.stack([x, known], 1),
         lambda x, known: v1.where(known > 0, x, known),
         lambda x, known: v1.where(x > 0, known, x),
-        lambda x, known: x @ W,
+        lambda x, known: tf.raw_ops.MatMul(a=x, b=W),
     ],
     ids=["Concat", "Pack", "Select", "Select by an unranked condition", "MatMul"],
 )
@@ -154,7 +154,7 @@ def test_a_rank_is_inferred_from_the_other_inputs(join):
         lambda s: tf.concat([s[:1], [2, 2]], 0),
         lambda s: v1.where([True, False, False], tf.tile(s[:1], [3]), [9, 2, 2]),
         lambda s: tf.pow(tf.stack([s[0], 2, 2]), 1),
-        lambda s: tf.pow(tf.stack([s[0], 2, 7]), [1, 1, 0]) + [0, 0, 1],
+        lambda s: tf.add(tf.pow(tf.stack([s[0], 2, 7]), [1, 1, 0]), [0, 0, 1]),
     ],
     ids=["Pack", "Concat", "Select", "Pow", "Pow by element"],
 )
@@ -171,6 +171,6 @@ def test_an_unknowable_rank_asks_for_shapes():
     def build():
         return tf.reduce_sum(unranked()[:, 1:], 1)
 
-    with pytest.raises(bridge.BridgeError, match="StridedSlice at 'strided_slice'.*shapes="):
+    with pytest.raises(bridge.BridgeError, match=r"StridedSlice at 'strided_slice'.*shapes="):
         bridge.to_torch(graph_of(build))
     check_graph(build, [X], [normal(1, 5)], shapes={"x": (None, None)})

@@ -172,3 +172,21 @@ def test_a_subclassed_model_needs_shapes(keras):
     with pytest.raises(bridge.BridgeError, match="shapes="):
         bridge.to_torch(model)
     check_calls(bridge.to_torch(model, shapes={"x": (None, 3)}), inference(model), [x], [-x[:1]], [-x])
+
+
+@pytest.mark.parametrize("steps", [12, None])
+@pytest.mark.parametrize(
+    "inner",
+    [
+        lambda: keras3.layers.Dense(2),
+        lambda: keras3.layers.Lambda(lambda x: x - tf.reduce_mean(x, 0)),
+        lambda: keras3.layers.Softmax(0),
+    ],
+    ids=["by row", "custom", "across rows"],
+)
+def test_time_distributed_is_traced_once_and_matches_eager_keras(inner, steps):
+    original = keras3.layers.TimeDistributed.call
+    model = keras3.Sequential([keras3.Input([steps, 3]), keras3.layers.TimeDistributed(inner())])
+    module = check_calls(bridge.to_torch(model), inference(model), SEQUENCES[0])
+    assert len(module.graph.nodes) < 20
+    assert keras3.layers.TimeDistributed.call is original

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import bridge
-from tests.tf.models import check_calls, normal, randomised, tf
+from tests.tf.models import check_calls, ints, normal, randomised, tf
 from tests.tf.test_keras import both_generations, inference, keras2, keras3
 
 h5py = pytest.importorskip("h5py")
@@ -93,15 +93,52 @@ def test_cudnn_layers_load_on_a_cpu(kind, tmp_path):
 @pytest.mark.parametrize(("version", "zeros"), [("2.2.4", False), ("2.2.4-tf", True)])
 def test_masked_steps_of_a_bidirectional_layer(version, zeros, tmp_path):
     layers = keras2.layers
-    model = chain(keras2, layers.Masking(), layers.Bidirectional(layers.GRU(2, return_sequences=True)))
+    model = chain(keras2, layers.Masking(), layers.Bidirectional(layers.SimpleRNN(2, return_sequences=True)))
     halves = []
     for backwards, weights in enumerate(np.split(np.array(model.get_weights(), object), 2)):
-        layer = layers.GRU(2, return_sequences=True, go_backwards=backwards, zero_output_for_mask=zeros)
+        layer = layers.SimpleRNN(2, return_sequences=True, go_backwards=backwards, zero_output_for_mask=zeros)
         half = chain(keras2, layers.Masking(), layer)
         half.set_weights(list(weights))
         halves.append(half(MASKED)[:, :: -1 if backwards else 1])
     module = bridge.to_torch(saved(model, tmp_path, "h5", keras_version=version))
     check_calls(module, lambda _: tf.concat(halves, -1), [MASKED])
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_masked_steps_gave_the_state_before_keras_2_3(backwards, tmp_path):
+    x, h = keras2.Input([None, 3]), keras2.Input([2])
+    layer = keras2.layers.SimpleRNN(2, return_sequences=True, return_state=True, go_backwards=backwards)
+    model = randomised(keras2.Model([x, h], layer(keras2.layers.Masking()(x), initial_state=h)))
+    kernel, recurrent, bias = model.get_weights()
+
+    def expected(x, h):
+        states = [h]
+        for row in x.swapaxes(0, 1)[:: -1 if backwards else 1]:
+            new = np.tanh(row @ kernel + states[-1] @ recurrent + bias)
+            states.append(np.where(row.any(-1, keepdims=True), new, states[-1]))
+        return np.stack(states[1:], 1), states[-1]
+
+    module = bridge.to_torch(saved(model, tmp_path, "h5", keras_version="2.2.4"))
+    check_calls(module, expected, [MASKED, normal(2, 2)])
+
+
+def test_upsampling_of_standalone_keras_aligns_the_first_corner(tmp_path):
+    model = keras2.Sequential(
+        [keras2.layers.UpSampling2D((2, 3), interpolation="bilinear", input_shape=[2, 5, 3])]
+    )
+    module = bridge.to_torch(saved(model, tmp_path, "h5", keras_version="2.3.1"))
+    check_calls(module, lambda x: tf.compat.v1.image.resize_bilinear(x, [4, 15]), [X[None]])
+
+
+def test_the_dtype_of_an_early_embedding_is_its_inputs(tmp_path):
+    model = randomised(keras2.Sequential([keras2.layers.Embedding(5, 2, name="words")]))
+
+    def as_written(layers):
+        del layers[0]
+        layers[0]["config"]["dtype"] = "int32"
+
+    module = bridge.to_torch(saved(model, tmp_path, "h5", as_written, keras_version="2.0.2"))
+    check_calls(module, inference(model), [ints([[4, 0, 2]])])
 
 
 def test_masks_pass_through_recurrent_layers_before_keras_3_16(tmp_path):

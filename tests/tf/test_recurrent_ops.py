@@ -114,5 +114,5 @@ def test_cudnn_with_several_layers_is_refused():
         h = floats(2, 1, HIDDEN, name="h")
         return raw.CudnnRNN(input=floats(5, 1, INPUTS), input_h=h, input_c=h, params=normal(304)).output
 
-    with pytest.raises(bridge.BridgeError, match="CudnnRNN at 'CudnnRNN'.*several layers"):
+    with pytest.raises(bridge.BridgeError, match=r"CudnnRNN at 'CudnnRNN'.*several layers"):
         bridge.to_torch(graph_of(build), outputs=["y0"])

@@ -126,7 +126,7 @@ def test_tf2_saved_model_orders_by_sorted_key(saved, form):
 
 def test_a_saved_model_is_cut_inside_its_functions(saved):
     check_calls(bridge.to_torch(saved, outputs=["hidden"]), dense, [X])
-    with pytest.raises(bridge.BridgeError, match="no tensor 'Identity'.*'StatefulPartitionedCall/Identity'"):
+    with pytest.raises(bridge.BridgeError, match=r"no tensor 'Identity'.*'StatefulPartitionedCall/Identity'"):
         bridge.to_torch(saved, outputs=["Identity"])
 
 
@@ -146,7 +146,7 @@ def test_functions():
     network = Network()
     check_calls(bridge.to_torch(network.both), network.both, [X, B])
     function = tf.function(lambda x, scale: tf.tanh(x @ W + B) * scale)
-    with pytest.raises(bridge.BridgeError, match="0 traces.*get_concrete_function"):
+    with pytest.raises(bridge.BridgeError, match=r"0 traces.*get_concrete_function"):
         bridge.to_torch(function)
     expected = function(X, 2.0)
     module = bridge.to_torch(function)
@@ -162,7 +162,7 @@ def test_the_module_does_not_share_memory_with_live_variables():
 
 def test_a_graph_takes_its_variables_from_the_default_session():
     session, _ = session_of(graph := graph_of(with_variables))
-    with pytest.raises(bridge.BridgeError, match="VariableV2 at 'layer/w'.*freeze the graph"):
+    with pytest.raises(bridge.BridgeError, match=r"VariableV2 at 'layer/w'.*freeze the graph"):
         bridge.to_torch(graph, outputs=["y0"])
     with session.as_default():
         check_calls(bridge.to_torch(graph), dense, [X])
@@ -259,8 +259,8 @@ def test_converting_prints_nothing_and_leaves_gpus_alone(saved, tmp_path):
         from tensorflow.python.eager import context
         assert not context.context_safe() or not context.context()._initialized  # so it holds no device
         import tensorflow as tf
-        hidden = []
-        tf.config.set_visible_devices = lambda *choice: hidden.append((choice, context.context()._initialized))
+        hidden, runtime = [], context.context()
+        tf.config.set_visible_devices = lambda *choice: hidden.append((choice, runtime._initialized))
         bridge.to_torch(sys.argv[2])
         assert hidden == [(([], "GPU"), False)] and "TF_CPP_MIN_LOG_LEVEL" not in os.environ
     """

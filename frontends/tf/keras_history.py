@@ -1,0 +1,103 @@
+"""Has today's Keras read a file as the release that wrote it did."""
+
+import re
+from functools import partial
+from typing import Any, NamedTuple
+
+from bridge._errors import BridgeError
+from bridge.frontends.tf.tensorflow import tf
+
+_CUDNN = {"CuDNNLSTM": ("LSTM", {}), "CuDNNGRU": ("GRU", {"reset_after": True})}
+
+
+class Writer(NamedTuple):
+    version: str
+    backend: str = "tensorflow"
+
+    @property
+    def numbers(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", self.version)[:2]))
+
+    @property
+    def is_standalone(self) -> bool:
+        """Whether it is the Keras 2 that ran on several backends, and not the one inside TensorFlow."""
+        return self.numbers < (2, 4) and not self.version.endswith("-tf")
+
+
+def updated(entry: dict[str, Any], writer: Writer) -> dict[str, Any]:
+    """One object's entry in the config."""
+    name, config = entry["class_name"], entry.get("config", {})
+    if writer.backend == "theano" and "Conv" in name:
+        raise BridgeError("it was written with Theano, whose convolutions flip their kernels")
+    if name in _CUDNN:  # Keras rearranges the weights as it loads them
+        name, options = _CUDNN[name]
+        return {**entry, "class_name": name, "config": config | options | {"recurrent_activation": "sigmoid"}}
+    if name in ("GRU", "GRUCell"):  # the default changed after the option was added
+        return {**entry, "config": {"reset_after": False} | config}
+    if name == "Embedding" and "int" in str(config.get("dtype")) and writer.is_standalone:
+        return {
+            **entry,
+            "config": config | {"dtype": "float32"},
+        }  # it was the input's, and is now the weights'
+    if name == "Sequential":
+        return _updated_sequential(entry, writer)
+    return entry
+
+
+def _updated_sequential(entry: dict[str, Any], writer: Writer) -> dict[str, Any]:
+    config = entry["config"] if isinstance(entry["config"], dict) else {"layers": entry["config"]}
+    kind, first = config["layers"][0]["class_name"], config["layers"][0]["config"]
+    if writer.numbers >= (3,) and "batch_shape" in first:  # it used to build itself from its input layer
+        return {**entry, "build_config": {"input_shape": first["batch_shape"]}}
+    if writer.is_standalone and kind == "Embedding":
+        declared = {key: first[key] for key in ("batch_input_shape", "dtype") if key in first}
+        source = {"class_name": "InputLayer", "config": {"name": f"{first['name']}_input", **declared}}
+        return {**entry, "config": {"name": "sequential", **config, "layers": [source, *config["layers"]]}}
+    return entry
+
+
+def restored(model: Any, keras: Any, writer: Writer) -> Any:
+    """Undoes, in a model that we loaded, the changes of behaviour that no config records."""
+    layers = keras.layers
+    for layer in model._flatten_layers():
+        if writer.numbers < (3, 16) and isinstance(
+            layer, layers.RNN | layers.Bidirectional | layers.TimeDistributed
+        ):
+            layer.supports_masking = True  # from 3.16 on they do not pass their mask to the next layer
+        if writer.is_standalone and isinstance(layer, layers.RNN):
+            layer.zero_output_for_mask = False  # which Bidirectional now turns on
+            if writer.numbers < (2, 3) and not layer.unroll:
+                layer.call = partial(_with_state_for_masked_steps, layer, layer.call)
+        if (
+            writer.is_standalone
+            and isinstance(layer, layers.UpSampling2D)
+            and layer.interpolation == "bilinear"
+        ):
+            layer.call = partial(_upsampled_from_corners, layer)
+    return model
+
+
+def _with_state_for_masked_steps(layer: Any, call: Any, inputs: Any, mask: Any = None, **options: Any) -> Any:
+    """A masked step gave the state. So those before the first real step gave the initial one, not zeros."""
+    given = layer.stateful or options.get("initial_state") is not None or tf.nest.is_nested(inputs)
+    if not given or (runs := tf.nest.flatten(mask)[0]) is None:
+        return call(inputs, mask=mask, **options)
+    initial = tf.identity(
+        tf.nest.flatten(layer._process_inputs(inputs, options.get("initial_state"), None)[1])[0]
+    )
+    y, *states = tf.nest.flatten(call(inputs, mask=mask, **options))
+    started = tf.cumsum(tf.cast(runs[:, ::-1] if layer.go_backwards else runs, tf.int32), 1)[..., None] > 0
+    y = (
+        tf.where(started, y, initial[:, None])
+        if layer.return_sequences
+        else tf.where(started[:, -1], y, initial)
+    )
+    return [y, *states] if states else y
+
+
+def _upsampled_from_corners(layer: Any, inputs: Any) -> Any:
+    is_first = layer.data_format == "channels_first"
+    x = tf.transpose(inputs, [0, 2, 3, 1]) if is_first else inputs
+    y = tf.compat.v1.image.resize_bilinear(x, tf.shape(x)[1:3] * layer.size)
+    y = tf.transpose(y, [0, 3, 1, 2]) if is_first else y
+    return tf.ensure_shape(y, layer.compute_output_shape(inputs.shape))
