@@ -101,6 +101,20 @@ class LstmCall(NamedTuple):
     def functions(self) -> tuple[tuple[Activation, ...], ...]:
         return parse_activations(self.activations, 3, len(self.w_hh))
 
+    @property
+    def tape_widths(self) -> tuple[int, ...]:
+        """What a step keeps for the backward: h before it, W x + R h, c before it, and the projection
+        before its clip. W x + R h includes the bias, unless layer norm comes between them."""
+        rows, out = self.w_hh[0].shape
+        return out, rows, self.hidden_size, out if self.w_proj else 0
+
+    @property
+    def step_gradient_widths(self) -> tuple[int, ...]:
+        """What unwinding a step leaves: the gradient of W x + R h, then the projection's input and the
+        gradient of its product."""
+        rows, out = self.w_hh[0].shape
+        return (rows, self.hidden_size, out) if self.w_proj else (rows, 0, 0)
+
     def check(self) -> None:
         """Kernels index by these sizes without looking again."""
         if self.gates not in ("ifgo", "igo", "fgo"):
@@ -153,6 +167,18 @@ class GruCall(NamedTuple):
     def functions(self) -> tuple[tuple[Activation, ...], ...]:
         return parse_activations(self.activations, 2, len(self.w_hh))
 
+    @property
+    def tape_widths(self) -> tuple[int, ...]:
+        """h before the step, the sums of the reset and update gates, and the candidate's products with
+        `w_ih` and `w_hh`. All include their biases."""
+        return (self.hidden_size,) * 5
+
+    @property
+    def step_gradient_widths(self) -> tuple[int, ...]:
+        """The gradient of W x. Then, of the candidate's product with `w_hh`, the gradient if
+        `reset_after` and otherwise the input."""
+        return 3 * self.hidden_size, self.hidden_size
+
     def check(self) -> None:
         _check_sequence(self)
         x, hidden = self.x, self.hidden_size
@@ -161,6 +187,23 @@ class GruCall(NamedTuple):
         _check_list(self, "bias_ih", (3 * hidden,))
         _check_list(self, "bias_hh", (3 * hidden,))
         _check_tensor("h0", self.h0, x, (len(self.w_hh), x.shape[1], hidden))
+
+
+class Gradients(NamedTuple):
+    """What a reverse time loop reads and fills, beside the tape of [D, T, B, sum(tape_widths)].
+
+    All are contiguous, and float32 unless the call is float64. Skipped steps stay zero in `steps` and
+    in the tape. The loop's call has `w_hh` and `w_proj` in that dtype too, with any scales applied.
+    """
+
+    y: Tensor  # [T, B, D*O]
+    steps: Tensor  # [D, T, B, sum(step_gradient_widths)]
+    h: Tensor  # [D, B, O]: of the final state on entry, and of the initial state on return
+    c: Tensor | None = None  # [D, B, H]: likewise
+    # An LSTM's vectors, if wanted, as [D, B, size]. They are zero on entry, and get each row's share.
+    bias: Tensor | None = None
+    peephole: Tensor | None = None
+    norm_gain: Tensor | None = None
 
 
 def _check_sequence(call: LstmCall | GruCall) -> None:
@@ -195,7 +238,10 @@ def _check_weight(
     _check_list(call, name, shape, torch.int8 if scales else None)
     if not scales and not zeros:
         return
-    for suffix, tensors, dtype in (("scale", scales, None), ("zero", zeros, torch.int8)):
+    # Half precision has too few bits for a scale, so autocast leaves it float32.
+    is_wider = scales and call.x.itemsize == 2 and scales[0].dtype == torch.float32
+    scale_dtype = torch.float32 if is_wider else None
+    for suffix, tensors, dtype in (("scale", scales, scale_dtype), ("zero", zeros, torch.int8)):
         if tensors:
             per_tensor = tensors[0].shape == (1,)
             _check_list(call, f"{name}_{suffix}", (1,) if per_tensor else shape[:1], dtype)

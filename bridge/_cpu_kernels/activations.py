@@ -1,4 +1,4 @@
-"""The activation functions on vectors. docs/cpu-kernels.md states their error."""
+"""The activation functions and their slopes, on vectors. docs/cpu-kernels.md states their error."""
 
 import ctypes
 import math
@@ -12,6 +12,7 @@ from bridge._cpu_kernels.vectors import (
     at_most,
     clamp,
     fma,
+    if_within,
     load,
     low_bits_as_exponent,
     magnitude,
@@ -116,6 +117,55 @@ def activate(function: Function, target: Floats, source: Floats, count: int) -> 
     else:
         for j in range(0, count, LANES):
             store(target, j, _uncommon(function, load(source, j)))
+
+
+@inline
+def _uncommon_slope(function: Function, x: Vector, y: Vector) -> Vector:
+    """At a corner it is what torch's autograd takes."""
+    kind, alpha, beta = function.kind, function.alpha, function.beta
+    if kind == _HARD_SIGMOID:
+        return if_within(x * alpha + beta, 0.0, 1.0, alpha, 0.0)
+    if kind == _RELU:
+        return if_within(x, -math.inf, 0.0, 0.0, 1.0)
+    if kind == _SOFTSIGN:
+        shrunk = 1.0 / (magnitude(x) + 1.0)
+        return shrunk * shrunk
+    if kind == _SOFTPLUS:
+        return sigmoid(x)
+    if kind == _ELU:
+        return if_within(x, -math.inf, 0.0, y + alpha, 1.0)
+    if kind == _LEAKY_RELU:
+        return if_within(x, -math.inf, 0.0, alpha, 1.0)
+    if kind == _THRESHOLDED_RELU:
+        return if_within(x, -math.inf, alpha, 0.0, 1.0)
+    if kind == _AFFINE:
+        return splat(alpha)
+    if kind == _SCALED_TANH:
+        squashed = tanh(x * beta)
+        return (1.0 - squashed * squashed) * alpha * beta
+    return if_within(x, alpha, beta, 1.0, 0.0)
+
+
+@jit
+def differentiate(function: Function, values: Floats, slopes: Floats, source: Floats, count: int) -> None:
+    """As `activate`, with the slopes too. The three arrays are distinct."""
+    activate(function, values, source, count)
+    if function.kind == SIGMOID:
+        for j in range(0, count, LANES):
+            store(slopes, j, load(values, j) * (1.0 - load(values, j)))
+    elif function.kind == TANH:
+        for j in range(0, count, LANES):
+            store(slopes, j, 1.0 - load(values, j) * load(values, j))
+    else:
+        for j in range(0, count, LANES):
+            store(slopes, j, _uncommon_slope(function, load(source, j), load(values, j)))
+
+
+@inline
+def stop_where_clipped(gradients: Floats, unclipped: Floats, count: int, bound: float) -> None:
+    if bound > 0:
+        for j in range(0, count, LANES):
+            store(gradients, j, if_within(load(unclipped, j), -bound, bound, load(gradients, j), 0.0))
 
 
 @inline

@@ -18,7 +18,8 @@ from bridge._cpu_kernels.vectors import Vector, fma, keep_first, lane_sum, load,
 
 
 @jit
-def _normalize(z: Floats, count: int, eps: float, gain: Floats, bias: Floats) -> None:
+def center(z: Floats, count: int, eps: float) -> float:
+    """Subtracts the mean, zeroes the padding, and returns the factor that gives unit variance."""
     # Sums are taken from the first value, so that equal values give exactly zero.
     origin = z[0]
     sums = squares = splat(0.0)
@@ -29,7 +30,12 @@ def _normalize(z: Floats, count: int, eps: float, gain: Floats, bias: Floats) ->
         deviation = keep_first(load(z, j) - origin - mean, count - j)
         squares = fma(deviation, deviation, squares)
         store(z, j, deviation)
-    factor = 1 / math.sqrt(lane_sum(squares) / count + eps)
+    return 1 / math.sqrt(lane_sum(squares) / count + eps)
+
+
+@jit
+def _normalize(z: Floats, count: int, eps: float, gain: Floats, bias: Floats) -> None:
+    factor = center(z, count, eps)
     for j in range(0, count, LANES):
         store(z, j, fma(load(z, j) * factor, load(gain, j), load(bias, j)))
 

@@ -1,16 +1,18 @@
-"""Gives a plan its scratch memory and its helper threads, and runs it."""
+"""Gives compiled code its scratch memory and its helper threads, and runs it."""
 
 import ctypes
 import os
 import threading
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import cache, partial
 from queue import SimpleQueue
 
 import numpy as np
 import torch
 
-from bridge._cpu_kernels import sequence, team
+from bridge._cpu_kernels import reverse_sequence, sequence, team
 from bridge._cpu_kernels.compiler import entry_point
 from bridge._cpu_kernels.plan import Plan
 from bridge._cpu_kernels.tiles import INTEGER, PANEL
@@ -39,23 +41,23 @@ class _Helpers:
         self.reset()
 
     def reset(self) -> None:
-        self.requests: SimpleQueue[tuple[Plan, int]] = SimpleQueue()
+        self.requests: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self.count = 0
 
-    def invite(self, plan: Plan, helpers: int) -> None:
-        while self.count < helpers:
+    def invite(self, tasks: Sequence[Callable[[], object]]) -> None:
+        """A task may be run late, or never."""
+        while self.count < len(tasks):
             try:
                 threading.Thread(target=self._serve, name="bridge-cpu-kernel", daemon=True).start()
             except RuntimeError:  # at a limit on threads, or at exit: the leader does their share
                 break
             self.count += 1
-        for member in range(1, min(helpers, self.count) + 1):
-            self.requests.put((plan, member))
+        for task in tasks[: self.count]:
+            self.requests.put(task)
 
     def _serve(self) -> None:
         while True:
-            plan, member = self.requests.get()
-            _kernel()(ctypes.addressof(plan), member)
+            self.requests.get()()
 
 
 # Only memory is reused, to spare page faults. Each call writes its scratch before it reads it.
@@ -66,15 +68,13 @@ if hasattr(os, "register_at_fork"):
 
 
 def execute(plan: Plan) -> None:
-    kernel, address = _kernel(), ctypes.addressof(plan)
+    kernel = compiled(reverse_sequence.run if plan.unwinding.steps else sequence.run)
+    address = ctypes.addressof(plan)
     plan.team.size = size = _team_size(plan)
-    try:
-        scratch = _idle_scratch.pop()
-    except IndexError:
-        scratch = _Scratch(0)
+    scratch = _take_scratch()
     try:
         if size > 1:
-            _helpers.invite(plan, size - 1)
+            _helpers.invite([partial(_assist, plan, member) for member in range(1, size)])
         plan.scratch, plan.scratch_bytes = scratch.address, scratch.size
         while not kernel(address, 0):
             scratch = _Scratch(plan.arena.used)
@@ -84,6 +84,46 @@ def execute(plan: Plan) -> None:
             team.dismiss(plan.team)
     if scratch.size <= _MOST_SCRATCH_KEPT:
         _idle_scratch.append(scratch)
+
+
+def share(tasks: Sequence[Callable[[], None]]) -> None:
+    """Runs the tasks side by side. The caller takes any that no helper has begun."""
+    futures: list[Future[None]] = [Future() for _ in tasks[1:]]
+    offered = list(zip(futures, tasks[1:], strict=True))
+    _helpers.invite([partial(_run_unless_cancelled, *offer) for offer in offered])
+    tasks[0]()
+    for future, task in reversed(offered):
+        if future.cancel():
+            task()
+        else:
+            future.result()
+
+
+@contextmanager
+def borrowed_scratch(size: int) -> Iterator[int]:
+    scratch = _take_scratch()
+    scratch = scratch if scratch.size >= size else _Scratch(size)
+    yield scratch.address
+    _idle_scratch.append(scratch)
+
+
+def _take_scratch() -> _Scratch:
+    try:
+        return _idle_scratch.pop()
+    except IndexError:
+        return _Scratch(0)
+
+
+def _assist(plan: Plan, member: int) -> None:
+    compiled(sequence.run)(ctypes.addressof(plan), member)
+
+
+def _run_unless_cancelled(future: Future[None], task: Callable[[], None]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(task())
+        except Exception as error:
+            future.set_exception(error)
 
 
 def _team_size(plan: Plan) -> int:
@@ -97,5 +137,6 @@ def _team_size(plan: Plan) -> int:
 
 
 @cache
-def _kernel() -> Callable[[int, int], bool]:
-    return entry_point(sequence.run)
+def compiled(loop: Callable[[int, int], bool]) -> Callable[[int, int], bool]:
+    """Each loop is compiled on its own, so that inference never waits for the backward's."""
+    return entry_point(loop)

@@ -37,17 +37,13 @@ def why_not_lstm(call: LstmCall | GruCall) -> str | None:
 why_not_gru = why_not_lstm
 
 
-def lstm(call: LstmCall) -> tuple[Tensor, ...]:
+def lstm(call: LstmCall, tape: Tensor | None = None) -> tuple[Tensor, ...]:
     rows, out = call.w_hh[0].shape
     hidden = rows // len(call.gates)
     launch = _Launch(call, hidden, out)
     final_c = launch.new_state(hidden)
     for d in range(len(call.w_hh)):
-        plan = launch.plan(d)
-        plan.options = _options(
-            call.gates, call.activations, d, len(call.w_hh), call.reverse, call.repeat_output,
-            call.gate_clip, call.cell_clip, call.proj_clip, call.norm_eps,
-        )  # fmt: skip
+        plan = launch.plan(d, tape)
         plan.c0, plan.final_c = launch.state(call.c0, d, hidden), launch.state(final_c, d, hidden)
         launch.describe(plan.w_ih, d, rows, launch.inputs, call.w_ih, call.w_ih_scale, call.w_ih_zero)
         launch.describe(plan.w_hh, d, rows, out, call.w_hh, call.w_hh_scale, call.w_hh_zero)
@@ -66,15 +62,11 @@ def lstm(call: LstmCall) -> tuple[Tensor, ...]:
     return launch.results(final_c)
 
 
-def gru(call: GruCall) -> tuple[Tensor, ...]:
+def gru(call: GruCall, tape: Tensor | None = None) -> tuple[Tensor, ...]:
     rows, hidden = call.w_hh[0].shape
     launch = _Launch(call, hidden, hidden)
-    cell = "gru_reset_after" if call.reset_after else "gru_reset_before"
     for d in range(len(call.w_hh)):
-        plan = launch.plan(d)
-        plan.options = _options(
-            cell, call.activations, d, len(call.w_hh), call.reverse, call.repeat_output, call.gate_clip
-        )
+        plan = launch.plan(d, tape)
         launch.describe(plan.w_ih, d, rows, launch.inputs, call.w_ih, call.w_ih_scale)
         launch.describe(plan.w_hh, d, rows, hidden, call.w_hh, call.w_hh_scale)
         if not call.reset_after:
@@ -88,14 +80,28 @@ def gru(call: GruCall) -> tuple[Tensor, ...]:
     return launch.results()
 
 
-class _Launch:
-    """The part of a call that LSTM and GRU share. It owns the memory that plans point to."""
+class Addresses:
+    """Owns the copies that plans point to."""
 
-    __slots__ = ("batch", "call", "copies", "final_h", "hidden", "inputs", "out", "steps", "x", "y")
+    __slots__ = ("copies",)
+
+    def __init__(self) -> None:
+        self.copies: list[Tensor] = []
+
+    def address(self, tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
+        if tensor.dtype is not dtype or not tensor.is_contiguous():
+            tensor = tensor.to(dtype).contiguous()
+            self.copies.append(tensor)
+        return tensor.data_ptr()
+
+
+class _Launch(Addresses):
+    """The part of a call that LSTM and GRU share."""
+
+    __slots__ = ("batch", "call", "final_h", "hidden", "inputs", "out", "steps", "x", "y")
 
     def __init__(self, call: LstmCall | GruCall, hidden: int, out: int) -> None:
-        self.call, self.hidden, self.out = call, hidden, out
-        self.copies: list[Tensor] = []
+        self.call, self.hidden, self.out, self.copies = call, hidden, out, []
         self.steps, self.batch, self.inputs = call.x.shape
         self.x = call.x if call.x.dtype is torch.float32 else call.x.float()
         self.y = self.x.new_empty(self.steps, self.batch, len(call.w_hh) * out)
@@ -104,19 +110,15 @@ class _Launch:
     def new_state(self, width: int) -> Tensor:
         return self.x.new_empty(len(self.call.w_hh), self.batch, width)
 
-    def address(self, tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
-        if tensor.dtype is not dtype or not tensor.is_contiguous():
-            tensor = tensor.to(dtype).contiguous()
-            self.copies.append(tensor)
-        return tensor.data_ptr()
-
     def state(self, tensor: Tensor | None, direction: int, width: int) -> int:
         return 0 if tensor is None else self.address(tensor) + 4 * direction * self.batch * width
 
-    def plan(self, direction: int) -> Plan:
+    def plan(self, direction: int, tape: Tensor | None) -> Plan:
         call, out, plan = self.call, self.out, Plan()
         plan.steps, plan.batch, plan.hidden = self.steps, self.batch, self.hidden
-        plan.x = self.address(self.x)
+        plan.options, plan.x = options_of(call, direction), self.address(self.x)
+        if tape is not None:
+            plan.tape, plan.tape_width = tape.data_ptr() + 4 * direction * tape.stride(0), tape.shape[3]
         plan.y, plan.y_stride = self.y.data_ptr() + 4 * direction * out, len(call.w_hh) * out
         plan.h0, plan.final_h = self.state(call.h0, direction, out), self.state(self.final_h, direction, out)
         if call.lengths is not None:
@@ -157,6 +159,13 @@ def _split_rows(head: Matrix, tail: Matrix, rows: int) -> None:
     tail.weights += rows * tail.depth * (1 if tail.given_scales else 4)
     if tail.given_scales:
         tail.given_scales += 4 * rows * tail.scale_step
+
+
+def options_of(call: LstmCall | GruCall, direction: int) -> Options:
+    shared = call.activations, direction, len(call.w_hh), call.reverse, call.repeat_output, call.gate_clip
+    if isinstance(call, LstmCall):
+        return _options(call.gates, *shared, call.cell_clip, call.proj_clip, call.norm_eps)
+    return _options("gru_reset_after" if call.reset_after else "gru_reset_before", *shared)
 
 
 @lru_cache(maxsize=256)

@@ -43,6 +43,7 @@ class Matrix(ctypes.Structure):
     weights: Bytes  # [rows, depth], contiguous
     rows: int
     depth: int
+    is_transposed: int  # float weights that are [depth, rows]
     arithmetic: int  # FLOAT, WIDENED or INTEGER
     rounds_asymmetrically: int  # its inputs, for WIDENED
     given_scales: Floats
@@ -71,6 +72,8 @@ class Matrix(ctypes.Structure):
 @jit
 def _choose_layout(matrix: Matrix, height: int, products: int) -> int:
     packed = REPACKED if products == 1 else PACKED_ONCE
+    if matrix.is_transposed:
+        return packed
     if matrix.arithmetic == WIDENED and matrix.given_zero_points:
         return packed  # only packing subtracts them
     # These limits are where the two layouts tied on a Zen 5 core, at depths of 64 to 1024.

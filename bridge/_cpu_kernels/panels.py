@@ -5,8 +5,10 @@ from bridge._cpu_kernels.compiler import jit
 from bridge._cpu_kernels.matrix import REPACKED, STORED, Matrix, output_row, row_bytes
 from bridge._cpu_kernels.memory import (
     Bytes,
+    Floats,
     clear_bytes,
     copy_bytes,
+    copy_floats,
     round_up,
 )
 from bridge._cpu_kernels.target import LANES, VECTOR_BYTES
@@ -35,7 +37,7 @@ def _padded_rows(matrix: Matrix, first: int, count: int, spare: Bytes) -> Bytes:
 
 
 @jit
-def _tile_height(left: int, most: int) -> int:
+def tile_height(left: int, most: int) -> int:
     """The last two tiles share their rows evenly, since a short tile waits on its loads."""
     return left if left <= most else most if left >= 2 * most else (left + 1) // 2
 
@@ -46,7 +48,7 @@ def _multiply_rows(matrix: Matrix, first: int, count: int, weights: Bytes) -> No
     x_stride, y_stride = matrix.input_stride, matrix.output_stride
     slot = 0
     while slot < matrix.height:
-        height = _tile_height(matrix.height - slot, tiles.STORED_HEIGHTS[matrix.arithmetic])
+        height = tile_height(matrix.height - slot, tiles.STORED_HEIGHTS[matrix.arithmetic])
         x, y = matrix.inputs + slot * x_stride, output_row(matrix, slot) + first
         if matrix.arithmetic == FLOAT:
             tiles.stored_float_tile(height, depth, weights, stride, run, x, x_stride, y, y_stride)
@@ -83,11 +85,24 @@ def _pack(matrix: Matrix, first: int, panel: Bytes, spare: Bytes) -> None:
 
 
 @jit
+def pack_columns(panel: Floats, source: Floats, stride: int, depth: int, columns: int) -> None:
+    """Copies the first PANEL of `columns` from a matrix that already runs the way a panel does."""
+    if columns >= PANEL:
+        for word in range(depth):
+            copy_floats(panel + word * PANEL, source + word * stride, PANEL)
+    else:
+        clear_bytes(panel, 4 * PANEL * depth)
+        for word in range(depth):
+            copy_floats(panel + word * PANEL, source + word * stride, columns)
+    clear_bytes(panel + depth * PANEL, 4 * PANEL * (depth % 2))  # tiles take an even depth
+
+
+@jit
 def _multiply_packed(matrix: Matrix, first: int, panel: Bytes) -> None:
     x_stride, y_stride = matrix.input_stride, matrix.output_stride
     slot = 0
     while slot < matrix.height:
-        height = _tile_height(matrix.height - slot, tiles.PACKED_HEIGHTS[matrix.arithmetic])
+        height = tile_height(matrix.height - slot, tiles.PACKED_HEIGHTS[matrix.arithmetic])
         x, y = matrix.inputs + slot * x_stride, output_row(matrix, slot) + first
         if matrix.arithmetic == INTEGER:
             tiles.packed_integer_tile(height, matrix.words, panel, x, x_stride, y, y_stride)
@@ -120,7 +135,12 @@ def multiply_panel(matrix: Matrix, index: int, workspace: Bytes) -> None:
     else:
         panel = workspace if matrix.layout == REPACKED else matrix.panels + index * matrix.panel_bytes
         if matrix.layout == REPACKED or matrix.products == 0:
-            _pack(matrix, first, panel, spare)
+            if matrix.is_transposed:
+                pack_columns(
+                    panel, matrix.weights + 4 * first, matrix.rows, matrix.depth, matrix.rows - first
+                )
+            else:
+                _pack(matrix, first, panel, spare)
         _multiply_packed(matrix, first, panel)
     if matrix.arithmetic != FLOAT:
         _rescale(matrix, first)

@@ -37,6 +37,30 @@ class Parameters(ctypes.Structure):
 
 
 @struct
+class Unwinding(ctypes.Structure):
+    """What only the reverse time loop needs. In its plan, `y` and the states stand for their gradients,
+    which start at `h0` and end in `final_h`, and the matrices are transposed."""
+
+    # Set by the caller, from the `Gradients`.
+    steps: Floats
+    step_width: int
+    totals: Parameters
+
+    # Scratch. `values`, `slopes` and `normalized` have a row for each gate, as `Plan.gates` has.
+    kept: Floats  # a padded copy of a row of the tape
+    values: Floats
+    slopes: Floats
+    normalized: Floats
+    inverse_deviations: Floats
+    next_c: Floats
+    unclipped_c: Floats
+    squashed: Floats
+    squash_slopes: Floats
+    spare: Floats
+    repeated: Floats  # for each row, the gradient of the outputs that repeat its next step to unwind
+
+
+@struct
 class Plan(ctypes.Structure):
     # Set by the caller. Tensors are contiguous, and absent ones are null.
     options: Options
@@ -52,6 +76,9 @@ class Plan(ctypes.Structure):
     y_stride: int
     final_h: Floats
     final_c: Floats
+    tape: Floats
+    tape_width: int
+    unwinding: Unwinding
     given: Parameters
     w_ih: Matrix
     w_hh: Matrix

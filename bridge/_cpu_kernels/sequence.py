@@ -1,7 +1,7 @@
 """The time loop. It takes a group of rows and a chunk of steps at a time, so its scratch is bounded."""
 
 from bridge._cpu_kernels.cells import gru_step, lstm_step
-from bridge._cpu_kernels.compiler import jit
+from bridge._cpu_kernels.compiler import inline, jit
 from bridge._cpu_kernels.matrix import lay_out_matrix, stage
 from bridge._cpu_kernels.memory import (
     Arena,
@@ -15,6 +15,7 @@ from bridge._cpu_kernels.memory import (
 )
 from bridge._cpu_kernels.panels import workspace_bytes
 from bridge._cpu_kernels.plan import GRU_RESET_AFTER, Plan
+from bridge._cpu_kernels.tape import keep_state, keep_sums
 from bridge._cpu_kernels.target import LANES
 from bridge._cpu_kernels.team import assist, lay_out_team, multiply
 
@@ -24,14 +25,14 @@ _CHUNK_ROWS = 144  # steps times rows in one product with w_ih
 
 
 @jit
-def _even_share(total: int, most: int) -> int:
+def even_share(total: int, most: int) -> int:
     """The size of each of the fewest equal parts of `total` that are at most `most`."""
     parts = (total + most - 1) // most
     return (total + parts - 1) // parts
 
 
 @jit
-def _padded_copy(arena: Arena, values: Floats, count: int) -> Floats:
+def padded_copy(arena: Arena, values: Floats, count: int) -> Floats:
     copy = reserve_zeros(arena, count + LANES)
     if arena.start and values:
         copy_floats(copy, values, count)
@@ -51,15 +52,15 @@ def _lay_out(plan: Plan, group: int, chunk: int) -> None:
         workspace = max(workspace, workspace_bytes(plan.w_second))
     lay_out_team(plan.team, arena, workspace)
 
-    padded.bias = _padded_copy(arena, given.bias, rows)
+    padded.bias = padded_copy(arena, given.bias, rows)
     if plan.options.cell >= GRU_RESET_AFTER:
-        padded.recurrent_bias = _padded_copy(arena, given.recurrent_bias, rows)
+        padded.recurrent_bias = padded_copy(arena, given.recurrent_bias, rows)
     elif plan.w_second.rows:
-        padded.proj_bias = _padded_copy(arena, given.proj_bias, plan.w_second.rows)
+        padded.proj_bias = padded_copy(arena, given.proj_bias, plan.w_second.rows)
     if given.peephole:
-        padded.peephole = _padded_copy(arena, given.peephole, rows - plan.hidden)
+        padded.peephole = padded_copy(arena, given.peephole, rows - plan.hidden)
     if given.norm_gain:
-        padded.norm_gain = _padded_copy(arena, given.norm_gain, rows)
+        padded.norm_gain = padded_copy(arena, given.norm_gain, rows)
 
     plan.stride = round_up(max(plan.hidden, plan.w_hh.depth), LANES)
     plan.h = reserve_zeros(arena, group * plan.stride)
@@ -71,8 +72,15 @@ def _lay_out(plan: Plan, group: int, chunk: int) -> None:
 
 
 @jit
-def _time(plan: Plan, step: int) -> int:
+def time_of(plan: Plan, step: int) -> int:
     return plan.steps - 1 - step if plan.options.reverse else step
+
+
+@inline
+def runs(plan: Plan, t: int, row: int) -> bool:
+    if plan.lengths and t >= plan.lengths[row]:
+        return False
+    return plan.mask[t * plan.batch + row] != 0 if plan.mask else True
 
 
 @jit
@@ -80,12 +88,10 @@ def _project_inputs(plan: Plan, first_row: int, rows: int, first_step: int, step
     """Lists the rows that run at each step, and multiplies their inputs by `w_ih`."""
     slot, width = 0, plan.w_ih.depth
     for step in range(steps):
-        t, first_slot = _time(plan, first_step + step), slot
+        t, first_slot = time_of(plan, first_step + step), slot
         for row in range(rows):
             position = t * plan.batch + first_row + row
-            if (plan.lengths and t >= plan.lengths[first_row + row]) or (
-                plan.mask and plan.mask[position] == 0
-            ):
+            if not runs(plan, t, first_row + row):
                 continue
             copy_floats(plan.x_row, plan.x + position * width, width)
             stage(plan.w_ih, slot, plan.x_row)
@@ -101,18 +107,18 @@ def _write_outputs(plan: Plan, first_row: int, rows: int, step: int, slot: int, 
     width = plan.w_hh.depth
     for row in range(rows):
         column = plan.y + (first_row + row) * plan.y_stride
-        y = column + _time(plan, step) * plan.batch * plan.y_stride
+        y = column + time_of(plan, step) * plan.batch * plan.y_stride
         if slot < end and plan.live_rows[slot] == row:
             copy_floats(y, plan.h + row * plan.stride, width)
             slot += 1
         elif plan.options.repeat_output and step > 0:
-            copy_floats(y, column + _time(plan, step - 1) * plan.batch * plan.y_stride, width)
+            copy_floats(y, column + time_of(plan, step - 1) * plan.batch * plan.y_stride, width)
         else:
             clear_bytes(y, 4 * width)
 
 
 @jit
-def _load_state(plan: Plan, state: Floats, initial: Floats, width: int, first_row: int, rows: int) -> None:
+def load_state(plan: Plan, state: Floats, initial: Floats, width: int, first_row: int, rows: int) -> None:
     clear_bytes(state, 4 * rows * plan.stride)
     if initial:
         for row in range(rows):
@@ -120,7 +126,7 @@ def _load_state(plan: Plan, state: Floats, initial: Floats, width: int, first_ro
 
 
 @jit
-def _save_state(plan: Plan, state: Floats, final: Floats, width: int, first_row: int, rows: int) -> None:
+def save_state(plan: Plan, state: Floats, final: Floats, width: int, first_row: int, rows: int) -> None:
     if final:
         for row in range(rows):
             copy_floats(final + (first_row + row) * width, state + row * plan.stride, width)
@@ -128,8 +134,8 @@ def _save_state(plan: Plan, state: Floats, final: Floats, width: int, first_row:
 
 @jit
 def _run(plan: Plan) -> bool:
-    group = _even_share(plan.batch, GROUP_ROWS)
-    chunk = _even_share(plan.steps, _CHUNK_ROWS // group)
+    group = even_share(plan.batch, GROUP_ROWS)
+    chunk = even_share(plan.steps, _CHUNK_ROWS // group)
     _lay_out(plan, group, chunk)
     if plan.arena.used > plan.scratch_bytes:
         return False
@@ -138,14 +144,17 @@ def _run(plan: Plan) -> bool:
 
     for first_row in range(0, plan.batch, group):
         rows = min(group, plan.batch - first_row)
-        _load_state(plan, plan.h, plan.h0, plan.w_hh.depth, first_row, rows)
-        _load_state(plan, plan.c, plan.c0, plan.hidden, first_row, rows)
+        load_state(plan, plan.h, plan.h0, plan.w_hh.depth, first_row, rows)
+        load_state(plan, plan.c, plan.c0, plan.hidden, first_row, rows)
         for first_step in range(0, plan.steps, chunk):
             steps, slot = min(chunk, plan.steps - first_step), 0
             _project_inputs(plan, first_row, rows, first_step, steps)
             for step in range(steps):
                 live, count = plan.live_rows + slot, plan.live_counts[step]
                 if count:
+                    position = time_of(plan, first_step + step) * plan.batch + first_row
+                    if plan.tape:
+                        keep_state(plan, position, live, count)
                     for n in range(count):
                         stage(plan.w_hh, n, plan.h + live[n] * plan.stride)
                     multiply(plan.team, plan.w_hh, count)
@@ -153,10 +162,12 @@ def _run(plan: Plan) -> bool:
                         gru_step(plan, live, count, slot)
                     else:
                         lstm_step(plan, live, count, slot)
+                    if plan.tape:
+                        keep_sums(plan, position, live, count, slot)
                 _write_outputs(plan, first_row, rows, first_step + step, slot, slot + count)
                 slot += count
-        _save_state(plan, plan.h, plan.final_h, plan.w_hh.depth, first_row, rows)
-        _save_state(plan, plan.c, plan.final_c, plan.hidden, first_row, rows)
+        save_state(plan, plan.h, plan.final_h, plan.w_hh.depth, first_row, rows)
+        save_state(plan, plan.c, plan.final_c, plan.hidden, first_row, rows)
     return True
 
 

@@ -109,7 +109,7 @@ def _stored_tile(arithmetic: int) -> Callable[..., None]:
     return tile
 
 
-def _packed_tile(arithmetic: int) -> Callable[..., None]:
+def _packed_tile(arithmetic: int, word_stride: int = 4) -> Callable[..., None]:
     @primitive
     def tile(
         builder: Any, height: int, words: int, panel: Bytes, x: Bytes, x_stride: int, y: Floats, y_stride: int
@@ -123,7 +123,10 @@ def _packed_tile(arithmetic: int) -> Callable[..., None]:
             ]
             for m in range(sums.height):
                 value = emit_load(
-                    builder, _row(builder, x, x_stride, m), builder.mul(word, I64(4)), sums.kind.element
+                    builder,
+                    _row(builder, x, x_stride, m),
+                    builder.mul(word, I64(word_stride)),
+                    sums.kind.element,
                 )
                 sums.add(m, emit_splat(builder, value), vectors)
 
@@ -300,4 +303,5 @@ def _lane_sums(builder: Any, vectors: list[Any], plus: Callable[[Any, Any], Any]
 
 stored_float_tile, stored_widened_tile, stored_integer_tile = map(_stored_tile, (FLOAT, WIDENED, INTEGER))
 packed_float_tile, packed_integer_tile = map(_packed_tile, (FLOAT, INTEGER))
+two_panel_tile = _packed_tile(FLOAT, 4 * PANEL)  # its inputs are the columns of a second panel
 pack_float, pack_widened, pack_integer = map(_packer, (FLOAT, WIDENED, INTEGER))

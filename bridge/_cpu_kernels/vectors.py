@@ -154,6 +154,13 @@ def replace_up_to(builder: Any, x: Vector, threshold: Vector, replacement: Vecto
 
 
 @primitive
+def if_within(builder: Any, x: Vector, low: Vector, high: Vector, inside: Vector, outside: Vector) -> Vector:
+    """`inside` where low <= x <= high."""
+    within = builder.and_(builder.fcmp_ordered(">=", x, low), builder.fcmp_ordered("<=", x, high))
+    return builder.select(within, inside, outside)
+
+
+@primitive
 def keep_first(builder: Any, x: Vector, count: int) -> Vector:
     """Zero in every lane from `count` on."""
     return emit_keep_first(builder, x, count)

@@ -1,15 +1,24 @@
 """Registers `bridge::lstm`, `bridge::gru` and their backward ops with torch."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet, _any_requires_grad
-from torch.utils import _pytree as pytree
 
 from bridge._calls import GruCall, LstmCall
-from bridge._runtime import backends, reference
+from bridge._runtime import backends
+from bridge._runtime.backward import (
+    gradients_of,
+    has_dropout,
+    new_rows,
+    result_shapes,
+    tape_shape,
+    tensors_of,
+)
+from bridge._runtime.backward_autograd import Invocation, record, refuse_tangents
 
 # Saved modules embed these. Add defaulted arguments only: tensors before the star, others at the end.
 _LSTM_ARGUMENTS = """
@@ -30,12 +39,13 @@ _GRU_ARGUMENTS = """
     bool repeat_output=False, str compute="float"
 """
 
+_TAPE_WRITERS = (None, "reference", "cpu", "triton")
 _library = torch.library.Library("bridge", "FRAGMENT")
 # A dispatch mode, a tensor subclass or a transform adds a key to these.
 _PLAIN_CPU = DispatchKeySet(DispatchKey.CPU).add(DispatchKey.AutogradCPU).raw_repr()
 
 
-def _register(name: str, make_call: Callable[..., LstmCall | GruCall], arguments: str, states: int) -> Any:
+def _register(name: str, make_call: type[LstmCall] | type[GruCall], arguments: str, states: int) -> Any:
     def forward(*tensors: Any, **options: Any) -> tuple[Tensor, ...]:
         call = make_call(*tensors, **options)
         call.check()
@@ -43,80 +53,105 @@ def _register(name: str, make_call: Callable[..., LstmCall | GruCall], arguments
 
     def fake_forward(*tensors: Any, **options: Any) -> tuple[Tensor, ...]:
         call = make_call(*tensors, **options)
-        x, directions, out = call.x, len(call.w_hh), call.w_hh[0].shape[1]
-        finals = [x.new_empty(directions, x.shape[1], size) for size in (out, call.hidden_size)[:states]]
-        return x.new_empty(*x.shape[:2], directions * out), *finals
+        return tuple(map(call.x.new_empty, result_shapes(call)))
 
-    def backward(grads: Sequence[Tensor], *tensors: Any, **options: Any) -> list[Tensor]:
-        """The gradient of each float tensor in `tensors`, by running the reference again."""
+    def with_tape(*tensors: Any, **options: Any) -> tuple[Tensor, ...]:
+        call = make_call(*tensors, **options)
+        call.check()
+        (run, backend), tape = backends.choose_for_training(name, call), new_rows(call, tape_shape(call))
+        if backend is None or has_dropout(call):
+            return *run(call), tape.zero_(), _as_tensor(None)
+        return *run(call, tape), tape, _as_tensor(backend)
 
-        def run(*floats: Tensor) -> tuple[Tensor, ...]:
-            return getattr(reference, name)(make_call(*_with_floats(tensors, floats), **options))
+    def fake_with_tape(*tensors: Any, **options: Any) -> tuple[Tensor, ...]:
+        call = make_call(*tensors, **options)
+        backend = call.x.new_empty((), dtype=torch.uint8, device="cpu")
+        return *fake_forward(*tensors, **options), new_rows(call, tape_shape(call)), backend
 
-        pullback = torch.func.vjp(run, *_floats(tensors))[1]
-        return [grad.clone(memory_format=torch.contiguous_format) for grad in pullback(tuple(grads))]
+    def backward(
+        grads: Sequence[Tensor], tape: Tensor, backend: Tensor, wanted: str, *tensors: Any, **options: Any
+    ) -> list[Tensor]:
+        call = make_call(*tensors, **options)
+        with torch._C._DisableAutocast():
+            return gradients_of(name, call, grads, tape, _TAPE_WRITERS[int(backend)], wanted.split())
 
-    def fake_backward(grads: Sequence[Tensor], *tensors: Any, **options: Any) -> list[Tensor]:
-        return [tensor.new_empty(tensor.shape) for tensor in _floats(tensors)]
+    def fake_backward(
+        grads: Sequence[Tensor], tape: Tensor, backend: Tensor, wanted: str, *tensors: Any, **options: Any
+    ) -> list[Tensor]:
+        call = make_call(*tensors, **options)
+        return [
+            tensor.new_empty(tensor.shape) for field in wanted.split() for tensor in tensors_of(call, field)
+        ]
 
-    def save(ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: dict[str, Any], output: Any) -> None:
-        leaves, ctx.structure = pytree.tree_flatten(inputs)
-        ctx.save_for_backward(*leaves)
-        ctx.options = keyword_only_inputs
+    def autograd_kernel(op: Any, real: Callable[..., Any], result_count: int) -> Callable[..., Any]:
+        def run(keys: Any, *tensors: Any, **options: Any) -> Any:
+            refuse_tangents(tensors)
+            # A second dispatch would be a quarter of a streaming step's cost.
+            is_plain = keys.raw_repr() == _PLAIN_CPU
+            if torch.is_grad_enabled() and _any_requires_grad(*tensors):
+                taping = with_tape if is_plain else partial(_below_autograd, taping_op, keys)
+                return record(Invocation(make_call, tensors, options, taping, backward_op))[:result_count]
+            return real(*tensors, **options) if is_plain else _below_autograd(op, keys, *tensors, **options)
 
-    def differentiate(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
-        tensors = pytree.tree_unflatten(ctx.saved_tensors, ctx.structure)
-        floats = iter(backward_op(list(grads), *tensors, **ctx.options))
-        results = pytree.tree_map(lambda leaf: next(floats) if _is_float(leaf) else None, tensors)
-        return results[: len(ctx.needs_input_grad)]  # the dispatcher drops trailing defaults
+        return run
 
-    def define(op: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-        _library.define(op + " ".join(schema.split()), tags=[torch.Tag.pt2_compliant_tag])
-        _library.impl(op, real, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"bridge::{op}", fake, lib=_library)
-        return getattr(torch.ops.bridge, op).default
-
-    forward_op = define(name, f"({arguments}) -> (Tensor{', Tensor' * states})", forward, fake_forward)
-    # A second op, because a traced backward would be compiled again for every length.
-    backward_op = define(
-        f"{name}_backward", f"(Tensor[] grads, {arguments}) -> Tensor[]", backward, fake_backward
+    results = ", ".join(["Tensor"] * (1 + states))
+    forward_op = _define(name, f"({arguments}) -> ({results})", forward, fake_forward)
+    # Autograd calls these two in its place. A traced backward would be compiled again for every length.
+    taping_op = _define(
+        f"{name}_with_tape", f"({arguments}) -> ({results}, Tensor, Tensor)", with_tape, fake_with_tape
     )
-    torch.library.register_autograd(forward_op, differentiate, setup_context=save, lib=_library)
+    backward_op = _define(
+        f"{name}_backward",
+        f"(Tensor[] grads, Tensor tape, Tensor backend, str wanted, {arguments}) -> Tensor[]",
+        backward,
+        fake_backward,
+    )
+    _library.impl(forward_op, autograd_kernel(forward_op, forward, 1 + states), "Autograd", with_keyset=True)
+    _library.impl(taping_op, autograd_kernel(taping_op, with_tape, 3 + states), "Autograd", with_keyset=True)
     torch.library.register_autograd(backward_op, _refuse_second_derivative, lib=_library)
-    _skip_idle_autograd(forward_op, forward)
+    _library.impl(forward_op, partial(_autocast, forward_op, make_call, "cpu"), "AutocastCPU")
+    _library.impl(forward_op, partial(_autocast, forward_op, make_call, "cuda"), "AutocastCUDA")
     return forward_op
 
 
-def _skip_idle_autograd(op: Any, forward: Callable[..., Any]) -> None:
-    """Runs `forward` at once for plain CPU tensors that need no gradient.
+def _define(op: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    _library.define(op + " ".join(schema.split()), tags=[torch.Tag.pt2_compliant_tag])
+    _library.impl(op, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"bridge::{op}", fake, lib=_library)
+    return getattr(torch.ops.bridge, op).default
 
-    torch's autograd layer would dispatch a second time, which is a quarter of a streaming step's cost.
-    """
-    through_autograd = torch.library.get_kernel(op, "AutogradCPU")
 
-    def run(keys: Any, *tensors: Any, **options: Any) -> Any:
-        if keys.raw_repr() == _PLAIN_CPU and not (torch.is_grad_enabled() and _any_requires_grad(*tensors)):
-            return forward(*tensors, **options)
-        return through_autograd.call_boxed(keys, *tensors, **options)
+def _below_autograd(op: Any, keys: Any, /, *tensors: Any, **options: Any) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return op.redispatch(keys & torch._C._after_autograd_keyset, *tensors, **options)
 
-    _library.impl(op, run, "AutogradCPU", with_keyset=True)
+
+def _as_tensor(backend: str | None) -> Tensor:
+    """A compiled graph chooses its backend as it runs, and only tensors pass from there to its backward."""
+    return torch.scalar_tensor(_TAPE_WRITERS.index(backend), dtype=torch.uint8, device="cpu")
+
+
+def _autocast(op: Any, make_call: Any, device: str, /, *tensors: Any, **options: Any) -> tuple[Tensor, ...]:
+    """Results take autocast's dtype. A CPU computes in float32 anyway, so its inputs are not rounded."""
+    narrow = torch.get_autocast_dtype(device)
+
+    def cast(value: Any, dtype: torch.dtype) -> Any:
+        if isinstance(value, list | tuple):
+            return [cast(tensor, dtype) for tensor in value]
+        is_eligible = value is not None and value.is_floating_point() and value.dtype != torch.float64
+        return value.to(dtype) if is_eligible else value
+
+    with torch._C._DisableAutocast():
+        arguments = [
+            cast(value, torch.float32 if device == "cpu" or field.endswith("_scale") else narrow)
+            for field, value in zip(make_call._fields, tensors, strict=False)  # without trailing defaults
+        ]
+        return tuple(cast(op(*arguments, **options), narrow))
 
 
 def _refuse_second_derivative(ctx: Any, *grads: Any) -> None:
     raise NotImplementedError("bridge's recurrent ops have no second derivative")
-
-
-def _is_float(leaf: Tensor | None) -> bool:
-    return leaf is not None and leaf.is_floating_point()
-
-
-def _floats(tensors: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tensors) if _is_float(leaf)]
-
-
-def _with_floats(tensors: Any, floats: Sequence[Tensor]) -> Any:
-    remaining = iter(floats)
-    return pytree.tree_map(lambda leaf: next(remaining) if _is_float(leaf) else leaf, tensors)
 
 
 lstm = _register("lstm", LstmCall, _LSTM_ARGUMENTS, states=2)

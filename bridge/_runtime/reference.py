@@ -11,7 +11,7 @@ from bridge._calls import Activation, GruCall, LstmCall, Tensors
 from bridge._runtime.int8 import ROUNDINGS, dequantize
 
 _State = tuple[Tensor, ...]  # h first
-_Step = Callable[[Tensor, _State], _State]
+_Step = Callable[[Tensor, _State], tuple[_State, list[Tensor]]]  # the next state, and a row of the tape
 
 _ACTIVATIONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
     "sigmoid": lambda x, alpha, beta: torch.sigmoid(x),
@@ -29,13 +29,13 @@ _ACTIVATIONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
 }
 
 
-def lstm(call: LstmCall) -> tuple[Tensor, ...]:
+def lstm(call: LstmCall, tape: Tensor | None = None) -> tuple[Tensor, ...]:
     sizes = call.w_hh[0].shape[1], call.hidden_size
-    return _run(call, _lstm_direction, list(zip((call.h0, call.c0), sizes, strict=True)))
+    return _run(call, _lstm_direction, list(zip((call.h0, call.c0), sizes, strict=True)), tape)
 
 
-def gru(call: GruCall) -> tuple[Tensor, ...]:
-    return _run(call, _gru_direction, [(call.h0, call.hidden_size)])
+def gru(call: GruCall, tape: Tensor | None = None) -> tuple[Tensor, ...]:
+    return _run(call, _gru_direction, [(call.h0, call.hidden_size)], tape)
 
 
 def _lstm_direction(call: LstmCall, d: int) -> tuple[Tensor, _Step]:
@@ -44,32 +44,37 @@ def _lstm_direction(call: LstmCall, d: int) -> tuple[Tensor, _Step]:
     project = _linear(call, "w_proj", d, call.proj_bias) if call.w_proj else None
 
     def by_gate(tensors: Tensors, names: str) -> dict[str, Tensor]:
-        return dict(zip(names, _widen(tensors[d]).chunk(len(names), -1), strict=True)) if tensors else {}
+        return dict(zip(names, widen(tensors[d]).chunk(len(names), -1), strict=True)) if tensors else {}
 
     bias, gain = by_gate(call.bias, call.gates), by_gate(call.norm_gain, call.gates)
     peephole = by_gate(call.peephole, call.gates.replace("g", ""))
 
-    def step(projected: Tensor, state: _State) -> _State:
+    def step(projected: Tensor, state: _State) -> tuple[_State, list[Tensor]]:
         h, c = state
-        sums = dict(zip(call.gates, (projected + recur(h)).chunk(len(call.gates), -1), strict=True))
+        products = projected + recur(h)
+        sums = dict(zip(call.gates, products.chunk(len(call.gates), -1), strict=True))
+        kept = [h, products + call.bias[d] if call.bias and not gain else products, c]
 
         def gate(name: str, cell: Tensor) -> Tensor:
             z = sums[name] + peephole[name] * cell if name in peephole else sums[name]
             if gain:
                 z = F.layer_norm(z, z.shape[-1:], gain[name], eps=call.norm_eps)
-            z = _clip(z + bias[name] if bias else z, call.gate_clip)
-            return _activate(candidate_function if name == "g" else gate_function, z)
+            z = clip(z + bias[name] if bias else z, call.gate_clip)
+            return activate(candidate_function if name == "g" else gate_function, z)
 
         first = gate(call.gates[0], c)
         if call.gates == "ifgo":
             i, f = first, gate("f", c)
         else:
             i, f = (first, 1 - first) if call.gates == "igo" else (1 - first, first)
-        c = _clip(f * c + i * gate("g", c), call.cell_clip)
-        h = gate("o", c) * _activate(cell_function, c)
-        return _clip(project(h), call.proj_clip) if project else h, c
+        c = clip(f * c + i * gate("g", c), call.cell_clip)
+        h = gate("o", c) * activate(cell_function, c)
+        if project:
+            kept.append(project(h))
+            h = clip(kept[-1], call.proj_clip)
+        return (h, c), kept
 
-    return _linear(call, "w_ih", d)(_widen(call.x)), step
+    return _linear(call, "w_ih", d)(running_inputs(call)), step
 
 
 def _gru_direction(call: GruCall, d: int) -> tuple[Tensor, _Step]:
@@ -78,66 +83,83 @@ def _gru_direction(call: GruCall, d: int) -> tuple[Tensor, _Step]:
     recur_gates = _linear(call, "w_hh", d, call.bias_hh, slice(split))
     recur_candidate = _linear(call, "w_hh", d, call.bias_hh, slice(split, None))
 
-    def step(projected: Tensor, state: _State) -> _State:
+    def step(projected: Tensor, state: _State) -> tuple[_State, list[Tensor]]:
         (h,) = state
-        gates = _activate(gate_function, _clip(projected[:, :split] + recur_gates(h), call.gate_clip))
-        reset, update = gates.chunk(2, -1)
-        recurrent = reset * recur_candidate(h) if call.reset_after else recur_candidate(reset * h)
-        candidate = _activate(candidate_function, _clip(projected[:, split:] + recurrent, call.gate_clip))
-        return ((1 - update) * candidate + update * h,)
+        sums = projected[:, :split] + recur_gates(h)
+        reset, update = activate(gate_function, clip(sums, call.gate_clip)).chunk(2, -1)
+        recurred = recur_candidate(h if call.reset_after else reset * h)
+        recurrent = reset * recurred if call.reset_after else recurred
+        candidate = activate(candidate_function, clip(projected[:, split:] + recurrent, call.gate_clip))
+        return ((1 - update) * candidate + update * h,), [h, sums, projected[:, split:], recurred]
 
-    return _linear(call, "w_ih", d, call.bias_ih)(_widen(call.x)), step
+    return _linear(call, "w_ih", d, call.bias_ih)(running_inputs(call)), step
 
 
 def _run(
     call: LstmCall | GruCall,
     direction: Callable[..., tuple[Tensor, _Step]],
     initial: list[tuple[Tensor | None, int]],
+    tape: Tensor | None,
 ) -> tuple[Tensor, ...]:
-    steps, batch = call.x.shape[:2]
-    active = call.mask
-    if call.lengths is not None:
-        within = torch.arange(steps, device=call.x.device)[:, None] < call.lengths
-        active = within if active is None else active & within
-
+    (steps, batch), active = call.x.shape[:2], running_steps(call)
     sequences, finals = [], []
     for d in range(len(call.w_hh)):
         projected, step = direction(call, d)
-        state = tuple(projected.new_zeros(batch, size) if s is None else _widen(s[d]) for s, size in initial)
+        state = tuple(projected.new_zeros(batch, size) if s is None else widen(s[d]) for s, size in initial)
         output = zero = torch.zeros_like(state[0])
         inputs, outputs = projected.unbind(), [zero] * steps
         for t in reversed(range(steps)) if call.reverse or d else range(steps):
             if active is None:
-                state = step(inputs[t], state)
+                state, kept = step(inputs[t], state)
                 output = state[0]
             else:
                 runs = active[t, :, None]
-                # Padding may hold NaN, which would reach the state's gradient through `where`.
-                stepped = step(torch.where(runs, inputs[t], 0.0), state)
+                stepped, kept = step(inputs[t], state)
                 state = tuple(torch.where(runs, new, old) for new, old in zip(stepped, state, strict=True))
                 output = torch.where(runs, state[0], output if call.repeat_output else zero)
             outputs[t] = output
+            if tape is not None:
+                row = torch.cat(kept, -1)
+                tape[d, t] = row if active is None else torch.where(runs, row, 0.0)
         sequences.append(torch.stack(outputs) if steps else zero.new_zeros(0, *zero.shape))
         finals.append(state)
     results = torch.cat(sequences, -1), *(torch.stack(parts) for parts in zip(*finals, strict=True))
     return tuple(result.to(call.x.dtype).contiguous() for result in results)
 
 
-def _linear(
-    call: LstmCall | GruCall, name: str, d: int, biases: Tensors = None, rows: slice = slice(None)
-) -> Callable[[Tensor], Tensor]:
+def running_steps(call: LstmCall | GruCall) -> Tensor | None:
+    """[T, B], or None if every step runs."""
+    if call.lengths is None:
+        return call.mask
+    within = torch.arange(len(call.x), device=call.x.device)[:, None] < call.lengths
+    return within if call.mask is None else call.mask & within
+
+
+def running_inputs(call: LstmCall | GruCall) -> Tensor:
+    """x with zeros at skipped steps, where a NaN would reach the gradients even when multiplied by zero."""
+    active = running_steps(call)
+    return widen(call.x if active is None else torch.where(active[:, :, None], call.x, 0.0))
+
+
+def float_weight(call: LstmCall | GruCall, name: str, d: int) -> Tensor:
     weight = getattr(call, name)[d]
     scales, zeros = getattr(call, f"{name}_scale"), getattr(call, f"{name}_zero", None)
     if scales:
-        weight = dequantize(weight, _widen(scales[d])[:, None], zeros[d][:, None] if zeros else None)
-    weight, bias = _widen(weight)[rows], _widen(biases[d])[rows] if biases else None
-    rounding = ROUNDINGS.get(call.compute) if scales else None
+        weight = dequantize(weight, widen(scales[d])[:, None], zeros[d][:, None] if zeros else None)
+    return widen(weight)
+
+
+def _linear(
+    call: LstmCall | GruCall, name: str, d: int, biases: Tensors = None, rows: slice = slice(None)
+) -> Callable[[Tensor], Tensor]:
+    weight, bias = float_weight(call, name, d)[rows], widen(biases[d])[rows] if biases else None
+    rounding = ROUNDINGS.get(call.compute) if getattr(call, f"{name}_scale") else None
 
     def product(x: Tensor, weight: Tensor = weight) -> Tensor:
         return F.linear(rounding(x, [-1]) if rounding else x, weight)
 
     def with_noise(x: Tensor) -> Tensor:
-        masks = _widen(noise[d])
+        masks = widen(noise[d])
         if len(masks) == 1:
             return product(x * masks[0])
         first, blocks = (rows.start or 0) // call.hidden_size, weight.split(call.hidden_size)
@@ -148,14 +170,14 @@ def _linear(
     return apply if bias is None else lambda x: apply(x) + bias
 
 
-def _activate(function: Activation, x: Tensor) -> Tensor:
+def activate(function: Activation, x: Tensor) -> Tensor:
     return _ACTIVATIONS[function.name](x, function.alpha, function.beta)
 
 
-def _clip(x: Tensor, bound: float) -> Tensor:
+def clip(x: Tensor, bound: float) -> Tensor:
     return torch.clamp(x, -bound, bound) if bound > 0 else x
 
 
-def _widen(x: Tensor) -> Tensor:
+def widen(x: Tensor) -> Tensor:
     """Half-precision calls accumulate in float32, as the kernels do."""
     return x if x.dtype == torch.float64 else x.float()

@@ -1,6 +1,8 @@
 """Seeded random calls, and their comparison with the reference in float64."""
 
+import ctypes
 import itertools
+import mmap
 import multiprocessing
 import random
 import sys
@@ -11,7 +13,6 @@ import torch
 from torch.utils import _pytree as pytree
 
 import bridge
-from bridge import _cpu_kernels
 from bridge._calls import GruCall, LstmCall
 from bridge._runtime import int8
 
@@ -37,10 +38,21 @@ def succeeds_in_a_fork(function):
     return process.exitcode == 0
 
 
+def beside_a_guard_page(tensor, after):
+    """A copy of `tensor` that touches an unreadable page, after its end or before its start."""
+    page, size = mmap.PAGESIZE, tensor.numel() * tensor.element_size()
+    room = -(-size // page) * page
+    memory = mmap.mmap(-1, room + 2 * page)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    for guard in (start, start + page + room):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard), ctypes.c_size_t(page), 0) == 0
+    offset = page + room - size if after else page
+    copy = torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=offset)
+    return copy.view(tensor.shape).copy_(tensor)
+
+
 def run(call, backend="cpu"):
     name = "lstm" if isinstance(call, LstmCall) else "gru"
-    if backend == "cpu" and call.compute == "int8_asymmetric":  # which `backends.choose` keeps from kernels
-        return getattr(_cpu_kernels, name)(call)
     with bridge.use_backend(backend):
         return getattr(torch.ops.bridge, name).default(**call._asdict())
 

@@ -17,6 +17,7 @@ CHECKS = """
 from bridge._cpu_kernels import target
 from tests.cpu_kernels import test_activations, test_variants
 from tests.cpu_kernels.cases import check_random
+from tests.cpu_kernels.gradients import check_random_gradients
 import torch
 
 torch.set_num_threads(1)
@@ -28,6 +29,12 @@ for steps in (1, 40):
 test_activations.test_error_bound("sigmoid", torch.sigmoid)
 test_activations.test_error_bound("tanh", torch.tanh)
 print(target.LANES, target.HAS_VNNI)
+"""
+GRADIENT_CHECKS = """
+for seed in range(20):
+    check_random_gradients("lstm", seed)
+    check_random_gradients("gru", seed)
+check_random_gradients("lstm", 0, steps=9, batch=31, inputs=101, hidden=67, compute="float")
 """
 
 
@@ -53,7 +60,10 @@ def installation(tmp_path):
     platform.machine() != "x86_64" or not get_host_cpu_features()["avx2"], reason="needs AVX2"
 )
 def test_avx2():
-    assert python(CHECKS, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx,+avx2,+fma") == "8 False"
+    assert (
+        python(CHECKS + GRADIENT_CHECKS, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx,+avx2,+fma")
+        == "8 False"
+    )
 
 
 def test_generic_processor_with_nowhere_to_cache(installation):

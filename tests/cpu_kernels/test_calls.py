@@ -1,7 +1,6 @@
 """What a caller can rely on, beyond the numbers."""
 
 import ctypes
-import mmap
 import tracemalloc
 
 import pytest
@@ -11,6 +10,7 @@ import bridge
 from bridge._cpu_kernels import execution, launch
 from tests.cpu_kernels.cases import (
     TOLERANCE,
+    beside_a_guard_page,
     check_random,
     distance,
     in_float64,
@@ -107,19 +107,6 @@ def test_memory_beyond_the_results_does_not_grow_with_length(monkeypatch):
     assert 1 << 20 < peak_bytes(10_000) < 1.05 * peak_bytes(1_000)
 
 
-def _beside_a_guard_page(tensor, after):
-    """A copy of `tensor` that touches an unreadable page, after its end or before its start."""
-    page, size = mmap.PAGESIZE, tensor.numel() * tensor.element_size()
-    room = -(-size // page) * page
-    memory = mmap.mmap(-1, room + 2 * page)
-    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    for guard in (start, start + page + room):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard), ctypes.c_size_t(page), 0) == 0
-    offset = page + room - size if after else page
-    copy = torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=offset)
-    return copy.view(tensor.shape).copy_(tensor)
-
-
 @needs_posix
 @pytest.mark.parametrize("op", ["lstm", "gru"])
 def test_nothing_is_read_outside_a_tensor(op):
@@ -127,7 +114,7 @@ def test_nothing_is_read_outside_a_tensor(op):
         for seed in range(200):
             run(
                 map_tensors(
-                    lambda tensor, after=seed % 4: _beside_a_guard_page(tensor, after), random_call(op, seed)
+                    lambda tensor, after=seed % 4: beside_a_guard_page(tensor, after), random_call(op, seed)
                 )
             )
 

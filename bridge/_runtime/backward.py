@@ -1,0 +1,170 @@
+"""The backward of the recurrent ops: a backend unwinds the steps, then whole GEMMs give the rest."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bridge._calls import Gradients, GruCall, LstmCall
+from bridge._errors import BridgeError
+from bridge._runtime import backends, reference
+from bridge._runtime.int8 import ROUNDINGS
+from bridge._runtime.reference import float_weight
+
+_Call = LstmCall | GruCall
+_LSTM_VECTORS = ("bias", "peephole", "norm_gain")
+
+
+def tape_shape(call: _Call) -> tuple[int, ...]:
+    return len(call.w_hh), *call.x.shape[:2], 0 if has_dropout(call) else sum(call.tape_widths)
+
+
+def new_rows(call: _Call, shape: Sequence[int]) -> Tensor:
+    """Room for a row per step. Skipped steps are never written, and must add nothing to a GEMM."""
+    make = call.x.new_empty if call.lengths is None and call.mask is None else call.x.new_zeros
+    return make(shape, dtype=_wide_dtype(call))
+
+
+def has_dropout(call: _Call) -> bool:
+    return call.x_noise is not None or call.h_noise is not None
+
+
+def gradients_of(
+    op: str, call: _Call, grads: Sequence[Tensor], tape: Tensor, backend: str | None, wanted: Sequence[str]
+) -> list[Tensor]:
+    """A gradient for each tensor of the `wanted` fields, from those of the op's results.
+
+    `backend` wrote the tape. If none did, the reference runs the forward again.
+    """
+    _check(call, grads, tape)
+    if has_dropout(call):
+        found = _through_the_reference(op, call, grads, wanted)
+    elif backend is None:
+        getattr(reference, op)(call, tape := torch.empty_like(tape, memory_format=torch.contiguous_format))
+        found = _derived(op, call, grads, tape, "reference", wanted)
+    else:
+        found = _derived(op, call, grads, tape.contiguous(), backend, wanted)
+    return [
+        gradient.to(tensor.dtype).contiguous()
+        for name in wanted
+        for tensor, gradient in zip(tensors_of(call, name), found[name], strict=True)
+    ]
+
+
+def tensors_of(call: _Call, name: str) -> Sequence[Tensor]:
+    field = getattr(call, name)
+    return [field] if isinstance(field, Tensor) else field
+
+
+def result_shapes(call: _Call) -> list[tuple[int, ...]]:
+    (steps, batch, _), directions, out = call.x.shape, len(call.w_hh), call.w_hh[0].shape[1]
+    sizes = (out, call.hidden_size) if isinstance(call, LstmCall) else (out,)
+    return [(steps, batch, directions * out), *((directions, batch, size) for size in sizes)]
+
+
+def _check(call: _Call, grads: Sequence[Tensor], tape: Tensor) -> None:
+    """Kernels index by these sizes without looking again."""
+    call.check()
+    given = [(tensor.shape, tensor.device) for tensor in (tape, *grads)]
+    expected = [(shape, call.x.device) for shape in (tape_shape(call), *result_shapes(call))]
+    if given != expected or tape.dtype != _wide_dtype(call):
+        raise BridgeError("the tape and the gradients must be those of this call's forward")
+
+
+def _derived(
+    op: str, call: _Call, grads: Sequence[Tensor], tape: Tensor, backend: str, wanted: Sequence[str]
+) -> dict[str, list[Tensor]]:
+    directions, steps, batch, _ = tape.shape
+    dy, *dstate = grads
+    gradients = Gradients(
+        dy.to(tape.dtype).contiguous(),
+        new_rows(call, (directions, steps, batch, sum(call.step_gradient_widths))),
+        *(tape.new_empty(grad.shape).copy_(grad) for grad in dstate),
+        **{
+            n: tape.new_zeros(directions, batch, len(getattr(call, n)[0]))
+            for n in _LSTM_VECTORS
+            if n in wanted
+        },
+    )
+    unwind, matmul = backends.backward_of(backend, op, call)
+    unwind(_with_float_weights(call), tape, gradients)
+
+    found: dict[str, list[Any]] = {name: [] for name in wanted} | {"h0": [gradients.h], "c0": [gradients.c]}
+    sums = gradients.steps[..., : len(call.w_ih[0])].flatten(1, 2)
+    if "x" in wanted:
+        dx = matmul(sums[0], float_weight(call, "w_ih", 0))
+        if directions == 2:
+            dx += matmul(sums[1], float_weight(call, "w_ih", 1))
+        found["x"] = [dx.view(call.x.shape)]
+    for d in range(directions):
+        rules = _parameter_rules(call, d, tape[d].flatten(0, 1), gradients, matmul)
+        for name in wanted:
+            if name.endswith("_scale"):
+                found[name].append(_scale_gradient(call, name, d, rules[name.removesuffix("_scale")]()))
+            elif name in rules:
+                found[name].append(rules[name]())
+    return found
+
+
+def _parameter_rules(
+    call: _Call, d: int, tape: Tensor, gradients: Gradients, matmul: backends.Matmul
+) -> dict[str, Callable[[], Tensor]]:
+    """How to compute each parameter's gradient, so that only the wanted ones cost anything."""
+    h = tape[:, : call.w_hh[0].shape[1]]
+    dsums, *others = gradients.steps[d].flatten(0, 1).split(call.step_gradient_widths, -1)
+
+    def outer(name: str, dproduct: Tensor, inputs: Tensor) -> Tensor:
+        rounding = ROUNDINGS.get(call.compute) if getattr(call, f"{name}_scale") else None
+        return matmul(dproduct.T, rounding(inputs, [-1]) if rounding else inputs)
+
+    rules = {"w_ih": lambda: outer("w_ih", dsums, reference.running_inputs(call).flatten(0, 1))}
+    if isinstance(call, LstmCall):
+        unprojected, dprojection = others
+        return rules | {
+            "w_hh": lambda: outer("w_hh", dsums, h),
+            "w_proj": lambda: outer("w_proj", dprojection, unprojected),
+            "proj_bias": lambda: dprojection.sum(0),
+            "bias": lambda: gradients.bias[d].sum(0),  # type: ignore[index]
+            "peephole": lambda: gradients.peephole[d].sum(0),  # type: ignore[index]
+            "norm_gain": lambda: gradients.norm_gain[d].sum(0),  # type: ignore[index]
+        }
+    dgates, dcandidate = dsums.tensor_split([2 * call.hidden_size], -1)
+    drecurred, recurring = (others[0], h) if call.reset_after else (dcandidate, others[0])
+    return rules | {
+        "w_hh": lambda: torch.cat([outer("w_hh", dgates, h), outer("w_hh", drecurred, recurring)]),
+        "bias_ih": lambda: dsums.sum(0),
+        "bias_hh": lambda: torch.cat([dgates.sum(0), drecurred.sum(0)]),
+    }
+
+
+def _scale_gradient(call: _Call, name: str, d: int, dweight: Tensor) -> Tensor:
+    weight, scale = name.removesuffix("_scale"), getattr(call, name)[d]
+    unscaled: dict[str, Any] = {name: [torch.ones_like(scale)] * len(call.w_hh)}
+    return (dweight * float_weight(call._replace(**unscaled), weight, d)).sum(1).sum_to_size(scale.shape)
+
+
+def _with_float_weights(call: _Call) -> _Call:
+    """The call with the matrices of the reverse time loop in the tape's dtype."""
+    changes: dict[str, Any] = {}
+    for name in ("w_hh", "w_proj"):
+        if weights := getattr(call, name, None):
+            changes[name] = [float_weight(call, name, d) for d in range(len(weights))]
+            changes |= {field: None for field in (f"{name}_scale", f"{name}_zero") if field in call._fields}
+    return call._replace(**changes)
+
+
+def _through_the_reference(
+    op: str, call: _Call, grads: Sequence[Tensor], wanted: Sequence[str]
+) -> dict[str, list[Tensor]]:
+    def run(fields: dict[str, Any]) -> tuple[Tensor, ...]:
+        return getattr(reference, op)(call._replace(**fields))
+
+    pullback = torch.func.vjp(run, {name: getattr(call, name) for name in wanted})[1]
+    found = call._replace(**pullback(tuple(grads))[0])
+    # Autograd may hand back one of `grads`, and an op's result must be its own.
+    return {name: [gradient.clone() for gradient in tensors_of(found, name)] for name in wanted}
+
+
+def _wide_dtype(call: _Call) -> torch.dtype:
+    return torch.float64 if call.x.dtype == torch.float64 else torch.float32
