@@ -92,7 +92,7 @@ def _key(feeds: Mapping[str, Any], constants: Collection[str]) -> Any:
 
 
 def _flattened(feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for name, x in feeds.items():
         if isinstance(x, list):
             arrays |= {f"{name}[{i}]": np.asarray(item) for i, item in enumerate(x)}
@@ -109,14 +109,14 @@ def _convert(source: ModelProto, feeds: Mapping[str, Any], constants: Collection
     """Converts a copy in which every input is a tensor of known rank."""
     model = ModelProto()
     model.CopyFrom(source)
-    graph, inputs = model.graph, []
+    graph, inputs = model.graph, list[onnx.ValueInfoProto]()
     for info in (info for info in source.graph.input if info.name in feeds):
         name, x = info.name, feeds[info.name]
         if x is None:
             graph.node.append(helper.make_node("Optional", [], [name]))
         elif isinstance(x, list):
             items = _flattened({name: x})
-            graph.node.append(helper.make_node("SequenceConstruct", items, [name]))
+            graph.node.append(helper.make_node("SequenceConstruct", list(items), [name]))
             inputs += map(_declared, items, items.values())
         elif name in constants:
             graph.initializer.append(numpy_helper.from_array(x, name))  # the last of a name counts

@@ -12,6 +12,9 @@ def infer(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Type 
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+    if function in (torch.squeeze, torch.Tensor.squeeze) and args[0].static_numel is None:
+        raise Unsupported("the rank after squeeze would depend on a dynamic size; index with 0 instead")
+
     # Symbols are fresh for each call and have no example value, so nothing can fix them silently.
     environment = ShapeEnv()
     symbols: dict[Size, Any] = {}

@@ -46,7 +46,8 @@ def read(source: onnx.ModelProto | Path | bytes, request: Request) -> Program:
         slots = tuple(state.slot(graph, name, translator, given) for name in carried)
         params += [Value(Type(slot.initial.dtype, slot.shape)) for slot in slots]
         given |= zip(carried, params[len(ports) :], strict=True)
-        results = translator.main_graph(graph, Names(given), outputs + following)
+        cut = request.inputs is not None or request.outputs is not None
+        results = translator.main_graph(graph, Names(given), outputs + following, cut)
         named = list(_tensors(outputs + following, results, problems))
         problems.raise_any()
         signature = Signature(ports, tuple(name for name, _ in named[: len(named) - len(slots)]))

@@ -28,7 +28,7 @@ def slot(graph: GraphProto, name: str, translator: Translator, inputs: Mapping[s
     if [(node.op_type, len(node.input)) for node in readers] == [("Expand", 2)] and readers[0].input[
         0
     ] == name:
-        target = translator.main_graph(graph, Names(dict(inputs)), [readers[0].input[1]])
+        target = translator.main_graph(graph, Names(dict(inputs)), [readers[0].input[1]], cut=True)
         translator.problems.raise_any()
         shape = tuple(to_sizes(target[0]))
         if len(shape) == initial.ndim and all(a in (1, b) for a, b in zip(initial.shape, shape, strict=True)):

@@ -10,9 +10,10 @@ from typing import Any
 import onnx
 from onnx import FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
 
-from bridge._builder import Constant, Kind, Value, control, scope
+from bridge._builder import Constant, Kind, T, Value, control, scope
 from bridge._builder.constants import from_source, literal
 from bridge._builder.onnx_types import NARROW_TYPES
+from bridge._builder.tensors import require
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.onnx import functions, protos
 from bridge.frontends.onnx.ops import op
@@ -45,18 +46,28 @@ class Translator:
         self.opsets.setdefault("", onnx.defs.onnx_opset_version())
         self._functions = {(protos.domain(f.domain), f.name, f.overload): f for f in model.functions}
         self._calls: list[tuple[str, str, str]] = []  # the functions being expanded
+        self._is_ours = model.producer_name == "bridge"
         self._branch_depth = self._forks = 0
         self._tensors: dict[int, tuple[Any, Any]] = {}  # bodies are translated repeatedly
         self._slots: dict[str, str] = {}  # a name for each tensor, after the node that first reads it
 
-    def main_graph(self, graph: GraphProto, names: Names, outputs: Sequence[str]) -> Sequence[Value]:
+    def main_graph(
+        self, graph: GraphProto, names: Names, outputs: Sequence[str], cut: bool
+    ) -> Sequence[Value]:
         try:
-            return self._graph(graph, names, outputs)
+            return self._graph(graph, names, outputs, cut)
         except _Abandoned:
             return []
 
-    def _graph(self, graph: GraphProto, names: Names, outputs: Sequence[str]) -> Sequence[Value]:
-        nodes, read = protos.needed(graph, outputs, given=names.maps[0])
+    def _is_assertion(self, node: NodeProto) -> bool:
+        """`to_onnx` writes one as a Gather that nothing reads, out of range if the assertion fails."""
+        return self._is_ours and node.op_type == "Gather" and bool(node.doc_string)
+
+    def _graph(
+        self, graph: GraphProto, names: Names, outputs: Sequence[str], cut: bool = False
+    ) -> Sequence[Value]:
+        assertions = [] if cut else [node.output[0] for node in graph.node if self._is_assertion(node)]
+        nodes, read = protos.needed(graph, [*outputs, *assertions], given=names.maps[0])
         for node in reversed(nodes):
             for i, name in enumerate(node.input):
                 is_bias = i == 2 and node.op_type in ("Conv", "ConvTranspose", "Gemm")
@@ -128,11 +139,14 @@ class Translator:
             raise Invalid(f"{node.op_type} at {protos.node_name(node)!r}: {error}") from error
         self.problems.add(protos.full_name(node), str(error), protos.node_name(node))
 
-    def _node(self, node: NodeProto, names: Names) -> Sequence[Value] | None:
+    def _node(self, node: NodeProto, names: Names) -> Sequence[Any] | None:
         inputs = [self._value(names, name, protos.full_name(node)) if name else None for name in node.input]
         blocked = any(name and value is None for name, value in zip(node.input, inputs, strict=True))
         if not self._check(node, nested=blocked) or blocked:
             return None
+        if self._is_assertion(node):
+            require(T.eq(inputs[1], 0), node.doc_string)
+            return inputs[:1]
         if (function := op.get(node.op_type, protos.domain(node.domain))) is None:
             return self._expanded(node, inputs)
         if node.op_type in _MOVES and isinstance(narrow := next(iter(inputs), None), Narrow):
@@ -240,7 +254,10 @@ class Translator:
         return self._tensors[id(proto)][1]
 
     def _read(self, proto: TensorProto | SparseTensorProto, name: str) -> Any:
-        tensor, code = protos.tensor(proto, self.folder), getattr(proto, "values", proto).data_type
+        tensor, code = (
+            protos.tensor(proto, self.folder),
+            (proto if isinstance(proto, TensorProto) else proto.values).data_type,
+        )
         name = self._slots.get(name, name) if _ANONYMOUS.fullmatch(name) else name
         if code in NARROW_TYPES:
             return Narrow(Constant(tensor, name, Kind.STORED), code)

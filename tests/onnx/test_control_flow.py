@@ -116,8 +116,9 @@ def test_a_branch_that_cannot_run_becomes_an_assertion_which_survives_export():
     exported = exported_onnx(module)
     x = normal(2, 3, 1)
     assert_same([*outputs_of(module, x), *run_onnx(exported, x)], [x[..., 0].T] * 2)
-    with pytest.raises(RuntimeError, match="a branch that cannot run: Transpose at 'y'"):
-        module(normal(2, 3, 4))
+    for converted in (module, bridge.to_torch(exported)):
+        with pytest.raises(RuntimeError, match="a branch that cannot run: Transpose at 'y'"):
+            converted(normal(2, 3, 4))
     with pytest.raises(Exception, match="out of data bounds"):
         run_onnx(exported, normal(2, 3, 4))
 

@@ -175,7 +175,9 @@ def test_every_variant_is_one_node_or_a_correct_scan(data, op, directions):
     wide = torch.utils._pytree.tree_map(lambda x: x.double() if x.is_floating_point() else x, tensors)
     with bridge.use_backend("reference"):
         expected = [x.float() for x in getattr(torch.ops.bridge, op)(**wide, **options)]
-    assert_same(run_onnx(exported, *(tensors[name] for name in fed)), expected, atol=1e-4)
+    inputs = [tensors[name] for name in fed]
+    assert_same(run_onnx(exported, *inputs), expected, atol=1e-4)
+    assert_same(outputs_of(bridge.to_torch(exported), *inputs), expected, atol=1e-4)
 
 
 def test_a_model_past_protobufs_limit_uses_external_data(tmp_path, monkeypatch):

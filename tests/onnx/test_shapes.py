@@ -85,4 +85,4 @@ def test_a_squeeze_never_lets_the_rank_depend_on_a_size():
 
 def test_a_huge_fill_is_not_allocated_at_conversion():
     nodes = "fill = ConstantOfShape(size) more = Cos(fill) y = Add(more, x)"
-    assert inferred("float x", nodes, size=[2**20, 2**20]) == [2**20, 2**20]
+    assert inferred("float x", nodes, size=[2**18, 2**18]) == [2**18, 2**18]

@@ -191,7 +191,8 @@ def DynamicQuantizeLSTM(
     """With `compute="int8"`, activations are rounded row by row, and onnxruntime rounds whole tensors."""
     if len(quantization) != 4 or None in quantization:
         raise Invalid("it needs a scale and a zero point for each weight")
-    layer, weights = _Layer(direction, 0, sequence_lens), {}
+    layer = _Layer(direction, 0, sequence_lens)
+    weights: dict[str, Value] = {}
     for field, values, (scale, zero) in (("w_ih", w, quantization[:2]), ("w_hh", r, quantization[2:])):
         weights |= {field: T.permute(_signed(values), [0, 2, 1]), f"{field}_scale": as_stored(scale)}
         weights |= {} if is_zero(zero := _signed(zero)) else {f"{field}_zero": zero}
