@@ -13,7 +13,7 @@ from bridge._passes.recognition.cells import Cell
 from bridge._passes.recognition.first_steps import step_before
 from bridge._passes.recognition.graph import Users, depends_on, in_order, local_inputs
 from bridge._passes.recognition.masks import Mask, Select, guard_of, selects_of
-from bridge._passes.recognition.spans import Span
+from bridge._passes.recognition.spans import Span, static_rows
 from bridge._passes.recognition.steps import Step
 
 _MOVES = (torch.select, torch.reshape, torch.permute, torch.broadcast_to, torch.unsqueeze, operator.getitem)
@@ -112,13 +112,9 @@ def _can_join(chain: Chain, link: Link, masked: bool, levels: dict[Node, int]) -
         *masks,
         *((a.value, b.value) for a, b in zip(link.step.inputs, previous.step.inputs, strict=True)),
     ]
-    if any(_static_rows(a) != _static_rows(b) for a, b in pairs):
+    if any(static_rows(a) != static_rows(b) for a, b in pairs):
         return False
     return all(levels.get(x, 0) < chain.level for x in link.needs)
-
-
-def _static_rows(x: Value) -> list[int | None]:
-    return [dim if isinstance(dim, int) else None for dim in (x.dims or ())[:-1]]
 
 
 def _link(cell: Cell, step: Step, users: Users) -> Link:

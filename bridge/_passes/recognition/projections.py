@@ -13,7 +13,7 @@ from bridge._builder import Node, T, Value, call, scope
 from bridge._builder.nodes import Type
 from bridge._passes.recognition.contents import is_all_zero
 from bridge._passes.recognition.graph import is_local
-from bridge._passes.recognition.spans import width_of
+from bridge._passes.recognition.spans import static_rows, width_of
 from bridge._runtime import int8
 
 _MOST_MOVES = 8
@@ -89,8 +89,10 @@ def _repeated(moves: list[Value], rows: Value) -> tuple[Value, Value | None]:
 
 def _zeroes_rows(x: Value) -> bool:
     mask, chosen, other = x.args
-    same_shape = x.dims is not None and chosen.dims == x.dims
-    return same_shape and mask.dims == (*x.shape[:-1], 1) and is_all_zero(other)
+    if None in (x.dims, mask.dims, chosen.dims) or not mask.ndim == chosen.ndim == x.ndim:
+        return False
+    same_size = static_rows(chosen) == static_rows(x) and width_of(chosen) == width_of(x)
+    return same_size and width_of(mask) == 1 and is_all_zero(other)
 
 
 def _moves_rows(x: Value) -> bool:

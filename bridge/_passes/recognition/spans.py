@@ -126,6 +126,10 @@ def rows_of(x: Value) -> tuple[Dim, ...]:
     return tuple(itertools.dropwhile(lambda size: size == 1, x.shape[:-1]))
 
 
+def static_rows(x: Value) -> list[int | None]:
+    return [dim if isinstance(dim, int) else None for dim in (x.dims or ())[:-1]]
+
+
 def of_rank(x: Value, rank: int, kept: int = 0) -> Value:
     """`x` with leading ones added or removed, after its first `kept` axes, so that `rank` axes follow."""
     shape = with_rank(x.shape[kept:], rank)
