@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).resolve().parents[1]
-QUICK_DEADLINES = {"tests": 340, "timings": 460}  # seconds from the start
+QUICK_DEADLINES = {"tests": 340, "timings": 460, "tuning": 460}  # seconds from the start
 START = time.monotonic()
 
 
@@ -23,7 +23,8 @@ def main() -> int:
     modes = parser.add_mutually_exclusive_group()
     modes.add_argument("--quick", action="store_true", help="a smaller grid that ends within 8 minutes")
     modes.add_argument("--rehearse", action="store_true", help="try the suite itself on a CPU, interpreted")
-    parser.add_argument("--out", type=Path, help="a folder for tests.log, timings.log and timings.jsonl")
+    parser.add_argument("--tune", action="store_true", help="write the dispatch table instead of timings")
+    parser.add_argument("--out", type=Path, help="a folder for the logs and timings.jsonl")
     options = parser.parse_args()
     if not options.rehearse and not torch.cuda.is_available():
         print("Skipped: there is no CUDA GPU.")
@@ -35,10 +36,12 @@ def main() -> int:
         out.mkdir(parents=True, exist_ok=True)
         # The project's other test settings need packages that a GPU machine may lack.
         alone = ["--confcutdir=tests/gpu", "--override-ini=addopts=", "-p", "no:cacheprovider"]
-        stages = {
-            "tests": ["-m", "pytest", "tests/gpu", "-v", "--tb=short", *alone],
-            "timings": [str(ROOT / "benchmarks/gpu_timings.py"), str(out / "timings.jsonl")],
-        }
+        stages = {"tests": ["-m", "pytest", "tests/gpu", "-v", "--tb=short", *alone]}
+        if options.tune:
+            table = [str(out / "dispatch_table.csv")] if options.rehearse else []  # never the real one
+            stages["tuning"] = ["-m", "benchmarks.gpu_tuning", *table]
+        if options.rehearse or not options.tune:
+            stages["timings"] = ["-m", "benchmarks.gpu_timings", str(out / "timings.jsonl")]
         failed = [name for name, command in stages.items() if not run_stage(name, command, mode, out)]
     print(f"Failed: {' and '.join(failed)}." if failed else "Passed.")
     return len(failed)
@@ -51,6 +54,9 @@ def run_stage(name: str, command: list[str], mode: str, out: Path) -> bool:
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         "TRITON_INTERPRET": str(int(mode == "rehearsal")),
     }
+    # Only tuning uses the caller's table, which may not exist yet.
+    if (table := environment.pop("BRIDGE_GPU_TABLE", None)) and name == "tuning":
+        environment["BRIDGE_GPU_TABLE"] = str(Path(table).resolve())
     log = out / f"{name}.log"
     seconds = int(START + QUICK_DEADLINES[name] - time.monotonic()) if mode == "quick" else None
     print(f"Running the {name}, into {log}", flush=True)

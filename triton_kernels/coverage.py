@@ -5,7 +5,8 @@ import torch
 from bridge._calls import GruCall, LstmCall
 from bridge.triton_kernels import devices
 from bridge.triton_kernels.arithmetic import ACTIVATIONS
-from bridge.triton_kernels.tiling import MAX_HIDDEN, tiling_for
+from bridge.triton_kernels.cells import cell_of
+from bridge.triton_kernels.tiling import MAX_HIDDEN, MAX_INT8_HIDDEN, tiling_for
 
 
 def why_not(call: LstmCall | GruCall) -> str | None:
@@ -13,9 +14,11 @@ def why_not(call: LstmCall | GruCall) -> str | None:
         return reason
     if call.x.dtype == torch.float64:
         return "it does not compute in float64"
+    keeps_int8 = call.w_hh_scale and not getattr(call, "w_hh_zero", None)
+    largest = MAX_INT8_HIDDEN if keeps_int8 and not cell_of(call).swaps_within_a_step else MAX_HIDDEN
     for size in (call.hidden_size, call.w_hh[0].shape[1]):
-        if not 1 <= size <= MAX_HIDDEN:
-            return f"it takes hidden sizes from 1 to {MAX_HIDDEN}, not {size}"
+        if not 1 <= size <= largest:
+            return f"for this cell and these weights it takes hidden sizes from 1 to {largest}, not {size}"
     if call.compute != "float" and (
         call.w_ih_scale or call.w_hh_scale or getattr(call, "w_proj_scale", None)
     ):

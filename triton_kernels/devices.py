@@ -23,6 +23,11 @@ def limits(device: torch.device) -> Limits:
 
 
 @cache
+def name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "interpreter"
+
+
+@cache
 def why_not_on(device: torch.device) -> str | None:
     if INTERPRETED and device.type in ("cpu", "cuda"):
         return None

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from bridge.triton_kernels.arithmetic import product
+from bridge.triton_kernels.integer_product import integer_product
 from bridge.triton_kernels.weights import load_block, load_gates, of_direction
 
 
@@ -39,7 +40,7 @@ def hold_weights(
 
     Each unit gets four rows side by side, so that its gates' sums end up in one thread.
     """
-    PRECISION: tl.constexpr = TILING.precision
+    PRECISION: tl.constexpr = "int8" if TILING.keeps_int8 else TILING.precision
     SLOTS: tl.constexpr = 4 * TILING.units
     slot = tl.program_id(0) * SLOTS + tl.arange(0, SLOTS)[:, None]
     unit, gate = slot // 4, slot % 4
@@ -74,7 +75,10 @@ def multiply(
     if TILING.slices == 1:
         sums = tl.reshape(tl.trans(product(weights, tl.trans(whole), None, PRECISION)), (TILE, UNITS, 2, 2))
     else:
-        shares = product(weights, tl.permute(whole, (0, 2, 1)), None, PRECISION)
+        if TILING.keeps_int8:
+            shares = integer_product(weights, whole)
+        else:
+            shares = product(weights, tl.permute(whole, (0, 2, 1)), None, PRECISION)
         # Halving passes through shared memory once. `tl.sum` takes several rounds, and spills.
         sums = tl.reshape(tl.permute(shares, (2, 1, 0)), (TILE, UNITS, 2, 2, 2, 2, 2))
         for _ in tl.static_range(3):

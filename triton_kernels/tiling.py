@@ -14,6 +14,7 @@ from bridge.triton_kernels.cells import Cell, cell_of
 from bridge.triton_kernels.devices import Limits
 
 MAX_HIDDEN = 1024
+MAX_INT8_HIDDEN = 2048
 _MAX_GRID_AXIS = 65535
 _REGISTER_BYTES = 128 * 1024  # half of a multiprocessor's: the rest hold the state and addresses
 _LEAST_SLICED_WIDTH = 128  # each of 8 warps sums at least 16 columns
@@ -26,6 +27,7 @@ class Tiling(NamedTuple):
     slices: int  # programs that share one tile of the batch
     units: int  # per program
     tile: int  # batch rows per program
+    keeps_int8: bool = False  # the weights stay int8 on chip, and the product is an integer one
 
     @property
     def warps(self) -> int:
@@ -46,7 +48,7 @@ class Tiling(NamedTuple):
 def tiling_for(call: LstmCall | GruCall) -> Tiling | None:
     """None if the layer does not fit the device."""
     batch, directions, limits = call.x.shape[1], len(call.w_hh), devices.limits(call.x.device)
-    return choose_tiling(cell_of(call), batch, directions, _precision(call.x.dtype), limits)
+    return choose_tiling(cell_of(call), batch, directions, precision_of(call.x.dtype), limits)
 
 
 @lru_cache(maxsize=1024)
@@ -68,6 +70,10 @@ def choose_tiling(cell: Cell, batch: int, directions: int, precision: str, limit
 def _fitting_one_multiprocessor(cell: Cell, precision: str, limits: Limits) -> list[Tiling]:
     size = max(cell.hidden, cell.outputs)
     width = max(16, 1 << (size - 1).bit_length())
+    if size > MAX_HIDDEN:
+        # Only int8 weights get here. Two digits of h are too few for full float32.
+        fits = limits.shared_bytes >= _REGISTER_BYTES and precision != "tf32x3"
+        return [Tiling(precision, width, -(-size // 16), 16, 8, keeps_int8=True)] if fits else []
     rows = 8 if cell.projects else 4  # of weights, per unit
     row_bytes = width * _OPERAND_BYTES[precision]
     # Weights pass through shared memory on their way to the registers.
@@ -86,7 +92,7 @@ def _fitting_one_multiprocessor(cell: Cell, precision: str, limits: Limits) -> l
     ]
 
 
-def _precision(dtype: torch.dtype) -> str:
+def precision_of(dtype: torch.dtype) -> str:
     if dtype == torch.float32:
         switch = torch.backends.cudnn.rnn.fp32_precision  # type: ignore[attr-defined]
         return "tf32" if switch == "tf32" else "tf32x3"

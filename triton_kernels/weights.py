@@ -29,7 +29,7 @@ def load_block(
     if zeros is not None:
         zero = tl.load(of_direction(zeros, direction) + row * zero_stride, row_exists, 0)
         block = tl.where(exists, block.to(tl.int16) - zero.to(tl.int16), 0)
-    return to_operand(block, PRECISION)
+    return block if PRECISION == "int8" else to_operand(block, PRECISION)
 
 
 @triton.jit

@@ -2,16 +2,48 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.triton_kernels.cases import TOLERANCES, Case, assert_matches_float64, run
+from bridge.triton_kernels import cudnn
+from bridge.triton_kernels.coverage import why_not
+from tests.triton_kernels.cases import TOLERANCES, Case, allow_tf32, assert_matches_float64, run
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 CASE = Case(1024, "fp16", batch=16, steps=1024, inputs=1024)
+ROUTES = {
+    "one program": Case(64, "fp16", batch=16, steps=64),
+    "slices": replace(CASE, steps=64),
+    "several launches": Case(650, "bf16", batch=70, steps=20).with_everything(),
+    "a launch per step": Case(1000, steps=20),
+    "int8 on chip": Case(2048, "fp16", steps=20, int8="row"),
+    "cudnn": Case(256, steps=64),
+}
+
+
+@pytest.fixture(autouse=True)
+def _without_tf32():
+    """Set once, because the switch is shared by all threads."""
+    with allow_tf32(torch.backends.cudnn.rnn, False):
+        yield
+
+
+def prepare(route):
+    """A call, a function that runs such calls, and a check of its results."""
+    case = ROUTES[route]
+    call = case.call("cuda")
+    if reason := why_not(call):
+        pytest.skip(reason)
+
+    def check(results, call):
+        assert_matches_float64(results, call, TOLERANCES[case.precision])
+
+    return call, cudnn.run if route == "cudnn" else run, check
 
 
 def test_results_repeat_bit_for_bit_under_load():
@@ -24,29 +56,44 @@ def test_results_repeat_bit_for_bit_under_load():
         assert all(map(torch.equal, run(call), first))
 
 
-def test_two_streams():
-    first = CASE.call("cuda")
-    calls, streams = [first, first._replace(x=-first.x)], [torch.cuda.Stream(), torch.cuda.Stream()]
+@pytest.mark.parametrize("route", ROUTES)
+def test_two_streams_in_two_threads(route):
+    first, function, check = prepare(route)
+    calls = [first, first._replace(x=-first.x)]
+    expected = [function(call) for call in calls]
     torch.cuda.synchronize()
-    results = {}
-    for _ in range(10):
-        for index, stream in enumerate(streams):
-            with torch.cuda.stream(stream):
-                results[index] = run(calls[index])
+
+    def repeat(call):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return [function(call) for _ in range(10)]
+
+    with ThreadPoolExecutor(2) as pool:
+        repeats = list(pool.map(repeat, calls))
     torch.cuda.synchronize()
-    for index, call in enumerate(calls):
-        assert_matches_float64(results[index], call, TOLERANCES["fp16"])
+    for call, alone, results in zip(calls, expected, repeats, strict=True):
+        for result in (alone, *results):
+            check(result, call)
 
 
-def test_a_graph_replays_on_new_inputs():
-    call, graph = CASE.call("cuda"), torch.cuda.CUDAGraph()
-    run(call)
-    with torch.cuda.graph(graph):
-        results = run(call)
+@pytest.mark.parametrize("route", ROUTES)
+def test_graphs_replay_side_by_side_on_new_inputs_and_weights(route):
+    first, function, check = prepare(route)
+    calls = [first, first._replace(x=-first.x)]
+    graphs, results = [torch.cuda.CUDAGraph() for _ in calls], []
+    function(first)
+    for call, graph in zip(calls, graphs, strict=True):
+        with torch.cuda.graph(graph):
+            results.append(function(call))
     for _ in range(2):
-        call.x.neg_()
-        graph.replay()
-        assert_matches_float64(results, call, TOLERANCES["fp16"])
+        for tensor in (calls[0].x, calls[1].x, first.w_hh[0]):
+            tensor.copy_(tensor.flip(0))
+        torch.cuda.synchronize()
+        for graph in graphs:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                graph.replay()
+        torch.cuda.synchronize()
+        for call, result in zip(calls, results, strict=True):
+            check(result, call)
 
 
 def test_a_timeout_is_an_error():

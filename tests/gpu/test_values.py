@@ -7,13 +7,16 @@ import torch
 
 from bridge import triton_kernels
 from bridge._runtime import backends
-from bridge.triton_kernels.tiling import MAX_HIDDEN
+from bridge.triton_kernels import cudnn, devices
+from bridge.triton_kernels.coverage import why_not
 from tests.gpu.grid import DEVICE, MODE, allowed_error, layers, other_cells
 from tests.triton_kernels.cases import (
+    CUDNN_VARIANTS,
     SWAPPING_VARIANTS,
     TOLERANCES,
     VARIANTS,
     Case,
+    allow_tf32,
     assert_matches_float64,
     error,
     in_float64,
@@ -46,10 +49,15 @@ AWKWARD = [
 AWKWARD = [case.with_everything(int8) for case in AWKWARD for int8 in ("", "row")]
 EVERY_VARIANT = VARIANTS | SWAPPING_VARIANTS
 OPTIONS = [(variant, hidden) for variant in EVERY_VARIANT for hidden in (40, 200)]
+STAYING_INT8 = [
+    Case(2048, "fp16", batch=8, int8="row"),
+    Case(2048, "tf32", batch=1, int8="tensor", gru=True),
+    Case(1031, "bf16", batch=9, int8="row", directions=2, tensors="bias h0 peephole lengths mask"),
+]
 if MODE == "quick":
-    AWKWARD, OPTIONS = AWKWARD[::4] + AWKWARD[3::4], OPTIONS[::5]
+    AWKWARD, OPTIONS, STAYING_INT8 = AWKWARD[::4] + AWKWARD[3::4], OPTIONS[::5], STAYING_INT8[:1]
 elif MODE == "rehearsal":
-    AWKWARD, OPTIONS = AWKWARD[:1], OPTIONS[:1]
+    AWKWARD, OPTIONS, STAYING_INT8 = AWKWARD[:1], OPTIONS[:1], []
 
 
 def check(case):
@@ -61,7 +69,9 @@ def check(case):
 def test_plain_layers(case):
     call = case.call(DEVICE)
     expected = in_float64(call)
-    results = run(call, case.precision, "triton" if case.hidden <= MAX_HIDDEN else "auto")
+    with allow_tf32(torch.backends.cudnn.rnn, case.precision == "tf32"):
+        backend = "auto" if why_not(call) else "triton"
+    results = run(call, case.precision, backend)
     assert error(results, expected) <= allowed_error(call, case.precision, expected)
 
 
@@ -75,9 +85,27 @@ def test_each_option(variant, hidden):
     check(Case(hidden, batch=11, steps=20, **EVERY_VARIANT[variant]))
 
 
+@pytest.mark.parametrize("case", STAYING_INT8, ids=str)
+def test_weights_that_stay_int8(case):
+    if devices.limits(torch.device(DEVICE, 0)).shared_bytes < 128 * 1024:
+        pytest.skip("needs 128 KiB of shared memory")
+    check(replace(case, steps=20))
+
+
+@pytest.mark.filterwarnings("error:RNN module weights")
+@pytest.mark.parametrize("variant", CUDNN_VARIANTS)
+def test_the_cudnn_route(variant):
+    call = Case(40, batch=11, steps=20, **CUDNN_VARIANTS[variant]).call(DEVICE)
+    address = call.w_hh[0].data_ptr()
+    with allow_tf32(torch.backends.cudnn.rnn, False), torch.autocast(DEVICE):
+        assert_matches_float64(cudnn.run(call), call, TOLERANCES["fp32"])
+    assert call.w_hh[0].data_ptr() == address
+
+
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
-def test_auto_picks_the_kernel():
-    assert backends.choose("lstm", Case(256).call(DEVICE)) is triton_kernels.lstm
+def test_what_auto_picks_whatever_the_table_says():
+    assert backends.choose("lstm", Case(256, tensors="peephole").call(DEVICE)) is triton_kernels.lstm
+    assert backends.choose("lstm", Case(1025).call(DEVICE)) is cudnn.run
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")

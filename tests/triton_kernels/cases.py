@@ -9,7 +9,7 @@ import torch
 import bridge
 from bridge._calls import GruCall, LstmCall
 from bridge._runtime import reference
-from bridge.triton_kernels import devices
+from bridge.triton_kernels import devices, tiling
 
 DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 TOLERANCES = {"fp32": 1e-5, "tf32": 2e-3, "fp16": 2e-3, "bf16": 2e-2}
@@ -139,6 +139,13 @@ SWAPPING_VARIANTS = {
     "coupled layer norm": {"norm": True, "tensors": "h0", "options": {"gates": "fgo", "norm_eps": 0.1}},
     "gru that resets first": {"gru": True, "int8": "row", "options": {"reset_after": False}},
 }
+_IN_CUDNN = ["plain", "no bias or state", "h0 alone", "c0 alone", "reverse", "two directions", "projection"]
+_IN_CUDNN += ["int8 per row", "int8 per tensor", "zero points per row", "zero points per tensor"]
+_IN_CUDNN += ["gru", "gru with no bias or state"]
+CUDNN_VARIANTS = {name: (VARIANTS | SWAPPING_VARIANTS)[name] for name in _IN_CUDNN} | {
+    "int8 gru in two directions": {"gru": True, "int8": "row", "directions": 2},
+    "int8 projection in two directions": {"projection": 6, "int8": "row", "tensors": "c0", "directions": 2},
+}
 
 
 def map_tensors(function, call):
@@ -179,6 +186,14 @@ def allow_tf32(switch, allowed):
 def on_device(limits):
     """Has the launcher plan for a GPU with these limits, wherever the tensors are."""
     with mock.patch.multiple(devices, limits=lambda device: limits, why_not_on=lambda device: None):
+        yield
+
+
+@contextmanager
+def keeping_int8_above(hidden):
+    """Brings the int8 kernel down to sizes that are quick to interpret."""
+    uncached = tiling.choose_tiling.__wrapped__
+    with mock.patch.multiple(tiling, MAX_HIDDEN=hidden, choose_tiling=uncached):
         yield
 
 

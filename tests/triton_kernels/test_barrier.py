@@ -5,13 +5,14 @@ from unittest import mock
 import pytest
 import torch
 
-from bridge.triton_kernels import launch, mailboxes
+from bridge.triton_kernels import launch, mailboxes, tiling
 from bridge.triton_kernels.devices import Limits
 from tests.triton_kernels.cases import (
     SWAPPING_VARIANTS,
     TOLERANCES,
     Case,
     assert_matches_float64,
+    keeping_int8_above,
     on_device,
     run,
 )
@@ -61,6 +62,15 @@ def test_other_cells(case):
     assert check_in_processes(case, processors=5)[0] == (5, 1, 1)
 
 
+@interpreted
+def test_weights_that_stay_int8():
+    case = Case(130, "fp16", steps=2, int8="row", tensors="bias h0 c0 peephole mask")
+    with keeping_int8_above(128):
+        with gpu(9):
+            assert tiling.tiling_for(case.call()).keeps_int8
+        assert check_in_processes(case, processors=9) == [(9, 1, 1)]
+
+
 @pytest.mark.parametrize("fault", ["missing", "one arrival short", "a step behind", "one mailbox"])
 @interpreted
 def test_a_broken_barrier_is_caught(fault):
@@ -71,9 +81,9 @@ def test_a_broken_barrier_is_caught(fault):
         "a step behind": lambda counter, arrivals, *rest: meet(counter, arrivals - slices, *rest),
     }
 
-    def swap_in_one_mailbox(part, wanted, post, turn, tiling):
+    def swap_in_one_mailbox(part, wanted, post, turn, shape):
         pair, *rest = post
-        return swap(part, wanted, (pair - (turn & 1) * tiling.tile * tiling.width, *rest), turn, tiling)
+        return swap(part, wanted, (pair - (turn & 1) * shape.tile * shape.width, *rest), turn, shape)
 
     if fault in barriers:
         broken = mock.patch.object(mailboxes, "meet", barriers[fault])

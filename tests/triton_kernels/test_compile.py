@@ -86,6 +86,18 @@ def test_time_loop_spills_little(case, capability):
     assert_fits(launches(replace(case, steps=1), capability)[0], capability, most_spills=32)
 
 
+@pytest.mark.parametrize("precision", ["fp16", "tf32"])
+@compiled_offline
+def test_int8_weights_stay_in_registers_at_hidden_2048(precision):
+    (launch,) = launches(Case(2048, precision, batch=8, int8="row"), 90)
+    assert launch.grid == (128, 1, 1)
+    assert launch.kernel.metadata.launch_cooperative_grid
+    assert_fits(launch, 90, most_spills=16)
+    assert set(re.findall(r"mma\.sync\S+", launch.kernel.asm["ptx"])) == {
+        "mma.sync.aligned.m16n8k32.row.col.satfinite.s32.s8.s8.s32"
+    }
+
+
 @pytest.mark.parametrize("capability", [90, 80])
 @pytest.mark.parametrize(
     "case",

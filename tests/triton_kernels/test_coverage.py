@@ -18,6 +18,10 @@ REFUSED = {
     "not 1025": Case(1025).call(),
     "round activations": Case(4, int8="row", options={"compute": "int8"}).call(),
     "no relu": Case(4, directions=2, options={"activations": "sigmoid tanh tanh sigmoid tanh relu"}).call(),
+    "2048, not 2049": Case(2049, int8="tensor").call(),
+    "1024, not 1026": Case(1026, int8="tensor", tensors="zero").call(),
+    "1024, not 1027": Case(1027, int8="tensor", norm=True).call(),
+    "cannot hold": Case(1028, int8="tensor").call(),  # with TF32 off
     "not 1030": Case(4, projection=1030).call(),
 }
 

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from bridge.triton_kernels import dispatch_table
+
 SUITE = Path(__file__).parents[2] / "benchmarks" / "gpu_suite.py"
 
 
@@ -37,7 +39,7 @@ def test_a_rehearsal_needs_only_torch_triton_and_pytest(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({absent}))")
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     environment = {"PYTHONPATH": path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "CUDA_VISIBLE_DEVICES": ""}
-    run_suite(tmp_path, "--rehearse", "--out", "results", **environment)
+    run_suite(tmp_path, "--rehearse", "--tune", "--out", "results", **environment)
 
     assert "test_plain_layers[fp16-h8-b2-int8-t2] PASSED" in (tmp_path / "results/tests.log").read_text()
     machine, barrier, *rows = map(json.loads, (tmp_path / "results/timings.jsonl").read_text().splitlines())
@@ -50,4 +52,7 @@ def test_a_rehearsal_needs_only_torch_triton_and_pytest(tmp_path):
         "projected lstm",
     ]
     assert set(rows[0]["microseconds"]["eager"]) == {"bridge", "cudnn", "cudnn_padded"}
-    assert "hidden sizes" in rows[1]["not_timed"]
+
+    timings = dispatch_table.read(str(tmp_path / "results/dispatch_table.csv"))
+    assert {timing.gpu for timing in timings} == {"interpreter"}
+    assert len({timing.kind for timing in timings}) == 6

@@ -1,5 +1,6 @@
 """The kernels in Triton's interpreter, through the public op, against float64."""
 
+import os
 from unittest import mock
 
 import pytest
@@ -16,6 +17,7 @@ from tests.triton_kernels.cases import (
     allow_tf32,
     assert_matches_float64,
     in_float64,
+    keeping_int8_above,
     map_tensors,
     on_device,
     run,
@@ -70,6 +72,36 @@ def test_each_option_that_swaps_within_a_step(variant):
 @interpreted
 def test_sizes_and_precisions(case):
     check(case.call(), case.precision)
+
+
+STAYING_INT8 = [Case(129, "bf16", batch=9, steps=2, int8="tensor", gru=True, tensors="bias h0 lengths")]
+if os.environ.get("BRIDGE_INTERPRET_LARGEST"):
+    STAYING_INT8 += [Case(2048, "fp16", batch=1, steps=2, int8="row"), Case(1025, "tf32", int8="row")]
+
+
+@pytest.mark.parametrize("case", STAYING_INT8, ids=str)
+@interpreted
+def test_weights_that_stay_int8(case):
+    call = case.call()
+    with keeping_int8_above(128), allow_tf32(torch.backends.cudnn.rnn, True):
+        assert tiling.tiling_for(call).keeps_int8
+        check(call, case.precision)
+
+
+@interpreted
+def test_the_integer_product_takes_any_h():
+    """Each row has a scale of its own, so it is compared relative to its size."""
+    call = Case(130, "tf32", batch=6, steps=1, int8="row", tensors="h0").call()
+    sizes = torch.tensor([1e-20, 1e-5, 0, 1, 300, 1])[:, None]
+    call.h0.mul_(sizes)[0, 5, 77] = torch.nan
+    call.w_hh[0][-1], call.h0[0, 3] = -128, -1  # the largest sum
+    call = call._replace(x=call.x * 0, w_hh_scale=[call.w_hh_scale[0] / 300])
+    with keeping_int8_above(128), allow_tf32(torch.backends.cudnn.rnn, True):
+        assert tiling.tiling_for(call).keeps_int8
+        y = run(call, "tf32")[0][0]
+    expected = in_float64(call)[0][0]
+    assert y[5].isnan().all()
+    assert ((y - expected).abs().amax(1) <= expected.abs().amax(1) * TOLERANCES["tf32"])[:5].all()
 
 
 @interpreted
@@ -165,7 +197,7 @@ def test_small_signals_keep_their_relative_accuracy():
 @interpreted
 def test_tf32_follows_the_switch_for_rnns_alone():
     call = Case(ONE_PROGRAM).call()
-    with allow_tf32(torch.backends.cuda.matmul, True), torch.autocast("cpu"):
+    with allow_tf32(torch.backends.cuda.matmul, True):
         check(call)
     with pytest.raises(AssertionError, match="not close"):
         assert_matches_float64(run(call, "tf32"), call, TOLERANCES["fp32"])
