@@ -172,6 +172,7 @@ def NonMaxSuppression(
     *,
     center_point_box: Literal[0, 1] = 0,
 ) -> Value:
+    """A loop over the boxes that it keeps, which `torch.compile` leaves to Python."""
     if (boxes.ndim, scores.ndim) != (3, 3):
         raise Invalid(f"boxes and scores must have rank 3, and are {boxes} and {scores}")
     # One more box, never a candidate, lets there be no others.
