@@ -1,6 +1,8 @@
 """Puts back together what TensorFlow's Python API spelled in parts."""
 
 from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
 
 from bridge.frontends.tf import protos
 from bridge.frontends.tf.graph import Node, Nodes, Ref
@@ -8,14 +10,19 @@ from bridge.frontends.tf.tensorflow import tf
 
 # Ops and outputs that only we have.
 BATCH_NORMALIZATION = "tf.nn.batch_normalization"
+NET_PADDING = "tf.nn.with_space_to_batch"
 LAST_CELL_STATE = 7  # of BlockLSTM
 
 _NOTHING = Ref("")
+_NEW_AXES = ([], [1, 1], [-3, -3])  # of ExpandDims and Squeeze, where they are used
 
 
 def simplified(nodes: Nodes, given: Collection[Ref]) -> Nodes:
-    finder = _Finder(nodes, set(given))
-    return {name: finder.batch_norm(n) or finder.last_cell_state(n) or n for name, n in nodes.items()}
+    finder, result = _Finder(nodes, set(given)), {}
+    for node in nodes.values():
+        parts = finder.dilated_conv(node) or [finder.batch_norm(node) or finder.last_cell_state(node) or node]
+        result |= {part.name: part for part in parts}
+    return result
 
 
 class _Finder:
@@ -28,6 +35,38 @@ class _Finder:
         if node and node.op in ops and len(node.inputs) == count and ref not in self.given and not node.after:
             return list(node.inputs)
         return [_NOTHING] * count
+
+    def integers(self, ref: Ref) -> Any:
+        node = self.nodes.get(ref.node)
+        is_constant = node and node.op == "Const" and ref not in self.given
+        return protos.integers(node.attr("value")) if node and is_constant else None
+
+    def dilated_conv(self, node: Node) -> list[Node]:
+        """A convolution between SpaceToBatchND and BatchToSpaceND. One of 1-D has an axis added around it."""
+        y, block, crops = self.operands(Ref(node.name), 3, "BatchToSpaceND")
+        (squeezed,) = self.operands(y, 1, "Squeeze")
+        is_1d = squeezed != _NOTHING
+        batched, w = self.operands(squeezed if is_1d else y, 2, "Conv2D", "DepthwiseConv2dNative")
+        unexpanded, axis = self.operands(batched, 2, "ExpandDims") if is_1d else (batched, _NOTHING)
+        x, same_block, pads = self.operands(unexpanded, 3, "SpaceToBatchND")
+        rates = self.integers(block)
+        if x == _NOTHING or not isinstance(rates, list) or rates != self.integers(same_block):
+            return []
+        conv = self.nodes[(squeezed if is_1d else y).node]
+        form = [conv.attr(name) for name in ("padding", "data_format", "strides", "dilations")]
+        axes = [self.integers(axis), *(self.nodes[y.node].attr("squeeze_dims") or ())] if is_1d else []
+        if form != ["VALID", "NHWC", [1] * 4, [1] * 4] or len(rates) != 2 - is_1d or axes not in _NEW_AXES:
+            return []
+        dilations = tf.compat.v1.AttrValue(list={"i": [*[1] * (1 + is_1d), *rates, 1]})
+        chain = [Node("", NET_PADDING, [x, pads, crops])]
+        chain += [Node("", "ExpandDims", [axis])] * is_1d
+        chain += [Node("", conv.op, [w], attrs={**conv.attrs, "dilations": dilations})]
+        chain += [replace(self.nodes[y.node], inputs=[])] * is_1d
+        names = [*(f"{node.name}/({part.op})" for part in chain[:-1]), node.name]
+        return [
+            replace(part, name=names[i], inputs=[*map(Ref, names[i - 1 : i]), *part.inputs])
+            for i, part in enumerate(chain)
+        ]
 
     def batch_norm(self, node: Node) -> Node | None:
         """x * gain + (offset - mean * gain), which folding would reduce to two constants."""
@@ -50,15 +89,10 @@ class _Finder:
         """cells[-1], which bridge::lstm returns without keeping the others."""
         if node.op != "StridedSlice" or len(node.inputs) != 4 or not self.given.isdisjoint(node.inputs):
             return None
-        source, begin = (self.nodes.get(ref.node) for ref in node.inputs[:2])
+        source = self.nodes.get(node.inputs[0].node)
         if not (source and source.op.startswith("BlockLSTM") and node.inputs[0].port == 1):
             return None
         masks = [node.attr(f"{kind}_mask") for kind in ("shrink_axis", "ellipsis", "new_axis")]
-        if (
-            masks == [1, 0, 0]
-            and begin
-            and begin.op == "Const"
-            and protos.integers(begin.attr("value")) == [-1]
-        ):
+        if masks == [1, 0, 0] and self.integers(node.inputs[1]) == [-1]:
             return Node(node.name, "Identity", [Ref(source.name, LAST_CELL_STATE)], node.after)
         return None

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import bridge
 from tests.helpers import exported_onnx, outputs_of, run_onnx
@@ -64,6 +65,26 @@ def test_channels_first_matches_channels_last(function):
     x = to_first(IMAGE).numpy()
     module = bridge.to_torch(traced(lambda x: function(x, "NCHW"), x))
     check_calls(module, lambda _: to_first(function(IMAGE, "NHWC")), [x])
+
+
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (lambda x, padding: tf.nn.convolution(x, W[0], padding=padding, dilations=3), IMAGE[:, 0]),
+        (lambda x, padding: tf.nn.atrous_conv2d(x, W, 2, padding), IMAGE),
+        (lambda x, padding: tf.nn.depthwise_conv2d(x, W, [1] * 4, padding, dilations=[2, 3]), IMAGE),
+    ],
+)
+def test_a_dilated_convolution_does_not_go_through_the_batch(function, x, padding):
+    for free in (False, True):
+        concrete = traced(
+            lambda x: function(x, padding), x, dynamic=lambda _, axis, free=free: free and axis < 2
+        )
+        module = check_calls(bridge.to_torch(concrete), lambda x: function(x, padding), [x])
+        assert "SpaceToBatchND" in op_counts(concrete)
+        (conv,) = (node for node in module.graph.nodes if node.target is torch.conv2d)
+        assert max(conv.args[5]) > 1
 
 
 def test_the_batch_norm_of_the_oldest_graphs():

@@ -74,7 +74,9 @@ def test_frozen_function_has_parameters_for_its_variables_only():
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"resources": True}, {"partitioner": v1.fixed_size_partitioner(2, axis=1)}], ids=str
+    "options",
+    [{}, {"resources": True}, {"partitioner": v1.fixed_size_partitioner(2, axis=1)}],
+    ids=["references", "resources", "partitioned"],
 )
 @pytest.mark.parametrize("as_text", [False, True])
 def test_tf1_saved_model(options, as_text, tmp_path):

@@ -15,7 +15,7 @@ from bridge.frontends.registry import Ints, Sizes
 from bridge.frontends.tf import protos
 from bridge.frontends.tf.ops.signals import conjugate
 from bridge.frontends.tf.ops.table import op
-from bridge.frontends.tf.patterns import BATCH_NORMALIZATION
+from bridge.frontends.tf.patterns import BATCH_NORMALIZATION, NET_PADDING
 
 Padding = Literal["SAME", "VALID", "EXPLICIT"]
 Format = Literal["NHWC", "NCHW", "NDHWC", "NCDHW"]
@@ -275,3 +275,12 @@ def _channel_axis(x: Value, vectors: Sequence[Value]) -> int | None:
 
 
 op.add(BATCH_NORMALIZATION, _batch_normalization)
+
+
+def _net_padding(x: Value, pads: Sizes, crops: Sizes) -> Value:
+    """Cropping a convolution's result is the same as padding its input less."""
+    amounts = pairs([pad - crop for pad, crop in zip(pads, crops, strict=True)])
+    return windows.pad(ranked(x, len(amounts) + 2), [*amounts, (0, 0)])
+
+
+op.add(NET_PADDING, _net_padding)
