@@ -23,6 +23,7 @@ class Operator:
     name: str  # its first output's, since TFLite does not name operators
     inputs: tuple[int, ...]  # -1 for one that is left out
     outputs: tuple[int, ...]
+    intermediates: tuple[int, ...]  # they only hold scales
     options: dict[str, Any]  # those that differ from the schema's defaults
     subgraphs: dict[str, int]
 
@@ -113,7 +114,9 @@ def _operator(operator: Any, types: Sequence[str], names: Sequence[str]) -> Oper
         options["activation"] = _ACTIVATIONS.get(activation, str(activation))
     if operator.customOptions is not None and len(operator.customOptions):
         options["custom_options"] = bytes(operator.customOptions)
-    return Operator(type, names[outputs[0]] if outputs else type.lower(), inputs, outputs, options, subgraphs)
+    name = names[outputs[0]] if outputs else type.lower()
+    intermediates = _check(ints(operator.intermediates), len(names))
+    return Operator(type, name, inputs, outputs, intermediates, options, subgraphs)
 
 
 def _entry(signature: Any, graphs: Sequence[Graph]) -> Entry:

@@ -17,6 +17,8 @@ _RAW |= {"READ_VARIABLE", "ASSIGN_VARIABLE"}
 # These copy the integers of one input, whatever scale the output declares.
 _COPIED_INPUT = dict.fromkeys(("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "GATHER", "GATHER_ND"), 0)
 _COPIED_INPUT |= dict.fromkeys(("SLICE", "STRIDED_SLICE", "UNPACK", "SPLIT_V", "TILE", "BROADCAST_TO"), 0)
+_COPIED_INPUT |= dict.fromkeys(("REVERSE_V2", "MIRROR_PAD", "SPACE_TO_DEPTH", "DEPTH_TO_SPACE"), 0)
+_COPIED_INPUT |= dict.fromkeys(("RESIZE_NEAREST_NEIGHBOR", "MAX_POOL_2D"), 0)
 _COPIED_INPUT |= {"SPLIT": 1, "FILL": 1}
 # The positions of the input, the weight and the bias, whose scale is the product of the other two.
 _LAYERS = dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"), (0, 1, 2))

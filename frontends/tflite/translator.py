@@ -10,7 +10,7 @@ from bridge._builder import Constant, Dim, Size, Value, limits, scope
 from bridge._builder.constants import from_source, literal
 from bridge._builder.nodes import Type
 from bridge._builder.program import State
-from bridge._builder.tflite_quantization import dequantized, quantized
+from bridge._builder.tflite_quantization import Grid, dequantized, quantized
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.request import Problems
 from bridge.frontends.tflite import storage
@@ -126,11 +126,12 @@ class Variable:
 
     frame: "Frame"
     index: int
+    grid: Grid | None  # on which the op reads and writes it
 
     @property
     def value(self) -> Value:
-        x, grid = self.frame.values[self.index], storage.grid_of(self.frame.graph.tensors[self.index])
-        return x if grid is None else dequantized(x, grid)
+        x = self.frame.values[self.index]
+        return x if self.grid is None else dequantized(x, self.grid)
 
     def read(self, batch: Dim, size: Dim) -> Value:
         """Until something writes it, it is state that starts at zero."""
@@ -145,14 +146,7 @@ class Variable:
         return self.value
 
     def write(self, x: Value) -> None:
-        grid = storage.grid_of(self.frame.graph.tensors[self.index])
-        self.frame.values[self.index] = x if grid is None else quantized(x, grid)
-
-    @property
-    def limit(self) -> float | None:
-        """The largest magnitude that it can hold, if it is quantised."""
-        grid = storage.grid_of(self.frame.graph.tensors[self.index])
-        return grid and grid.scale * torch.iinfo(grid.dtype).max
+        self.frame.values[self.index] = x if self.grid is None else quantized(x, self.grid)
 
 
 def _from_inputs(size: Size) -> bool:
@@ -226,7 +220,7 @@ class Frame:
             index = (operator.outputs if position < 0 else operator.inputs)[position]
             if index < 0 or self.translator.constant(self.index, index) is not None:
                 raise Invalid(f"its state, input {position}, is missing or constant")
-            return Variable(self, index)
+            return Variable(self, index, storage.grid_of(self.graph.tensors[index]))
 
         activation = "NONE" if "activation" in parameters else options.pop("activation", "NONE")
         results = function(
@@ -236,6 +230,7 @@ class Frame:
             variable=variable,
             rounds=operands.hybrid and self.translator.compute == "int8",
             outputs=outputs,
+            intermediates=[self.graph.tensors[i] for i in operator.intermediates],
             name=operator.name.partition(";")[0],
         )
         if len(results) != len(outputs):

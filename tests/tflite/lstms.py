@@ -89,8 +89,8 @@ def bidirectional_lstm(forward, backward, batch=2, extra=None, **fields):
     return graph.returns(*graph.op("BIDIRECTIONAL_SEQUENCE_LSTM", inputs, table, results)).pack()
 
 
-def integer_lstm(variant, cell_scale=2.0**-11):
-    """The 8x8_16 form, for a batch of 2."""
+def integer_lstm(variant, cell_scale=2.0**-11, **state_grid):
+    """The 8x8_16 form, for a batch of 2. `state_grid` is what h declares, if not what y does."""
     graph, x_scale, h_scale, hidden_scale = (
         new_model(),
         0.03,
@@ -121,7 +121,9 @@ def integer_lstm(variant, cell_scale=2.0**-11):
             [quantized(normal(CELLS, seed=30 + i) * 0.4, "int32", scale) for i, scale in enumerate(scales)]
         ),
         *([projection, projection_bias] if variant.projection else [None, None]),
-        graph.tensor("int8", (2, variant.outputs), scale=h_scale, zero=-2, variable=True),
+        graph.tensor(
+            "int8", (2, variant.outputs), variable=True, **state_grid or {"scale": h_scale, "zero": -2}
+        ),
         graph.tensor("int16", (2, CELLS), scale=cell_scale, variable=True),
         *(refs(gains) if variant.layer_norm else [None] * 4),
     ]

@@ -250,10 +250,23 @@ def test_special_numbers():
     check(lambda x: [T.isnan(x), T.isinf(x)], np.float32([np.nan, 1, np.inf, -np.inf, 0]))
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int16])
+def test_plain_narrow_integers(dtype):
+    def function(x):
+        moved = T.permute(x[:, 1:], [2, 0, 1])
+        scaled = [
+            (cast(T.reshape(moved, [-1, n]), torch.float32) - 3.0) * scale
+            for n, scale in ((2, 0.5), (4, 0.25))
+        ]
+        return *scaled, moved, T.flip(x, [1])[0], full(x.shape, 3, x.dtype)
+
+    check(function, np.abs(X * 30).astype(dtype))
+
+
 def test_many_axes():
     def function(x):
         y = x[..., :1] / x[:, :1]
-        moved = T.permute(x[None], [6, 1, 3, 0, 2, 5, 4])
+        moved = F.linear(T.permute(x[None], [6, 1, 3, 0, 2, 5, 4]), weight(3, 3))
         return (
             y,
             y > 0.0,
@@ -359,7 +372,6 @@ def test_failed_assertion_stops_the_runtime(xnnpack):
     ("function", "message"),
     [
         (lambda x: T.det(x[..., :3]), "det at .* no TFLite form"),
-        (lambda x: T.rand_like(x), "rand_like at .* no TFLite form"),
         (lambda x: cast(x, torch.float64), "do not compute in torch.float64"),
         (lambda x: T.real(FFT.rfft(x, x.shape[0], 0)), "fft_rfft at .* must be fixed"),
         (lambda x: F.interpolate(x[None], [5, 5], mode="bicubic"), "interpolate at .* 'bicubic'"),
@@ -373,5 +385,5 @@ def test_refusal_leaves_the_file_alone(function, message, tmp_path):
 
 
 def test_only_these_calls_have_no_rule():
-    refused = {*vocabulary.RANDOM, torch.det, functional.grid_sample}
+    refused = {torch.det, functional.grid_sample}
     assert set(vocabulary.RULES) - {*RULES, *REWRITTEN, *vocabulary.TRAINING} == refused

@@ -6,6 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.compiled_model import CompiledModel
 
 import bridge
 from bridge._runtime.recurrent_ops import lstm
@@ -36,6 +38,7 @@ from tests.tflite.models import (
     normal,
     op_counts,
     options,
+    unpacked,
 )
 
 FUSED = "UNIDIRECTIONAL_SEQUENCE_LSTM"
@@ -219,6 +222,37 @@ def test_state_modes():
             assert_same([y], expected)
 
 
+@pytest.mark.parametrize("form", ["fused", "loop"])
+def test_kept_state_with_a_dynamic_batch(form):
+    module = bridge.to_torch(sequence_lstm(FULL, batch=1), shapes={"x": (None, None, INPUTS)})
+    exported = bridge.to_tflite(module, [normal(1, 4, INPUTS)], lstm=form)
+    for batch in (1, 3, 300):
+        inputs, source = calls(batch, 4, INPUTS), LiteRT(sequence_lstm(FULL, batch=batch))
+        expected = [source(x) for (x,) in inputs]
+        bridge.reset_state(module)
+        for (x,), wanted in zip(inputs, expected, strict=True):
+            assert_same(outputs_of(module, x), wanted)
+        check_export(exported, inputs, expected)
+
+
+def test_declared_dynamic_batch():
+    module, (x,) = bridge.to_torch(sequence_lstm(FULL, batch=None)), calls(3, 4, INPUTS)[0]
+    assert_same(outputs_of(module, x), LiteRT(sequence_lstm(FULL, batch=3))(x))
+
+
+@pytest.mark.parametrize("state", ["keep", "reset"])
+def test_loop_form_runs_as_a_compiled_model(state):
+    content, x = sequence_lstm(FULL), normal(2, 3, INPUTS)
+    exported = bridge.to_tflite(bridge.to_torch(content, state=state), [x], lstm="loop")
+    model, source = CompiledModel.from_buffer(exported), LiteRT(content)
+    (given,), (result,) = model.create_input_buffers(0), model.create_output_buffers(0)
+    for _ in range(2):
+        (expected,) = source(x) if state == "keep" else LiteRT(content)(x)
+        given.write(x)
+        model.run_by_index(0, [given], [result])
+        assert_same([result.read(expected.size, np.float32).reshape(expected.shape)], [expected])
+
+
 def test_exported_state_resets_as_the_source_does():
     x = normal(2, 3, INPUTS)
     runtime = LiteRT(bridge.to_tflite(bridge.to_torch(sequence_lstm(FULL))))
@@ -261,6 +295,34 @@ def test_integer_without_kept_state_stays_integer():
     exported = bridge.to_tflite(bridge.to_torch(content, state="reset"))
     assert not {"QUANTIZE", "DEQUANTIZE"} & set(op_counts(exported))
     check_export(exported, [[x], [x]], [LiteRT(content)(x)] * 2)
+
+
+def test_integer_state_with_a_grid_of_its_own():
+    # TFLiteConverter writes such files, and the kernel feeds h back on the wrong grid.
+    content = integer_lstm(Variant(), scale=1 / 100, zero=20)
+    calls = [[(normal(2, 3, INPUTS, seed=call) * 40).astype(np.int8)] for call in range(3)]
+    module, runtime = bridge.to_torch(content), LiteRT(content)
+    exported = bridge.to_tflite(module)
+    assert schema.TensorType.FLOAT32 not in {
+        t.type for t in unpacked(exported).subgraphs[0].tensors if t.shape.all()
+    }
+    runs = [lambda x: outputs_of(module, x), LiteRT(exported), LiteRT(exported, xnnpack=True)]
+    for (x,) in calls:
+        expected = runtime(x)
+        for run in runs:
+            assert_within_steps(run(x), expected, 2)
+
+
+def test_integer_explicit_state_stays_integer():
+    content, x = integer_lstm(Variant()), (normal(2, 3, INPUTS) * 40).astype(np.int8)
+    exported = bridge.to_tflite(bridge.to_torch(content, state="explicit"))
+    assert not {"QUANTIZE", "DEQUANTIZE"} & set(op_counts(exported))
+    for xnnpack in (False, True):
+        source, run = LiteRT(content), LiteRT(exported, xnnpack)
+        state = [np.full((2, CELLS), -2, np.int8), np.zeros((2, CELLS), np.int16)]
+        for _ in range(3):
+            y, *state = run(x, *state)
+            assert_same([y], source(x))
 
 
 def test_integer_cell_saturates():

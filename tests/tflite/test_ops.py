@@ -5,14 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
+import bridge
 from bridge.frontends.tflite.ops import op as table
-from tests.helpers import assert_types_hold
+from tests.helpers import assert_types_hold, outputs_of
 from tests.tflite.models import (
     RELU,
     RELU6,
     RELU_N1_TO_1,
     SAME,
     VALID,
+    LiteRT,
     check_both_ways,
     ints,
     new_model,
@@ -266,11 +268,28 @@ def test_fourier_transform(lengths, part):
     check_both_ways(graph.returns(graph.op(part, [spectrum])).pack(), [normal(2, 3, 8)], [normal(1, 3, 8)])
 
 
+@pytest.mark.parametrize(
+    ("name", "mean", "deviation"), [("RANDOM_UNIFORM", 0.5, 12**-0.5), ("RANDOM_STANDARD_NORMAL", 0, 1)]
+)
+def test_random_numbers(name, mean, deviation):
+    graph, shape = new_model(), ints(400, 500)
+    module = bridge.to_torch(
+        graph.returns(graph.op(name, [graph.input("int32", (2,))], options("Random"))).pack()
+    )
+    for run in (lambda x: outputs_of(module, x), LiteRT(bridge.to_tflite(module), xnnpack=True)):
+        (first,), (second,) = run(shape), run(shape)
+        assert first.shape == (400, 500)
+        assert not np.array_equal(first, second)
+        np.testing.assert_allclose(
+            [first.mean(), first.std()], [mean, deviation], atol=0.02
+        )  # 9 standard errors
+
+
 def test_every_op_has_a_test():
     elsewhere = (
         "RFFT2D REAL IMAG COMPLEX_ABS QUANTIZE DEQUANTIZE DENSIFY IF WHILE STABLEHLO_COMPOSITE CALL_ONCE"
     )
-    elsewhere += " VAR_HANDLE READ_VARIABLE ASSIGN_VARIABLE SVDF"
+    elsewhere += " VAR_HANDLE READ_VARIABLE ASSIGN_VARIABLE SVDF RANDOM_UNIFORM RANDOM_STANDARD_NORMAL"
     recurrent = {
         prefix + cell
         for prefix in ("", "UNIDIRECTIONAL_SEQUENCE_", "BIDIRECTIONAL_SEQUENCE_")

@@ -48,18 +48,23 @@ def _write_body(w: Writer, program: Program, output_count: int) -> None:
         w.model.own_state[place] = slots.pop(i).name
         w.written[params[i]] = w.declare(params[i].type)  # only ops that end up unread take it
     handles = state.read_resources(w, {params[i]: slot for i, slot in slots.items()}) if slots else []
-    results = w.block(body, [*body.results[:output_count], *(following[i] for i in slots)])
+    results = w.block(
+        body,
+        [*body.results[:output_count], *(state.as_held(slot, following[i]) for i, slot in slots.items())],
+    )
     w.graph.outputs = results[:output_count]
     for handle, value in zip(handles, results[output_count:], strict=True):
         w.ops("ASSIGN_VARIABLE", [handle, value], [])
 
 
 def _finish(graph: Graph, loop_body: bool = False) -> None:
+    tidy.join_reshapes(graph)
     tidy.remove_unread(graph)
     tidy.fuse_activations(graph)
     with_integer_ops(graph)
     tidy.separate_outputs(graph, loop_body)
     tidy.remove_unread(graph)
+    tidy.share_grids(graph)
     for operator in graph.operators:
         for role, inner in operator.options.items():
             if isinstance(inner, Graph):

@@ -19,6 +19,7 @@ _OLDEST_VERSIONS = {"BROADCAST_TO": 2}
 _OPTIONS = {name.upper().removesuffix("OPTIONS"): name for name in vars(schema.BuiltinOptions)}
 _OPTIONS |= dict.fromkeys(("MAXPOOL2D", "AVERAGEPOOL2D"), "Pool2DOptions")
 _OPTIONS |= dict.fromkeys(("SUM", "MEAN", "REDUCEPROD", "REDUCEMAX", "REDUCEMIN"), "ReducerOptions")
+_OPTIONS |= dict.fromkeys(("RANDOMUNIFORM", "RANDOMSTANDARDNORMAL"), "RandomOptions")
 
 
 class _AlignedBuffer(schema.BufferT):

@@ -13,11 +13,10 @@ import torch
 
 from bridge._builder.tflite_quantization import Grid
 from bridge._exporters.tflite.graph import Graph, Operator, Tensor
+from bridge._exporters.tflite.tidy import COPYING
 
 # These only pick among their float inputs' elements, so they may round before or after.
-_PICKING = {"RESHAPE", "EXPAND_DIMS", "SQUEEZE", "TRANSPOSE", "STRIDED_SLICE", "GATHER", "REVERSE_V2", "TILE"}
-_PICKING |= {"BROADCAST_TO", "FILL"}
-_PICKING |= {"PAD", "PADV2", "MIRROR_PAD", "CONCATENATION", "SELECT_V2", "RESIZE_NEAREST_NEIGHBOR"}
+_PICKING = COPYING | {"PAD", "PADV2", "MIRROR_PAD", "CONCATENATION", "SELECT_V2", "RESIZE_NEAREST_NEIGHBOR"}
 _PICKING |= {"MAXIMUM", "MINIMUM", "MAX_POOL_2D", "REDUCE_MAX", "REDUCE_MIN"}
 _SAME_GRID = {"AVERAGE_POOL_2D", "RESIZE_BILINEAR"}
 _ANY_GRID = {"ADD", "SUB", "MUL", "MEAN", "RELU", "RELU6", "RELU_N1_TO_1", "LEAKY_RELU"}
@@ -92,6 +91,7 @@ def _int16_constant(x: Tensor) -> Tensor:
 class _Converter:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
+        self._cells: dict[Tensor, tuple[Tensor, Grid, Grid]] = {}  # of the LSTMs that have become integer
         self._done: dict[tuple[Tensor, Grid], Tensor | None] = {}
 
     def _add(self, operator: Operator, inputs: list[Any], grid: Grid, **changes: Any) -> Tensor | None:
@@ -105,7 +105,7 @@ class _Converter:
         """The integers that dequantise to `x`. A constant takes `dtype`."""
         if x.data is not None:
             return _int16_constant(x) if dtype == torch.int16 and x.data.numel() else None
-        if (operator := x.producer) is None or not _is_float(x):
+        if (operator := x.producer) is None or x.variable or not _is_float(x):
             return None
         if operator.type == "DEQUANTIZE":
             return _retyped(operator.inputs[0], dtype)
@@ -117,7 +117,8 @@ class _Converter:
     def rounded(self, x: Tensor, grid: Grid) -> Tensor | None:
         """`x` on `grid`, if integer ops can make it."""
         if (x, grid) not in self._done:
-            self._done[x, grid] = self._rounded(x, grid)
+            # What made a variable gave only its value before the LSTM ran.
+            self._done[x, grid] = None if x.variable else self._rounded(x, grid)
         return self._done[x, grid]
 
     def _rounded(self, x: Tensor, grid: Grid) -> Tensor | None:
@@ -128,9 +129,9 @@ class _Converter:
         type = operator.type
         if type == "DEQUANTIZE":
             source = _retyped(operator.inputs[0], grid.dtype)
-            if source.grid is None or source.grid == grid:
-                return source.grid and source
-            return self._add(Operator("QUANTIZE", [source], [x]), [source], grid)
+            return self._requantized(source, grid)
+        if type == "SELECT_V2" and operator.inputs[1].variable:
+            return self._last_cell(operator, grid)
         if type in _PICKING:
             return self._add(
                 operator, [self.rounded(t, grid) if _is_float(t) else t for t in operator.inputs], grid
@@ -139,9 +140,8 @@ class _Converter:
             return self._layer(operator, grid)
         if type == "UNIDIRECTIONAL_SEQUENCE_LSTM":
             return self._lstm(operator, grid)
-        if type in _SAME_GRID | _ANY_GRID | _ANY_GRID_BY_DTYPE[grid.dtype] or grid in _FIXED_GRIDS.get(
-            type, ()
-        ):
+        any_grid = type in _ANY_GRID or type in _ANY_GRID_BY_DTYPE[grid.dtype]
+        if any_grid or type in _SAME_GRID or grid in _FIXED_GRIDS.get(type, ()):
             inputs = [self.exact(t, grid.dtype) if _is_float(t) else t for t in operator.inputs]
             grids = [
                 new and new.grid for new, old in zip(inputs, operator.inputs, strict=True) if _is_float(old)
@@ -149,6 +149,20 @@ class _Converter:
             if all(g and (g == grid if type in _SAME_GRID else g.dtype == grid.dtype) for g in grids):
                 return self._add(operator, inputs, grid)
         return None
+
+    def _requantized(self, x: Tensor | None, grid: Grid) -> Tensor | None:
+        if x is None or x.grid is None or x.grid == grid:
+            return x and x.grid and x
+        return self._add(Operator("QUANTIZE", [x], [x]), [x], grid)
+
+    def _last_cell(self, operator: Operator, grid: Grid) -> Tensor | None:
+        """The read of an LSTM's cell, which takes a piece of the output only so that it comes after."""
+        true, cell, piece = operator.inputs
+        if cell not in self._cells:
+            return None
+        integers, output_grid, cell_grid = self._cells[cell]
+        after = self._add(Operator("CAST", [piece], [piece]), [self.rounded(piece, output_grid)], cell_grid)
+        return self._requantized(self._add(operator, [true, integers, after], cell_grid), grid)
 
     def _layer(self, operator: Operator, grid: Grid) -> Tensor | None:
         at_x, at_weight, at_bias, channel_axis = _LAYERS[operator.type]
@@ -185,12 +199,13 @@ class _Converter:
         cell = Grid(torch.int16, 2.0 ** (math.ceil(math.log2(clip)) - 15), 0)
         inputs[18:20] = self._variable(old[18], grid), self._variable(old[19], cell)
         scratch = Tensor(torch.float32, (0,), (0,), "intermediate")
-        return self._add(
-            operator, inputs, grid, intermediates=[*(scratch.like() for _ in range(4)), scratch.like(hidden)]
-        )
+        intermediates = [*(scratch.like() for _ in range(4)), scratch.like(hidden)]
+        if y := self._add(operator, inputs, grid, intermediates=intermediates):
+            self._cells[old[19]] = inputs[19], grid, cell
+        return y
 
     def _variable(self, state: Tensor, grid: Grid) -> Tensor | None:
-        integers = state.like(grid) if state.producer is None else self.rounded(state, grid)
+        integers = state.like(grid) if state.producer is None else self._rounded(state, grid)
         if integers is not None:
             integers.variable = True
         return integers

@@ -21,6 +21,8 @@ from bridge._exporters.tflite.writer import RULES, SIZE, Writer, spelled, writes
 _MOST_AXES = 5  # of a slice or a pad
 _MOST_TRANSPOSED_AXES = 6
 
+RULES[torch.rand_like] = lambda w, x: w.op("RANDOM_UNIFORM", w.ints(x.shape))
+RULES[torch.randn_like] = lambda w, x: w.op("RANDOM_STANDARD_NORMAL", w.ints(x.shape))
 RULES[torch.tile] = lambda w, x, dims: w.op("TILE", x, w.ints(dims))
 RULES[torch.nonzero] = lambda w, x: w.op("WHERE", cast(x, torch.bool))
 RULES[torch.full] = lambda w, size, fill: T.broadcast_to(cast(w.scalar(fill), torch.int64), size)

@@ -26,17 +26,24 @@ _EXACT_TERMS = 2**24 // 255**2
 
 @writes(functional.linear)
 def _linear(w: Writer, x: Value, weight: Value, bias: Value | None) -> Value:
-    if x.ndim == 1 or x.ndim > _MOST_AXES:
-        rows = [product(x.shape[:-1]), x.shape[-1]]
-        flat = call(x.op, T.reshape(x.args[0], rows), [-1]) if _rounds_rows(x) else T.reshape(x, rows)
-        return T.reshape(F.linear(flat, weight, bias), [*x.shape[:-1], weight.shape[0]])
-    if bias is not None and bias.dims != weight.shape[:1]:
-        return w.op("FULLY_CONNECTED", x, weight, None, keepNumDims=x.ndim > 2) + bias
-    options: dict[str, Any] = {"keepNumDims": x.ndim > 2}
+    options: dict[str, Any] = {"keepNumDims": 2 != x.ndim <= _MOST_AXES}
+    operands: list[Any] = [x, weight, bias if bias is None or bias.dims == weight.shape[:1] else None]
     if _rounds_rows(x) and (integers := weights.hybrid(weight, channel_axis=0)):
         options["asymmetricQuantizeInputs"] = x.op is int8.round_rows_asymmetric
-        return w.op("FULLY_CONNECTED", x.args[0], integers, bias, **options)
-    return w.op("FULLY_CONNECTED", x, weight, bias, **options)
+        operands[:2] = x.args[0], integers
+    if x.ndim <= _MOST_AXES:
+        y = w.op("FULLY_CONNECTED", *operands, **options)
+    else:
+        rows = T.reshape(operands[0], [product(x.shape[:-1]), x.shape[-1]])
+        y = w.op(
+            "FULLY_CONNECTED",
+            rows,
+            *operands[1:],
+            like=Type(x.dtype, [rows.shape[0], weight.shape[0]]),
+            **options,
+        )
+        y = T.reshape(y, [*x.shape[:-1], weight.shape[0]])
+    return y if bias is operands[2] else y + bias
 
 
 def _rounds_rows(x: Value) -> bool:

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
-from bridge._builder import Node, Size, T, Value
+from bridge._builder import Node, Size, T, Value, call
+from bridge._builder.constants import literal
 from bridge._builder.nodes import Type
 from bridge._builder.program import Program, State
 from bridge._builder.recurrent import arguments_of
+from bridge._builder.tensors import cast
 from bridge._builder.tflite_quantization import as_dequantized, as_quantized
 from bridge._exporters.tflite.graph import Graph, Operator, Tensor
 from bridge._exporters.tflite.recurrent import fused_weights
@@ -74,10 +76,29 @@ def read_resources(w: Writer, slots: dict[Value, State]) -> list[Tensor]:
     for param, slot in slots.items():
         # One row serves any batch until the first call has run.
         shape = [1 if isinstance(dim, Size) else dim for dim in slot.shape]
-        initial = Tensor.holding(slot.initial.tensor.broadcast_to(shape), f"{slot.name}_initial")
-        first.add(Operator("ASSIGN_VARIABLE", [_handle(first, slot), initial], []))
+        initial = as_held(slot, literal(slot.initial.tensor.broadcast_to(shape).contiguous()))
+        first.add(Operator("ASSIGN_VARIABLE", [_handle(first, slot), w.tensor(initial)], []))
         handles.append(_handle(w.graph, slot))
-        dims = [None if isinstance(dim, Size) else dim for dim in slot.shape]
-        held = w.op("READ_VARIABLE", handles[-1], like=w.declare(Type(param.dtype, dims), slot.name))
-        w.written[param] = w.tensor(T.broadcast_to(held, slot.shape))
+        if _is_fixed(slot):
+            w.written[param] = w.tensor(
+                w.op("READ_VARIABLE", handles[-1], like=w.declare(param.type, slot.name))
+            )
+            continue
+        # READ_VARIABLE keeps the shape that its result declares, unless that has no axes.
+        held = w.op("READ_VARIABLE", handles[-1], like=w.declare(Type(initial.dtype, ()), slot.name))
+        rows = w.op("BROADCAST_TO", held, w.ints(slot.shape), like=Type(initial.dtype, slot.shape))
+        w.written[param] = w.tensor(_converted(rows, param.dtype))
     return handles
+
+
+def as_held(slot: State, x: Value) -> Value:
+    """XNNPACK overruns a variable that grows, and leaves alone one that holds int32."""
+    return x if _is_fixed(slot) or x.dtype == torch.int64 else _converted(x, torch.int32)
+
+
+def _is_fixed(slot: State) -> bool:
+    return not any(isinstance(dim, Size) for dim in slot.shape)
+
+
+def _converted(x: Value, dtype: torch.dtype) -> Value:
+    return call(torch.Tensor.view, x, dtype) if torch.float32 in (x.dtype, dtype) else cast(x, dtype)

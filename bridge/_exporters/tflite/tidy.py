@@ -1,7 +1,8 @@
-"""The last rewrites of a graph: fused activations, no unread ops, and outputs of their own."""
+"""The last rewrites of a graph: fused activations, no unread ops, and what runtimes insist on."""
 
 import torch
 
+from bridge._builder.tflite_quantization import QUANTIZED_DTYPES
 from bridge._builder.tflite_schema import schema
 from bridge._exporters.tflite.graph import Graph, Operator, Tensor
 
@@ -16,6 +17,8 @@ _ACTIVATED = {
     "MUL",
 }
 _ACTIVATED |= {"AVERAGE_POOL_2D"}
+COPYING = {"RESHAPE", "EXPAND_DIMS", "SQUEEZE", "TRANSPOSE", "STRIDED_SLICE", "GATHER", "REVERSE_V2", "TILE"}
+COPYING |= {"BROADCAST_TO", "FILL"}
 
 
 def remove_unread(graph: Graph) -> None:
@@ -32,6 +35,18 @@ def _asserts(operator: Operator) -> bool:
     return any(graph.effects for body in bodies for graph in body.with_subgraphs())
 
 
+def join_reshapes(graph: Graph) -> None:
+    """A reshape of a reshape takes the first one's input, and is skipped if it restores that shape."""
+    skipped: dict[Tensor, Tensor] = {}
+    for operator in graph.operators:
+        operator.inputs = [skipped.get(tensor, tensor) for tensor in operator.inputs]
+        if operator.type == "RESHAPE" and (result := operator.outputs[0]).dtype == torch.float32:
+            if (first := operator.inputs[0].producer) and first.type in ("RESHAPE", "EXPAND_DIMS", "SQUEEZE"):
+                operator.inputs[0] = first.inputs[0]
+            if operator.inputs[0].signature == result.signature and result.signature.count(-1) < 2:
+                skipped[result] = operator.inputs[0]
+
+
 def fuse_activations(graph: Graph) -> None:
     operators, readers, graph.operators = graph.operators, graph.readers(), []
     for operator in operators:
@@ -44,6 +59,30 @@ def fuse_activations(graph: Graph) -> None:
                 layer.outputs, operator.outputs[0].producer = operator.outputs, layer
                 continue
         graph.operators.append(operator)
+
+
+def share_grids(graph: Graph) -> None:
+    """Runtimes want an op that copies narrow integers to have a scale, and the same one on both sides."""
+
+    def copied(operator: Operator) -> tuple[Tensor, Tensor] | None:
+        if operator.type not in COPYING or operator.outputs[0].dtype not in QUANTIZED_DTYPES:
+            return None
+        return operator.inputs[operator.type == "FILL"], operator.outputs[0]
+
+    for source, result in filter(None, map(copied, reversed(graph.operators))):
+        if not source.scales:
+            source.scales, source.zero = result.scales, result.zero
+    operators, graph.operators = graph.operators, []
+    for operator in operators:
+        graph.add(operator)
+        if pair := copied(operator):
+            source, result = pair
+            source.scales = source.scales or (1.0,)
+            if not result.scales:
+                result.scales, result.zero = source.scales, source.zero
+            elif result.grid != source.grid:
+                operator.outputs = [result.like(source.grid)]
+                graph.add(Operator("CAST", operator.outputs, [result]))
 
 
 def separate_outputs(graph: Graph, loop_body: bool) -> None:

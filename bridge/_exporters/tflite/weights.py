@@ -1,6 +1,7 @@
 """Finds the 8-bit integers behind a weight, however it has been moved about since it was dequantised."""
 
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 
@@ -9,6 +10,7 @@ from bridge._builder.nodes import map_nodes, nodes_in
 from bridge._exporters.tflite.graph import Tensor
 
 _MOVES = (*vocabulary.VIEWS, torch.flip, torch.cat, torch.stack)
+_PLAIN: WeakSet[Value] = WeakSet()  # or every node of a long chain of moves would search all of it
 
 
 class _Parts(NamedTuple):
@@ -40,6 +42,13 @@ def stored(x: Value) -> Tensor | None:
 
 
 def _parts(x: Any) -> _Parts | None:
+    if x in _PLAIN or (parts := _traced(x)) is None:
+        _PLAIN.add(x)
+        return None
+    return parts
+
+
+def _traced(x: Any) -> _Parts | None:
     if x.op in _MOVES and x.op is not torch.broadcast_to and isinstance(x.args[0], Value | tuple):
         sources = [_parts(source) for source in nodes_in(x.args[0])]
         found = dict(zip(nodes_in(x.args[0]), sources, strict=True))

@@ -110,9 +110,11 @@ class Writer:
         if (found := as_dequantized(x)) is None or isinstance(found[0], Constant):
             return None
         integers, grid = self.tensor(found[0]), found[1]
-        if not integers.scales and not integers.variable:  # the ops that take plain integers ignore a scale
-            integers.scales, integers.zero = (grid.scale,), grid.zero
-        return self.op("DEQUANTIZE", integers) if integers.grid == grid else None
+        if integers.scales and integers.grid != grid:  # the same integers, with another meaning
+            integers = self.tensor(self.op("CAST", integers, like=found[0]))
+        # The ops that take plain integers ignore a scale.
+        integers.scales, integers.zero = (grid.scale,), grid.zero
+        return self.op("DEQUANTIZE", integers)
 
     def declare(self, type: Type, name: str = "") -> Tensor:
         if type.dims is None:

@@ -60,6 +60,7 @@ def CAST(x: Value, *, in_data_type: int = 0, out_data_type: int = 0, _outputs: S
 
 @op
 def BITCAST(x: Value, *, _outputs: Sequence[Any]) -> Value:
+    """Between types of one width."""
     return call(torch.Tensor.view, x, dtype_of(_outputs[0]))
 
 
@@ -72,6 +73,7 @@ def DEQUANTIZE(x: Value) -> Value:
 
 @op
 def FAKE_QUANT(x: Value, *, min: float = 0, max: float = 0, num_bits: int = 0) -> Value:
+    """Without `narrow_range`."""
     levels = 2 ** np.clip(num_bits, 1, 16).item() - 1
     scale = float(np.float32(max - min) / np.float32(levels))
     zero = np.clip(

@@ -1,15 +1,19 @@
 """The three LSTM ops, each as one `bridge::lstm`."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 
 from bridge._builder import Constant, Dim, Kind, T, Value, recurrent
+from bridge._builder.constants import literal
 from bridge._builder.indexing import chunk, split
 from bridge._builder.tensors import dequantize, full, quantized_parts
+from bridge._builder.tflite_quantization import quantized
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.tflite.ops.table import op
+from bridge.frontends.tflite.storage import grid_of
 
 if TYPE_CHECKING:
     from bridge.frontends.tflite.translator import Variable
@@ -91,7 +95,8 @@ def _run(
     initial = [
         T.reshape(s.read(x.shape[1], sizes[i % 2]), [x.shape[1], sizes[i % 2]]) for i, s in enumerate(states)
     ]
-    if limit := states[1].limit:  # an integer cell saturates
+    if grid := states[1].grid:  # an integer cell saturates
+        limit = grid.scale * torch.iinfo(grid.dtype).max
         arguments["cell_clip"] = min(arguments["cell_clip"] or limit, limit)
     y, *finals = recurrent.lstm(
         x, name, h0=T.stack(initial[::2]), c0=T.stack(initial[1::2]), **arguments, **more
@@ -114,13 +119,15 @@ def time_major_view(x: Value, time_major: bool) -> Value:
 
 
 def _one_direction(
-    x: Value, inputs: Sequence[Any], cell: _Cell, variable: Variables, name: str
+    x: Value, inputs: Sequence[Any], cell: _Cell, variable: Variables, intermediates: Sequence[Any], name: str
 ) -> list[Value]:
     """The op's results, with y last and time major."""
     if len(inputs) not in (17, 19, 23):
         raise Invalid(f"it takes 18, 20 or 24 inputs, not {len(inputs) + 1}")
     _check_scales(inputs, cell.rounds)
     arguments = cell.arguments(inputs[:17], inputs[19:])
+    if len(inputs) > 17 and variable(18).grid:
+        return [_integer(x, arguments, variable(18), variable(19), intermediates, name)]
     if len(inputs) > 17:
         return [_run(x, [arguments], [variable(18), variable(19)], name)]
     # The oldest form keeps its state in its outputs, which are scratch memory, h, c and y.
@@ -128,6 +135,27 @@ def _one_direction(
     y = _run(x, [arguments], states, name)
     scratch = full([x.shape[1], arguments["w_hh"][0].shape[0]], 0.0, x.dtype)
     return [scratch, *(state.value for state in states), y]
+
+
+def _integer(
+    x: Value, arguments: dict[str, Any], h: Any, c: "Variable", intermediates: Sequence[Any], name: str
+) -> Value:
+    """The 8x8_16 kernel copies the same integers to h and to y, whatever scales those declare.
+
+    Without a projection it rounds to its last intermediate's grid, and reads h back on h's own. The two
+    often differ, and the recurrent weights and the bias make up for that.
+    """
+    if len(intermediates) != 5 or (hidden := grid_of(intermediates[4])) is None:
+        raise Unsupported("of the integer kernels only 8x8_16, which has five intermediates, is supported")
+    if "w_proj" not in arguments and hidden != h.grid:
+        if (parts := quantized_parts(arguments["w_hh"][0])) is None or "norm_gain" in arguments:
+            raise Unsupported("its output state and its last intermediate must have one scale and zero point")
+        values, scale = parts
+        shift = values.tensor.sum(1) * scale.tensor.flatten() * ((hidden.zero - h.grid.zero) * h.grid.scale)
+        rescaled = Constant(scale.tensor * (h.grid.scale / hidden.scale), scale.name)
+        arguments |= {"w_hh": [dequantize(values, rescaled)], "bias": [arguments["bias"][0] + literal(shift)]}
+        h = replace(h, grid=hidden)
+    return quantized(_run(x, [arguments], [h, c], name), h.grid)
 
 
 @op
@@ -140,12 +168,13 @@ def UNIDIRECTIONAL_SEQUENCE_LSTM(
     asymmetric_quantize_inputs: bool = False,
     time_major: bool = False,
     diagonal_recurrent_tensors: bool = False,
+    _intermediates: Sequence[Any],
     _rounds: bool,
     _variable: Variables,
     _name: str,
 ) -> list[Value]:
     cell = _Cell(activation, cell_clip, proj_clip, asymmetric_quantize_inputs, _rounds)
-    *rest, y = _one_direction(time_major_view(x, time_major), inputs, cell, _variable, _name)
+    *rest, y = _one_direction(time_major_view(x, time_major), inputs, cell, _variable, _intermediates, _name)
     return [*rest, time_major_view(y, time_major)]
 
 
@@ -158,6 +187,7 @@ def LSTM(
     proj_clip: float = 0.0,
     asymmetric_quantize_inputs: bool = False,
     kernel_type: Literal[0, 1] = 0,
+    _intermediates: Sequence[Any],
     _rounds: bool,
     _variable: Variables,
     _name: str,
@@ -165,7 +195,7 @@ def LSTM(
     if kernel_type == 1:
         return _basic(x, inputs[1], inputs[2], _variable(1), _variable(4), _name)
     cell = _Cell(activation, cell_clip, proj_clip, asymmetric_quantize_inputs, _rounds)
-    *rest, y = _one_direction(x[None], inputs, cell, _variable, _name)
+    *rest, y = _one_direction(x[None], inputs, cell, _variable, _intermediates, _name)
     return [*rest, y[0]]
 
 
@@ -195,6 +225,7 @@ def BIDIRECTIONAL_SEQUENCE_LSTM(
     _variable: Variables,
     _name: str,
 ) -> list[Value]:
+    """With auxiliary weights, only `compute="float"`."""
     if len(inputs) != 47:
         raise Invalid(f"it takes 48 inputs, not {len(inputs) + 1}")
     _check_scales(inputs, _rounds)
@@ -202,9 +233,7 @@ def BIDIRECTIONAL_SEQUENCE_LSTM(
     forward, backward = cell.arguments(inputs[:17]), cell.arguments(inputs[17:34])
     states, extra = [_variable(position) for position in range(35, 39)], inputs[38]
     sequences = [time_major_view(x, time_major)] * 2
-    if (
-        extra is not None and inputs[40] is None
-    ):  # without weights of its own, it feeds the backward direction
+    if extra is not None and inputs[40] is None:  # without weights, it feeds the backward direction
         sequences[1] = time_major_view(extra, time_major)
     elif extra is not None:
         if _rounds:

@@ -1,6 +1,6 @@
 """Shapes, fills, and ops that move elements without changing them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -36,6 +36,17 @@ def SHAPE(x: Value, *, out_type: int = 0, _outputs: Sequence[Any]) -> Value:
 @op
 def FILL(shape: Sizes, value: Value) -> Value:
     return T.broadcast_to(T.reshape(value, []), shape)
+
+
+def _random(draw: Callable[[Value], Value]) -> Callable[..., Value]:
+    def run(shape: Sizes, *, seed: int = 0, seed2: int = 0) -> Value:
+        """The numbers come from torch's generator, whatever the seeds."""
+        return draw(full(shape, 0.0, torch.float32))
+
+    return run
+
+
+op.add_all({"RANDOM_UNIFORM": T.rand_like, "RANDOM_STANDARD_NORMAL": T.randn_like}, _random)
 
 
 @op

@@ -87,6 +87,7 @@ def BIDIRECTIONAL_SEQUENCE_RNN(
     _rounds: bool,
     _variable: Variables,
 ) -> list[Value]:
+    """Time major if the backward direction has its own input, and batch major for `compute="int8"`."""
     product, results = _linear(_rounds, asymmetric_quantize_inputs), []
     extra, *extra_weights = inputs[8:]
     if extra is not None and extra_weights[0] is None and not time_major:
@@ -126,4 +127,4 @@ def SVDF(
     filtered = T.reshape(memory.value, history.shape) * as_weight(time_weight)
     y = T.sum(T.reshape(filtered, [batch, filters // rank, rank * steps]), [-1])
     # The integer kernel skips the activation, and leaves it to the output's range.
-    return _activation("NONE" if memory.limit else activation)(y if bias is None else y + as_weight(bias))
+    return _activation("NONE" if memory.grid else activation)(y if bias is None else y + as_weight(bias))
