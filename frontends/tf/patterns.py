@@ -14,11 +14,12 @@ NET_PADDING = "tf.nn.with_space_to_batch"
 LAST_CELL_STATE = 7  # of BlockLSTM
 
 _NOTHING = Ref("")
-_NEW_AXES = ([], [1, 1], [-3, -3])  # of ExpandDims and Squeeze, where they are used
+_NEW_AXES: tuple[list[int], ...] = ([], [1, 1], [-3, -3])  # of ExpandDims and Squeeze, where they are used
 
 
 def simplified(nodes: Nodes, given: Collection[Ref]) -> Nodes:
-    finder, result = _Finder(nodes, set(given)), {}
+    finder = _Finder(nodes, set(given))
+    result: Nodes = {}
     for node in nodes.values():
         parts = finder.dilated_conv(node) or [finder.batch_norm(node) or finder.last_cell_state(node) or node]
         result |= {part.name: part for part in parts}
