@@ -23,7 +23,7 @@ _NOT_MODELS = {
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)": "it is a web page; download the raw file",
     rb"model_checkpoint_path:": _CHECKPOINT,
     rb"\x1f\x8b|(?s:.{257})ustar": "it is an archive; unpack it first",
-    rb"PK\x03\x04(?s:.{26})[^/]*/(data\.pkl|data/|archive_format)": "it is a PyTorch file; load it with torch",
+    rb"PK\x03\x04(?s:.{26})[^/]*/(data\.pkl|data/|archive_format)": "it is a PyTorch file already",
 }
 _FORMATS = {
     rb"....TFL3": "tflite",

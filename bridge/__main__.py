@@ -1,0 +1,3 @@
+from bridge._cli import main
+
+main()

@@ -1,0 +1,124 @@
+"""`bridge convert`. The result is written beside the target, and takes its place once it has been checked."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import bridge
+from bridge._builder.lift import to_program
+from bridge._cli import torch_files
+from bridge._cli.data import read_inputs
+from bridge._cli.terminal import Exit, Outcome, progress
+from bridge._cli.verify import as_data
+from bridge._errors import BridgeError
+from bridge._exporters.files import staged
+from bridge._verify import Report
+from bridge._verify.comparison import compare, trials_on
+from bridge._verify.runner import CannotCheck
+from bridge._verify.torch_runner import Torch
+from bridge.frontends.request import Request
+
+
+@dataclass(frozen=True)
+class Job:
+    source: Path
+    target: Path
+    suffix: str  # empty for a folder
+    chosen: dict[str, Any]
+    fuse: bool
+    state: Any
+    int8: bool
+    opset: int | None
+    lstm: Any
+    check: bool
+    data: Path | None
+    atol: float | None
+
+
+class _Different(Exception):
+    """Abandons the draft."""
+
+
+def run(job: Job) -> Outcome:
+    if job.target.exists() and job.source.exists() and job.target.samefile(job.source):
+        raise BridgeError("the target is the source; choose another name")
+    inputs = read_inputs(job.data)
+    with progress(f"Converting {job.source}"):
+        exact = bridge.to_torch(job.source, **job.chosen, fuse=job.fuse, state=job.state)
+        module = bridge.quantize(exact, compute=job.chosen["compute"]) if job.int8 else exact
+    checks = _Checks(job, inputs)
+    try:
+        with staged(job.target.resolve()) as draft:
+            with progress(f"Writing {job.target}"):
+                _write(job, module, inputs, draft)
+            with progress("Checking the result"):
+                checks.run(exact, module, draft)
+    except _Different:
+        lines = [*checks.lines, f"{job.target} was not written. To accept this, use --atol or --no-check."]
+        return Outcome("\n".join(lines), {"written": None, **checks.data}, Exit.DIFFERENT)
+    return Outcome(
+        "\n".join([*checks.lines, f"Wrote {job.target}"]), {"written": str(job.target), **checks.data}
+    )
+
+
+def _write(job: Job, module: Any, inputs: Any, draft: Path) -> None:
+    if job.suffix == ".onnx":
+        bridge.to_onnx(module, path=draft, opset=job.opset)
+    elif job.suffix == ".tflite":
+        bridge.to_tflite(module, inputs, draft, lstm=job.lstm)
+    elif job.suffix == ".pt2":
+        torch_files.save_program(module, _example(module, inputs), draft)
+    else:
+        module.to_folder(draft, torch_files.CLASS_NAME)
+
+
+def _example(module: Any, inputs: Any) -> list[Tensor]:
+    """Inputs that the module runs on, and then any explicit state."""
+    with Torch(module) as runner:
+        first = trials_on(runner, to_program(module), inputs)[0].calls[0]
+        return [*map(torch.tensor, first), *runner.initial_state(first)]
+
+
+class _Checks:
+    def __init__(self, job: Job, inputs: Any) -> None:
+        self._job, self._inputs = job, inputs
+        self.lines: list[str] = []
+        self.data: dict[str, Any] = {"check": None, "not_checked": None}
+
+    def run(self, exact: Any, module: Any, draft: Path) -> None:
+        """int8 weights lose precision on purpose, so the steps before and after that are checked apart."""
+        job = self._job
+        try:
+            if not job.check:
+                raise CannotCheck("--no-check was given")
+            written = self._opened(module, draft)
+            if not job.int8:
+                return self._require("check", "", self._against_source(written, job.atol))
+            self._require("check", "Before int8: ", self._against_source(exact, job.atol))
+            report = compare(module, written, self._inputs, Request(), job.atol)
+            self._require("export_check", "The file and the int8 module: ", report)
+            errors = self.data["int8_errors"] = dict(self._against_source(written, 0.0).errors)
+            self.lines += ["With int8 weights, against the source:"]
+            self.lines += [f"  {name!r}: error {error:.2g}" for name, error in errors.items()]
+        except CannotCheck as error:
+            self.data["not_checked"] = str(error)
+            self.lines.append(f"Not checked: {error}")
+
+    def _opened(self, module: Any, draft: Path) -> Path | Torch:
+        if self._job.suffix in (".onnx", ".tflite"):
+            return draft
+        explicit = sum(port.optional for port in module.current_signature().inputs)
+        return Torch(torch_files.load(draft), explicit, Torch(module).initial_state if explicit else None)
+
+    def _against_source(self, converted: Any, atol: float | None) -> Report:
+        job = self._job
+        return compare(job.source, converted, self._inputs, Request(**job.chosen), atol, job.state == "reset")
+
+    def _require(self, key: str, title: str, report: Report) -> None:
+        self.data[key] = as_data(report)
+        self.lines.append(f"{title}{report}")
+        if not report.ok:
+            raise _Different

@@ -1,0 +1,75 @@
+"""Results go to standard output. Progress and errors go to standard error."""
+
+import json
+import math
+import re
+import traceback
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from enum import IntEnum
+from typing import Any, NamedTuple, NoReturn
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from bridge._errors import BridgeError
+
+# The API's messages name its keywords.
+_FLAGS = {"inputs": "input", "outputs": "output", "shapes": "shape", "signature": "signature"}
+
+
+class Exit(IntEnum):
+    """Typer gives 2 to a command line that it cannot parse."""
+
+    OK = 0
+    DIFFERENT = 1
+    FAILED = 3
+
+
+class Outcome(NamedTuple):
+    text: str
+    data: dict[str, Any]
+    code: Exit = Exit.OK
+
+
+def progress(message: str) -> AbstractContextManager[object]:
+    """A spinner, on a terminal only."""
+    return Console(stderr=True).status(Text(printable(message)))
+
+
+def finish(outcome: Outcome, as_json: bool) -> NoReturn:
+    typer.echo(json.dumps(_finite(outcome.data), indent=2) if as_json else printable(outcome.text))
+    raise typer.Exit(outcome.code)
+
+
+@contextmanager
+def reporting(as_json: bool, debug: bool) -> Iterator[None]:
+    """Turns any error in the block into a short message and an exit code."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, BridgeError):
+            message = re.sub(
+                rf"\b({'|'.join(_FLAGS)})=(?![\w'\"\[])", lambda m: f"--{_FLAGS[m[1]]}", str(error)
+            )
+        else:
+            message = (
+                f"{type(error).__name__}: {str(error)[:400]}\nThis is a bug in bridge; --debug shows where."
+            )
+        typer.echo(printable(f"{traceback.format_exc() if debug else ''}error: {message}"), err=True)
+        if as_json:
+            typer.echo(json.dumps({"error": message}, indent=2))
+        raise typer.Exit(Exit.FAILED) from error
+
+
+def printable(text: str) -> str:
+    """Names from a file must not reach a terminal as control characters."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def _finite(data: Any) -> Any:
+    """JSON has no infinity."""
+    if isinstance(data, dict):
+        return {key: _finite(value) for key, value in data.items()}
+    return None if isinstance(data, float) and not math.isfinite(data) else data

@@ -1,0 +1,46 @@
+"""PyTorch's own formats: an exported program, and a folder of source. Loading either runs code."""
+
+import runpy
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from bridge._errors import BridgeError
+from bridge._runtime.module import ConvertedModule
+
+CLASS_NAME = "Model"
+
+
+def save_program(module: ConvertedModule, example: Sequence[Tensor], path: Path) -> None:
+    """`example` has a tensor for each input, explicit state included."""
+    # A size that the graph itself fixes cannot stay dynamic, and AUTO lets torch find those.
+    dynamic = [
+        {
+            axis: torch.export.Dim.AUTO
+            for axis in range(x.ndim)
+            if not port.dims or not isinstance(port.dims[axis], int)
+        }
+        for port, x in zip(module.current_signature().inputs, example, strict=True)
+    ]
+    try:
+        program = torch.export.export(module, tuple(example), dynamic_shapes=tuple(dynamic))
+    except BridgeError:
+        raise
+    except Exception as error:  # torch's many export errors share no base class
+        cause = str(error).strip().partition("\n")[0][:400]
+        raise BridgeError(
+            f"torch.export failed: {cause}; fix the sizes with shapes=, or write a folder"
+        ) from error
+    with path.open("wb") as file:
+        torch.export.save(program, file)
+
+
+def load(path: Path) -> nn.Module:
+    if not path.is_dir():
+        with path.open("rb") as file:
+            return torch.export.load(file).module()
+    classes = runpy.run_path(str(path / "module.py")).values()
+    *_, outermost = (x for x in classes if isinstance(x, type) and issubclass(x, nn.Module))
+    return outermost()

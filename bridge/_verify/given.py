@@ -1,0 +1,44 @@
+"""The caller's own inputs, checked against what the source takes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from bridge._errors import BridgeError
+from bridge._runtime.signature import Port
+from bridge._verify.runner import CannotCheck, Refused, Runner, numpy_dtype
+from bridge._verify.samples import CALLS, Trial
+from bridge._verify.torch_runner import to_array
+
+
+def given_trial(source: Runner, ports: Sequence[Port], inputs: Any) -> Trial:
+    """`inputs` is one array, a sequence of them, or a mapping from names. Every call gets the same."""
+    names = [port.name for port in ports]
+    if isinstance(inputs, Mapping):
+        if missing := [name for name in names if name not in inputs]:
+            raise BridgeError(f"input {missing[0]!r} is missing; the inputs given are {list(inputs)}")
+        inputs = [inputs[name] for name in names]
+    elif not isinstance(inputs, tuple | list):
+        inputs = [inputs]
+    if len(inputs) != len(names):
+        raise BridgeError(f"got {len(inputs)} inputs, and the model takes {len(names)}: {names}")
+    calls = [list(map(_checked, ports, inputs))] * CALLS
+    try:
+        return Trial(calls, source.run(calls))
+    except Refused as error:
+        raise CannotCheck(f"{source.runtime} cannot run the source on these inputs: {error}") from error
+
+
+def _checked(port: Port, value: Any) -> np.ndarray:
+    """NumPy's defaults are float64 and int64, so a wider type is narrowed, if integers survive that."""
+    x, dtype = to_array(value) if isinstance(value, Tensor) else np.asarray(value), numpy_dtype(port.dtype)
+    numeric = x.dtype.kind in "biuf" or x.dtype.kind == dtype.kind
+    fits = numeric and (dtype.kind in "fc" or (x.dtype.kind != "f" and np.array_equal(x.astype(dtype), x)))
+    if port.dims is not None:
+        sizes = zip(x.shape, port.dims, strict=False)
+        fits = fits and x.ndim == len(port.dims) and all(a == b for a, b in sizes if isinstance(b, int))
+    if not fits:
+        raise BridgeError(f"input {port.name!r} must be {port}, not {x.dtype}{list(x.shape)}")
+    return x.astype(dtype)

@@ -1,0 +1,131 @@
+"""Runs ONNX in onnxruntime."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper
+
+from bridge._builder.onnx_types import ONNX_DTYPES
+from bridge._runtime.signature import Port, Signature
+from bridge._verify.runner import Arrays, Calls, Inner, Runner
+from bridge.frontends.onnx import protos
+from bridge.frontends.request import Request
+
+_ROUNDING_OPS = ("QuantizeLinear", "DynamicQuantize", "QLinear", "QGemm", "MatMulInteger", "ConvInteger")
+_Level = Literal["none", "exact", "fastest"]  # of optimisation
+
+
+def as_converted(model: onnx.ModelProto | Path | bytes) -> Runner:
+    return _Onnx(_loaded(model), _folder(model), "exact")
+
+
+def as_source(model: onnx.ModelProto | Path | bytes, request: Request, signature: Signature) -> Runner:
+    """Unoptimised, because some of onnxruntime's rewrites change the numbers."""
+    graph = (loaded := _loaded(model)).graph
+    if request.outputs is not None:
+        kept = [] if request.inputs is not None else [f"{name}_next" for name in _carried(graph)]
+        _set_outputs(graph, [*request.outputs, *(name for name in kept if name not in request.outputs)])
+    given = [port.name for port in signature.inputs]
+    nodes = protos.needed(graph, [info.name for info in graph.output], given)[0]
+    defaults = [] if request.inputs is not None else list(protos.initializers(graph))
+    inputs = [*map(_declaration, signature.inputs), *(x for x in graph.input if x.name in defaults)]
+    stored = [tensor for tensor in graph.initializer if tensor.name not in given]
+    for node in nodes:  # one with several outputs may still make a tensor that is now given
+        node.output[:] = [f"{name} (cut)" if name in given else name for name in node.output]
+    cut = helper.make_graph(nodes, "source", inputs, graph.output, stored)
+    cut.sparse_initializer.extend(graph.sparse_initializer)
+    loaded.graph.CopyFrom(cut)
+    return _Onnx(loaded, _folder(model), "none", request.outputs or ())
+
+
+class _Onnx(Runner):
+    runtime = "onnxruntime"
+
+    def __init__(
+        self, model: onnx.ModelProto, folder: Path | None, optimised: _Level, wanted: Sequence[str] = ()
+    ) -> None:
+        self._model, self._folder, graph = model, folder, model.graph
+        self._carried = [name for name in _carried(graph) if f"{name}_next" not in wanted]
+        self._following = [f"{name}_next" for name in self._carried]
+        stored = protos.initializers(graph)
+        self._inputs = [info.name for info in graph.input if info.name not in stored]
+        self._outputs = [info.name for info in graph.output if info.name not in self._following]
+        self.names = self._inputs, self._outputs
+        self.rounds = any(node.op_type.startswith(_ROUNDING_OPS) for node in protos.walk(graph.node))
+        self._session = _session(model, folder, optimised)
+        self.reset()
+
+    def reset(self) -> None:
+        self._state: dict[str, np.ndarray] = {}
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        results = self._results(inputs)
+        return [x for result in results for x in (result if isinstance(result, list) else [result])]
+
+    def _results(self, inputs: Arrays) -> Arrays:
+        feeds = dict(zip(self._inputs, inputs, strict=True)) | self._state
+        results = self._session.run(self._outputs + self._following, feeds)
+        self._state = dict(zip(self._carried, results[len(self._outputs) :], strict=True))
+        return results[: len(self._outputs)]
+
+    def at_its_fastest(self) -> Runner:
+        return _Onnx(self._model, self._folder, "fastest", self._outputs)
+
+    def other_kernels(self) -> Sequence[Runner]:
+        return [self.at_its_fastest()]
+
+    def inner_tensors(self, calls: Calls) -> Sequence[Inner]:
+        graph = (model := _loaded(self._model)).graph
+        makers = {name: protos.node_name(node) for node in graph.node for name in node.output if name}
+        _set_outputs(graph, list(dict.fromkeys([*makers, *self._following])))
+        opened = _Onnx(model, self._folder, "none", self._outputs)
+        values = [opened._results(inputs) for inputs in calls][-1]
+        named = zip(opened._outputs, values, strict=True)
+        return [Inner(name, makers[name], x) for name, x in named if isinstance(x, np.ndarray)]
+
+
+def _session(model: onnx.ModelProto, folder: Path | None, optimised: _Level) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    if optimised == "none":
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if optimised != "fastest":
+        # Its QDQ rewrites round what the model leaves alone, and without VNNI its int8 products saturate.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+        options.add_session_config_entry("session.x64quantprecision", "1")
+    if folder is not None:
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
+def _loaded(model: onnx.ModelProto | Path | bytes) -> onnx.ModelProto:
+    """A copy that may be changed."""
+    if isinstance(model, onnx.ModelProto):
+        (copy := onnx.ModelProto()).CopyFrom(model)
+        return copy
+    return onnx.ModelProto.FromString(model.read_bytes() if isinstance(model, Path) else model)
+
+
+def _folder(model: object) -> Path | None:
+    return model.absolute().parent if isinstance(model, Path) else None
+
+
+def _carried(graph: onnx.GraphProto) -> list[str]:
+    """State: an input with a default value, and an output of its name plus `_next`."""
+    defaults, outputs = {t.name for t in graph.initializer}, {info.name for info in graph.output}
+    names = [info.name for info in graph.input if info.name in defaults and f"{info.name}_next" in outputs]
+    return names if len(names) < len(outputs) else []
+
+
+def _set_outputs(graph: onnx.GraphProto, names: Sequence[str]) -> None:
+    del graph.output[:]
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+
+
+def _declaration(port: Port) -> onnx.ValueInfoProto:
+    dims = None if port.dims is None else [dim if isinstance(dim, int) else None for dim in port.dims]
+    return helper.make_tensor_value_info(port.name, ONNX_DTYPES[port.dtype], dims)

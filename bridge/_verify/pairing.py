@@ -1,0 +1,102 @@
+"""Opens a source and a converted model in their runtimes, with their inputs and outputs lined up."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from bridge._builder.lift import to_program
+from bridge._builder.program import Program
+from bridge._errors import BridgeError, import_with_extras
+from bridge._runtime.module import ConvertedModule
+from bridge._verify.runner import CannotCheck, Refused, Runner, refusals
+from bridge._verify.torch_runner import Torch
+from bridge.frontends import formats
+from bridge.frontends.request import Request
+
+
+class Pair(NamedTuple):
+    source: Runner
+    converted: Runner
+    program: Program  # the source's, which tells what inputs it takes
+    is_part: bool  # whether the converted model's names chose a part of the source
+
+
+@contextmanager
+def paired(source: Any, converted: Any, request: Request) -> Iterator[Pair]:
+    with ExitStack() as stack:
+        candidate = stack.enter_context(open_converted(converted))
+        if isinstance(source, ConvertedModule):  # to check an export
+            yield Pair(stack.enter_context(Torch(source)), candidate, to_program(source), is_part=False)
+            return
+        source, program, matched = _read(formats.normalised(source), request, candidate)
+        compute = "int8" if candidate.rounds else matched.compute
+        reference = stack.enter_context(open_source(source, replace(matched, compute=compute), program))
+        yield Pair(reference, candidate, program, matched != request)
+
+
+def open_converted(model: Any) -> Runner:
+    if isinstance(model, Runner):
+        return model
+    if isinstance(model, nn.Module):
+        return Torch(model)
+    with formats.blamed(model := formats.normalised(model)):
+        if (format := formats.format_of(model)) == "tf":
+            raise BridgeError("the converted model must be a torch module, ONNX or TFLite")
+        runtime = _runtime(format)
+        try:
+            with refusals():
+                return runtime.as_converted(model)
+        except Refused as error:
+            raise BridgeError(f"its runtime cannot load it: {error}") from error
+
+
+def open_source(model: Any, request: Request, program: Program) -> Runner:
+    runtime = _runtime(formats.format_of(model))
+    try:
+        with refusals():
+            return runtime.as_source(model, request, program.signature)
+    except Refused as error:
+        raise CannotCheck(f"the source's own runtime cannot load it: {error}") from error
+
+
+def _runtime(format: str) -> ModuleType:
+    try:
+        return import_with_extras(f"bridge._verify.{format}_runner")
+    except BridgeError as error:
+        raise CannotCheck(str(error)) from error
+
+
+def _read(source: Any, request: Request, converted: Runner) -> tuple[Any, Program, Request]:
+    """The converted model's names may choose a part of the source. If they do not, order decides."""
+    with formats.blamed(source):
+        format = formats.format_of(source)
+        runtime = _runtime(format)
+        model = runtime.opened(source, request) if format == "tf" else source
+    whole: Program | BridgeError
+    try:
+        with formats.blamed(source if model is not source else None):
+            whole = formats.read(model, request)
+    except BridgeError as error:
+        whole = error
+    if converted.names is not None and request.inputs is None and request.outputs is None:
+        inputs, outputs = converted.names
+        declared = whole.signature if isinstance(whole, Program) else None
+        part = replace(
+            request,
+            inputs=None if declared and _same([port.name for port in declared.inputs], inputs) else inputs,
+            outputs=None if declared and _same(declared.outputs, outputs) else outputs,
+        )
+        if part != request:
+            with suppress(BridgeError):
+                return model, formats.read(model, part), part
+    if isinstance(whole, BridgeError):
+        raise whole
+    return model, whole, request
+
+
+def _same(a: Sequence[str], b: Sequence[str]) -> bool:
+    return [name.removesuffix(":0") for name in a] == [name.removesuffix(":0") for name in b]

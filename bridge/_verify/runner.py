@@ -1,0 +1,92 @@
+"""What verification needs of a model in its own runtime."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+
+from bridge._errors import BridgeError
+
+Arrays = Sequence[np.ndarray]
+Calls = Sequence[Arrays]  # the inputs, or the outputs, of consecutive calls
+
+_LONGEST_CAUSE = 400
+
+
+class CannotCheck(BridgeError):
+    """There is nothing to compare with. This says nothing about the converted model."""
+
+
+class Refused(Exception):
+    """A runtime would not load a model, or would not run it on these inputs."""
+
+
+class Inner(NamedTuple):
+    """A tensor inside a source, and the name that frontends give to the node that makes it."""
+
+    name: str
+    node: str
+    value: np.ndarray
+
+
+class Runner(ABC):
+    """Keeps the model's state from one call to the next, whatever form that state takes."""
+
+    runtime: str
+    names: tuple[Sequence[str], Sequence[str]] | None = None  # of the inputs and outputs, without state
+    rounds = False  # whether it rounds activations to integers
+
+    @abstractmethod
+    def __call__(self, inputs: Arrays) -> Arrays: ...
+
+    @abstractmethod
+    def reset(self) -> None: ...
+
+    def close(self) -> None:
+        """Leaves the caller's objects as they were."""
+        return None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def at_its_fastest(self) -> "Runner":
+        """With the runtime's default optimisations, some of which change the numbers."""
+        return self
+
+    def other_kernels(self) -> Sequence["Runner"]:
+        """The same model on the runtime's other implementations of integer arithmetic."""
+        return ()
+
+    def inner_tensors(self, calls: Calls) -> Sequence[Inner]:
+        """Those of the outermost graph, in order, during the last of `calls`."""
+        return ()
+
+    def run(self, calls: Calls) -> Calls:
+        """Starts from the initial state."""
+        with refusals():
+            self.reset()
+            return [self(inputs) for inputs in calls]
+
+
+@contextmanager
+def refusals() -> Iterator[None]:
+    """The runtimes' errors share no base class."""
+    try:
+        yield
+    except (CannotCheck, Refused):
+        raise
+    except Exception as error:
+        raise Refused(" ".join(str(error).split())[:_LONGEST_CAUSE] or type(error).__name__) from error
+
+
+def numpy_dtype(dtype: torch.dtype) -> np.dtype:
+    try:
+        return torch.empty(0, dtype=dtype).numpy().dtype
+    except TypeError as error:
+        raise CannotCheck(f"the source's runtime takes NumPy arrays, and NumPy has no {dtype}") from error

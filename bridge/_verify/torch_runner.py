@@ -1,0 +1,101 @@
+"""Runs a torch module."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+from torch.utils import _pytree as pytree
+
+from bridge._runtime import int8
+from bridge._runtime.module import ConvertedModule
+from bridge._runtime.state import State, reset_state
+from bridge._verify.runner import Arrays, Runner
+
+_ROUNDINGS = (int8.linear, *int8.ROUNDINGS.values())
+
+
+class Torch(Runner):
+    """Runs the module itself: a copy would lose hooks and patches, and so might hide a fault."""
+
+    runtime = "PyTorch"
+
+    def __init__(
+        self,
+        module: nn.Module,
+        explicit_state: int = 0,
+        first_state: Callable[[Arrays], list[Tensor]] | None = None,
+    ) -> None:
+        """The last `explicit_state` results of each call are the last arguments of the next.
+
+        `first_state` makes those arguments for a first call, where the module has no defaults for them.
+        """
+        self._first_state = first_state
+        self.module, self._explicit = module, explicit_state
+        self.dtypes: list[torch.dtype] = []
+        if isinstance(module, ConvertedModule):
+            inputs, outputs = module.current_signature()
+            self.dtypes = [port.dtype for port in inputs if not port.optional]
+            self._explicit = len(inputs) - len(self.dtypes)
+            names = [port.name for port in inputs[: len(self.dtypes)]]
+            self.names = names, outputs[: len(outputs) - self._explicit]
+        parts = list(module.modules())
+        graphs = [part.graph for part in parts if isinstance(part, fx.GraphModule)]
+        self.rounds = any(_rounds(node) for graph in graphs for node in graph.nodes)
+        self._device = next((x.device for x in (*module.parameters(), *module.buffers())), None)
+        self._buffers = [(x, x.clone()) for x in module.buffers() if not x.is_inference()]
+        self._states = [(part, part.value, part.fresh) for part in parts if isinstance(part, State)]
+        self._modes = [(part, part.training) for part in parts]
+        for part in parts:
+            part.training = False  # an exported program refuses eval()
+        self.state: list[Tensor] = []
+
+    @property
+    def narrowed(self) -> bool:
+        return any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in self.dtypes)
+
+    def reset(self) -> None:
+        reset_state(self.module)
+        self.state = []
+        with torch.no_grad():
+            for buffer, first in self._buffers:  # where an exported program keeps its state
+                if not torch.equal(buffer, first):
+                    buffer.copy_(first)
+
+    def close(self) -> None:
+        self.reset()
+        for holder, value, fresh in self._states:
+            holder.value, holder.fresh = value, fresh
+        for part, training in self._modes:
+            part.training = training
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        return self.call_through(self.module, inputs)
+
+    def initial_state(self, inputs: Arrays) -> list[Tensor]:
+        """What the module's explicit state defaults to, for inputs of these shapes."""
+        self.run([inputs])
+        holders = [holder for holder, _, _ in self._states] if self.state else []
+        return [holder(x.shape) for holder, x in zip(holders, self.state, strict=True)]
+
+    def call_through(self, forward: Callable[..., Any], inputs: Arrays) -> Arrays:
+        tensors = [torch.tensor(x, device=self._device) for x in inputs]
+        for i, dtype in enumerate(self.dtypes[: len(tensors)]):
+            if dtype.is_floating_point and tensors[i].is_floating_point():  # after .half() or .double()
+                tensors[i] = tensors[i].to(dtype)
+        if self._first_state and not self.state:
+            self.state = self._first_state(inputs)
+        with torch.no_grad():
+            results = pytree.tree_leaves(forward(*tensors, *self.state))
+        count = len(results) - self._explicit
+        self.state = results[count:]
+        return [to_array(x) for x in results[:count]]
+
+
+def to_array(x: Tensor) -> np.ndarray:
+    return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True).copy()
+
+
+def _rounds(node: fx.Node) -> bool:
+    return node.target in _ROUNDINGS or node.kwargs.get("compute") in int8.ROUNDINGS
