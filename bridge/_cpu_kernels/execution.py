@@ -121,7 +121,8 @@ def _assist(plan: Plan, member: int) -> None:
 def _run_unless_cancelled(future: Future[None], task: Callable[[], None]) -> None:
     if future.set_running_or_notify_cancel():
         try:
-            future.set_result(task())
+            task()
+            future.set_result(None)
         except Exception as error:
             future.set_exception(error)
 

@@ -49,7 +49,8 @@ class _Recurrence(torch.autograd.Function):
         make_call, outlines, options, _, backward = ctx.invocation
         tape, backend, *leaves = ctx.saved_tensors
         arguments: list[Any] = []
-        wanted, positions, start = [], [], 0
+        positions: list[int] = []
+        wanted, start = [], 0
         for name, outline in zip(make_call._fields, outlines, strict=False):  # without trailing defaults
             if outline is None:
                 arguments.append(None)
@@ -69,7 +70,7 @@ class _Recurrence(torch.autograd.Function):
 
 
 def _leaves(arguments: tuple[Any, ...]) -> list[Tensor]:
-    leaves = []
+    leaves: list[Tensor] = []
     for argument in arguments:
         if isinstance(argument, list | tuple):
             leaves += argument
