@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 
 def dequantize(weight: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
@@ -25,6 +26,8 @@ def quantize_rows(x: Tensor, dims: Sequence[int] = (-1,)) -> tuple[Tensor, Tenso
 
 def round_rows(x: Tensor, dims: Sequence[int] = (-1,)) -> Tensor:
     """`x` as an int8 dot product sees it. Gradients pass straight through."""
+    if has_torch_function_unary(x):  # an exporter keeps the call whole
+        return handle_torch_function(round_rows, (x,), x, dims)
     values, scale = quantize_rows(x.detach(), dims)
     return values * scale + (x - x.detach())
 

@@ -26,6 +26,7 @@ from bridge._exporters.onnx.writer import Writer, add_initializers, live_nodes
 from bridge._runtime import int8, recurrent_ops
 
 _OPS = {"lstm": recurrent_ops.lstm, "gru": recurrent_ops.gru, "int8_linear": int8.linear}
+_OPS |= {"round_rows": int8.round_rows}
 _DOMAIN = "bridge"
 _OLDEST_TRACED_OPSET = 18
 
@@ -83,7 +84,8 @@ class _Placeholders(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         results = function(*args, **(kwargs or {}))
-        name = next((name for name, op in _OPS.items() if function in (op, op.overloadpacket)), None)
+        spellings = {name: (op, getattr(op, "overloadpacket", op)) for name, op in _OPS.items()}
+        name = next((name for name, ops in spellings.items() if function in ops), None)
         if name is None:
             return results
         tensors: list[Tensor] = []

@@ -27,5 +27,6 @@ for _name, _function in {
     "lstm": recurrent_ops.lstm,
     "gru": recurrent_ops.gru,
     "int8_linear": int8.linear,
+    "round_rows": int8.round_rows,
 }.items():
     op.add(_name, _placeholder(_function), "bridge")
