@@ -9,7 +9,6 @@ Both runtimes get one thread. Above 1, the ratio means that bridge is faster.
 
 import argparse
 import json
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -54,7 +53,7 @@ SOURCES = {"graphdef": graph_call, "saved_model": saved_model_call, "keras": ker
 
 
 def milliseconds(calls: Sequence[Call], seconds: float) -> list[float]:
-    """Each call's median. They take turns, so that a busy spell slows them all."""
+    """Each call's best time, which other work on the machine disturbs least. They take turns."""
     samples: list[list[float]] = [[] for _ in calls]
     for _ in range(ROUNDS):
         for call, times in zip(calls, samples, strict=True):
@@ -63,7 +62,7 @@ def milliseconds(calls: Sequence[Call], seconds: float) -> list[float]:
             while (start := time.perf_counter()) < end:
                 call()
                 times.append(time.perf_counter() - start)
-    return [statistics.median(times) * 1e3 for times in samples]
+    return [min(times) * 1e3 for times in samples]
 
 
 def row(folder: Path, case: dict[str, Any], seconds: float) -> str:

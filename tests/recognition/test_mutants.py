@@ -14,7 +14,7 @@ SWAPS = {"Add": "Sub", "Sub": "Add", "Mul": "Add", "Sigmoid": "Tanh", "Tanh": "R
 
 
 class MutatingGraph:
-    """Passes calls on to a graph. Every tensor that it sees has the same shape, so any can replace another."""
+    """Passes calls on to a graph. The tensors that it sees share a shape, so any can replace another."""
 
     def __init__(self, graph, seed):
         self.graph, self.random, self.seen = graph, random.Random(seed), []

@@ -14,7 +14,7 @@ from bridge.frontends.request import Request
 from tests.helpers import assert_same, exported_onnx, outputs_of, run_onnx
 from tests.onnx_models import normal, parse, run_reference
 from tests.recognition.checks import LSTM, SIZES, calls_of, census, check
-from tests.recognition.onnx_cells import CELLS, FORMS, INPUTS, Graph, cell_model, feeds, lstm, run_steps
+from tests.recognition.onnx_cells import CELLS, INPUTS, Graph, cell_model, feeds, lstm, run_steps
 
 STATE = [CELLS] * 2
 
@@ -109,6 +109,27 @@ def test_the_same_input_on_every_step():
     model = g.model(*g.Loop(count, np.True_, *state, body=g.loop_body(body, 2), outputs=3))
     calls = [[normal(b, INPUTS), *feeds(b, n, STATE)[1:], np.array(n)] for b, n in SIZES]
     check(model, partial(run_onnx, model), calls, lstm=1)
+
+
+@pytest.mark.parametrize("first", ["tested", "true", "given"])
+@pytest.mark.parametrize("lagging", [False, True])
+def test_a_loop_that_counts_for_itself_and_carries_its_weights(first, lagging):
+    def body(t, again, time, end, kernel, h, c):
+        g.weight = lambda name, *shape: kernel if name == "cell/kernel" else Graph.weight(g, name, *shape)
+        h, c, _ = lstm(g, g.Gather(x, time), h, c)
+        later = time + np.int64(1)
+        return g.Less(time if lagging else later, end), later, end, kernel, h, c, h
+
+    g = Graph()
+    x, state = g.input("x", "T", "B", INPUTS), [g.input(name, "B", CELLS) for name in "hc"]
+    end, given = g.input("end", dtype=TensorProto.INT64), g.input("given", dtype=TensorProto.BOOL)
+    condition = {"tested": g.Less(np.int64(1), end), "true": np.True_, "given": given}[first]
+    carried = [np.int64(1), end, g.weight("cell/kernel", INPUTS, 4 * CELLS), *state]
+    time, _, _, h, c, y = g.Loop(np.int64(4), condition, *carried, body=g.loop_body(body, 5), outputs=6)
+    model = g.model(time, h, c, g.ReduceSum(y, keepdims=0))
+    ends = [(2, 3, True), (3, 6, True), (2, 1, True), (2, -1, True), (2, 3, False)]
+    calls = [[*feeds(batch, 7, STATE), np.array(end), np.array(given)] for batch, end, given in ends]
+    assert len(list(check(model, partial(run_onnx, model), calls, lstm=1).parameters())) == 3
 
 
 def test_each_step_keeps_its_own_noise():

@@ -29,7 +29,7 @@ def plan_block(block: Block, plan: Plan) -> list[Finding]:
 
 
 def _plan_inner(block: Block, plan: Plan) -> list[Finding]:
-    findings = []
+    findings, in_use = [], set(block.nodes)
     for node in block.nodes:
         if not isinstance(node, Results):
             continue
@@ -37,20 +37,20 @@ def _plan_inner(block: Block, plan: Plan) -> list[Finding]:
             kind = node.op.__name__.split(".")[0]
             findings.append(Finding(node.label, kind, True, "the source has it as one op"))
         elif node.op in (Scan, While):
-            findings += _plan_loop(node, block, plan)
+            findings += _plan_loop(node, [i for i, x in enumerate(node.values) if x in in_use], plan)
         else:
             findings += [f for arg in node.args if isinstance(arg, Block) for f in plan_block(arg, plan)]
     return findings
 
 
-def _plan_loop(node: Results, outer: Block, plan: Plan) -> list[Finding]:
+def _plan_loop(node: Node, used: list[int], plan: Plan) -> list[Finding]:
     body = node.args[0]
     with scope.reopened(body.scope):
         inner = _plan_inner(body, plan)
         try:
             if node.op is While:
                 raise Refusal("its number of steps is not known before it starts")
-            return _plan_scan(node, outer, plan) + inner
+            return _plan_scan(node, used, plan) + inner
         except Refusal as refusal:
             reason = str(refusal)
         candidates = find_candidates(body.nodes, body.results, Projections())
@@ -59,9 +59,8 @@ def _plan_loop(node: Results, outer: Block, plan: Plan) -> list[Finding]:
         return (chains or _left_as_loop(node, candidates, reason)) + inner
 
 
-def _plan_scan(node: Results, outer: Block, plan: Plan) -> list[Finding]:
-    in_use = set(outer.nodes)
-    loop = Loop(node, [i for i, value in enumerate(node.values) if value in in_use], plan)
+def _plan_scan(node: Node, used: list[int], plan: Plan) -> list[Finding]:
+    loop = Loop(node, used, plan)
     candidates = find_candidates(loop.nodes, loop.results, loop.projections)
     if not candidates.readings:
         raise Refusal(candidates.misses[0].detail if candidates.misses else _NO_CELL)

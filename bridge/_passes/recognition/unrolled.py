@@ -30,8 +30,8 @@ def plan_unrolled(block: Block, candidates: Candidates, plan: Plan, shortest: in
     last: set[Cell] = set()
     for _ in range(_MOST_ROUNDS):
         chains = [chain for chain in find_chains(block, links, last) if len(chain.links) >= shortest]
-        draft = Plan(plan | _replacements(chains))
-        opened, ended = _looked_into(block, chains, draft)
+        draft = _replacements(chains)
+        opened, ended = _looked_into(block, chains, draft, plan)
         if not opened and not ended:
             break
         last |= ended
@@ -44,7 +44,9 @@ def plan_unrolled(block: Block, candidates: Candidates, plan: Plan, shortest: in
     return _described(chains) + findings
 
 
-def _looked_into(block: Block, chains: list[Chain], plan: Plan) -> tuple[list[Cell], set[Cell]]:
+def _looked_into(
+    block: Block, chains: list[Chain], draft: dict[Node, Replacement], plan: Plan
+) -> tuple[list[Cell], set[Cell]]:
     """The cells with a gate in use elsewhere, and those in mid-chain with their c in use elsewhere."""
     links = [link for chain in chains for link in chain.links]
     gates = {node: link.cell for link in links for node in link.step.hidden}
@@ -57,7 +59,9 @@ def _looked_into(block: Block, chains: list[Chain], plan: Plan) -> tuple[list[Ce
     }
 
     def needs(node: Node) -> list[Node]:
-        return [] if node in gates or node in memories or not is_local(node) else list(plan.needs(node))
+        if node in gates or node in memories or not is_local(node):
+            return []
+        return list(draft[node].needs if node in draft else plan.needs(node))
 
     live = set(in_order([*effects(block), *block.results], needs))
     opened = dict.fromkeys(cell for node, cell in gates.items() if node in live)
