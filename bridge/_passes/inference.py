@@ -13,6 +13,8 @@ def for_inference(program: Program) -> Program:
 
 
 def _at_inference(rewriter: Rewriter, node: Node) -> Any:
+    if node.op is training.refuse:
+        return ()
     if node.op is training.dropout:
         return rewriter.new(node.args[0])
     if node.op is training.batch_norm:

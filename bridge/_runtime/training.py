@@ -6,6 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bridge._errors import BridgeError
+
+
+def refuse(message: str, *, training: bool = False) -> None:
+    """Stands for what the source does in training and the module cannot."""
+    if training:
+        raise BridgeError(message)
+
 
 def dropout(x: Tensor, rate: float, shared_axes: Sequence[int] = (), *, training: bool = False) -> Tensor:
     """One draw serves all of each shared axis."""
