@@ -58,7 +58,7 @@ ELEMENTWISE = (
     *(*FLOAT_UNARY, *UNARY, *BINARY, *CASTS, torch.where, torch.clamp, torch.clone, torch.logical_not),
     *(F.elu, F.leaky_relu, F.gelu, torch.isnan, torch.isinf, torch.real, torch.imag, torch.complex),
 )
-TRAINING = (training.dropout, training.dropout_mask, training.batch_norm)
+TRAINING = (training.dropout, training.dropout_mask, training.batch_norm, training.refuse)
 RANDOM = (torch.rand_like, torch.randn_like)
 VIEWS = (torch.reshape, torch.permute, torch.unsqueeze, torch.select, torch.broadcast_to, operator.getitem)
 FFTS = (torch.fft.fft, torch.fft.ifft, torch.fft.rfft, torch.fft.irfft)
@@ -515,6 +515,11 @@ def _training_batch_norm(
     unbiased: bool = False,
 ) -> Type:
     return _batch_norm(x, mean, var, weight, bias, eps=eps)
+
+
+@_types(training.refuse)
+def _refuse(message: str) -> None:
+    return None
 
 
 @_types(training.dropout)
