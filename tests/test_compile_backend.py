@@ -82,7 +82,7 @@ def check(model, calls, batches=(3,), **options):
         compiled(x)
     assert (
         sum(
-            event.name in ("bridge::lstm", "bridge::gru") and not _is_nested(event)
+            event.name.startswith(("bridge::lstm", "bridge::gru")) and not _is_nested(event)
             for event in trace.events()
         )
         == calls
@@ -90,7 +90,7 @@ def check(model, calls, batches=(3,), **options):
 
 
 def _is_nested(event):
-    return event.cpu_parent is not None and event.cpu_parent.name == event.name
+    return event.cpu_parent is not None and event.cpu_parent.name.startswith("bridge::")
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from bridge._errors import BridgeError
 
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """Where to write `path`, a file or a folder. It moves into place on success, after any files written beside it."""
+    """Where to write the file or folder `path`. On success it moves into place, after any beside it."""
     try:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".bridge-") as folder:
             yield (draft := Path(folder, path.name))
