@@ -7,6 +7,7 @@ import torch
 from onnx import TensorProto
 
 import bridge
+from bridge.frontends.onnx import op_counts
 from tests.helpers import assert_same, count_calls, exported_onnx, outputs_of, run_onnx
 from tests.onnx_models import Stored, case, check, check_model, ints, normal, one_node, parse, run_reference
 
@@ -218,3 +219,8 @@ def test_a_problem_in_a_function_names_the_call(node, error):
     )
     with pytest.raises(bridge.BridgeError, match=error):
         bridge.to_torch(onnx.parser.parse_model(text))
+
+
+def test_ops_are_counted_in_subgraphs_and_functions_too():
+    counts = op_counts(onnx.parser.parse_model(FUNCTIONS).SerializeToString())
+    assert counts == {"local.Outer": 1, "local.Leaky": 3, "Constant": 1, "If": 1, "LeakyRelu": 1, "Clip": 1}

@@ -1,5 +1,6 @@
 """Files from onnxruntime's quantiser, narrow weights, and bridge's own int8 and stateful exports."""
 
+import pickle
 from types import SimpleNamespace
 
 import numpy as np
@@ -197,3 +198,18 @@ def test_casts_round_every_half_precision_number_as_numpy_does(name):
     text = f"g (float[n] x) => (y) {{ q = Cast<to = {code}, saturate = 0>(x) y = Cast<to = 1>(q) }}"
     wanted = x.astype(helper.tensor_dtype_to_np_dtype(code)).astype(np.float32)
     assert_same(outputs_of(bridge.to_torch(parse(text, opset=28)), x), [wanted], atol=0, rtol=0)
+
+
+def test_a_dynamically_quantised_product_keeps_float_activations_by_default():
+    x, weight = normal(3, 8), np.random.default_rng(0).integers(0, 256, (8, 4), np.uint8)
+    scale, zero = np.abs(normal(4)) * 0.01, np.array([3, 128, 200, 0], np.uint8)
+    wanted = [x @ ((weight.astype(np.float32) - zero) * scale)]
+    stored = map(Stored, (weight, scale, zero))
+    check("DynamicQuantizeMatMul", x, *stored, domain="com.microsoft", expected=lambda *_: wanted)
+
+
+def test_integer_ops_compile_whole_and_pickle(tmp_path):
+    model = quantized(tmp_path, parse(NETWORK, **WEIGHTS), quantization.quantize_dynamic)
+    module, x = pickle.loads(pickle.dumps(bridge.to_torch(model))), normal(3, 3, 8, 8)
+    compiled = torch.compile(module, backend="eager", fullgraph=True)
+    assert_same(outputs_of(compiled, torch.from_numpy(x)), run_onnx(model, x))

@@ -1,5 +1,7 @@
-"""The fused float ops that onnxruntime's optimiser leaves in files."""
+"""The fused ops that onnxruntime's optimiser leaves in files."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -11,6 +13,7 @@ from bridge._builder.tensors import cast, full, move_axis
 from bridge._errors import Invalid
 from bridge.frontends.onnx.ops import elementwise, layers
 from bridge.frontends.onnx.ops.layers import delegated
+from bridge.frontends.onnx.ops.quantized import DequantizeLinear
 from bridge.frontends.onnx.ops.table import op, op_in
 from bridge.frontends.registry import Floats
 
@@ -140,10 +143,10 @@ def SkipSimplifiedLayerNormalization(
 def EmbedLayerNormalization(
     ids: Value,
     segment_ids: Value | None = None,
-    words: Any = None,
-    positions: Any = None,
+    words: Value | None = None,
+    positions: Value | None = None,
     segments: Value | None = None,
-    gamma: Any = None,
+    gamma: Value | None = None,
     beta: Value | None = None,
     mask: Value | None = None,
     position_ids: Value | None = None,
@@ -151,13 +154,38 @@ def EmbedLayerNormalization(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
 ) -> tuple[Value, Value, Value]:
-    if any(not isinstance(x, Value) for x in (words, positions, gamma)):
+    tables = [None if x is None else partial(gather, x, 0) for x in (words, positions, segments)]
+    return _embedded((ids, position_ids, segment_ids), tables, gamma, beta, mask, epsilon)
+
+
+@microsoft
+def QEmbedLayerNormalization(ids: Value, *inputs: Value, epsilon: float = 1e-12) -> tuple[Value, ...]:
+    if len(inputs) != 17:
+        raise Invalid(f"it needs 18 inputs, and has {len(inputs) + 1}")
+
+    def floats(i: int, rows: Value | None = None) -> Value:
+        """Five tensors follow the segment ids, and their scales and zero points follow the mask."""
+        values = inputs[1 + i] if rows is None else gather(inputs[1 + i], 0, rows)
+        return DequantizeLinear(values, inputs[7 + i], inputs[12 + i])
+
+    tables = [None if inputs[1 + i] is None else partial(floats, i) for i in range(3)]
+    return _embedded((ids, None, inputs[0]), tables, floats(3), floats(4), inputs[6], epsilon)[:2]
+
+
+def _embedded(
+    indices: tuple[Value, Value | None, Value | None],
+    tables: Sequence[Callable[[Value], Value] | None],
+    gamma: Value | None,
+    beta: Value | None,
+    mask: Value | None,
+    epsilon: float,
+) -> tuple[Value, Value, Value]:
+    """`indices` and `tables` are for words, positions and segments."""
+    (ids, position_ids, segment_ids), (words, positions, segments) = indices, tables
+    if words is None or positions is None or gamma is None:
         raise Invalid("it needs word and position embeddings, and gamma")
-    total = gather(words, 0, ids) + gather(
-        positions, 0, T.arange(ids.shape[1]) if position_ids is None else position_ids
-    )
-    if segments is not None and segment_ids is not None:
-        total = total + gather(segments, 0, segment_ids)
+    total = words(ids) + positions(T.arange(ids.shape[1]) if position_ids is None else position_ids)
+    total = total if segments is None or segment_ids is None else total + segments(segment_ids)
     lengths = (
         full(ids.shape[:1], 0, torch.int32) if mask is None else T.sum(cast(T.eq(mask, 1), torch.int32), [1])
     )
