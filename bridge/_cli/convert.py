@@ -11,7 +11,7 @@ import bridge
 from bridge._builder.lift import to_program
 from bridge._cli import torch_files
 from bridge._cli.data import read_inputs
-from bridge._cli.terminal import Exit, Outcome, progress
+from bridge._cli.terminal import Exit, Outcome, progress, with_flags
 from bridge._cli.verify import as_data
 from bridge._errors import BridgeError
 from bridge._exporters.files import staged
@@ -105,7 +105,7 @@ class _Checks:
             self.lines += [f"  {name!r}: error {error:.2g}" for name, error in errors.items()]
         except CannotCheck as error:
             self.data["not_checked"] = str(error)
-            self.lines.append(f"Not checked: {error}")
+            self.lines.append(f"Not checked: {with_flags(str(error))}")
 
     def _opened(self, module: Any, draft: Path) -> Path | Torch:
         if self._job.suffix in (".onnx", ".tflite"):

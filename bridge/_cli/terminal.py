@@ -15,7 +15,6 @@ from rich.text import Text
 
 from bridge._errors import BridgeError
 
-# The API's messages name its keywords.
 _FLAGS = {"inputs": "input", "outputs": "output", "shapes": "shape", "signature": "signature"}
 
 
@@ -50,9 +49,7 @@ def reporting(as_json: bool, debug: bool) -> Iterator[None]:
         yield
     except Exception as error:
         if isinstance(error, BridgeError):
-            message = re.sub(
-                rf"\b({'|'.join(_FLAGS)})=(?![\w'\"\[])", lambda m: f"--{_FLAGS[m[1]]}", str(error)
-            )
+            message = with_flags(str(error))
         else:
             message = (
                 f"{type(error).__name__}: {str(error)[:400]}\nThis is a bug in bridge; --debug shows where."
@@ -61,6 +58,12 @@ def reporting(as_json: bool, debug: bool) -> Iterator[None]:
         if as_json:
             typer.echo(json.dumps({"error": message}, indent=2))
         raise typer.Exit(Exit.FAILED) from error
+
+
+def with_flags(message: str) -> str:
+    """The API's messages name its keywords."""
+    message = message.replace("inputs of your own", "inputs of your own (--data)")
+    return re.sub(rf"\b({'|'.join(_FLAGS)})=(?![\w'\"\[])", lambda match: f"--{_FLAGS[match[1]]}", message)
 
 
 def printable(text: str) -> str:

@@ -129,6 +129,8 @@ def _caveats(pair: Pair, trials: Sequence[Trial], generated: bool) -> Iterator[s
     elif pair.converted.rounds:
         yield "The converted model rounds to integers and the source does not; choose an atol that suits you."
     for i, port in enumerate(ports if generated else ()):
+        if port.dims is None:
+            yield f"The source does not give the rank of {port.name!r}, so it was tried only as one number."
         sizes = zip(*(trial.calls[0][i].shape for trial in trials), strict=True)
         for axis, (dim, seen) in enumerate(zip(port.dims or (), sizes, strict=True)):
             if not isinstance(dim, int) and len(set(seen)) == 1:

@@ -10,6 +10,7 @@ import onnxruntime
 from onnx import helper
 
 from bridge._builder.onnx_types import ONNX_DTYPES
+from bridge._errors import BridgeError
 from bridge._runtime.signature import Port, Signature
 from bridge._verify.runner import Arrays, Calls, Inner, Runner
 from bridge.frontends.onnx import protos
@@ -56,7 +57,8 @@ class _Onnx(Runner):
         self._outputs = [info.name for info in graph.output if info.name not in self._following]
         self.names = self._inputs, self._outputs
         self.rounds = any(node.op_type.startswith(_ROUNDING_OPS) for node in protos.walk(graph.node))
-        self._session = _session(model, folder, optimised)
+        self._files = _external_files(model, folder)  # the session reads from these
+        self._session = _session(model, self._files, optimised)
         self.reset()
 
     def reset(self) -> None:
@@ -88,7 +90,9 @@ class _Onnx(Runner):
         return [Inner(name, makers[name], x) for name, x in named if isinstance(x, np.ndarray)]
 
 
-def _session(model: onnx.ModelProto, folder: Path | None, optimised: _Level) -> onnxruntime.InferenceSession:
+def _session(
+    model: onnx.ModelProto, files: dict[str, np.ndarray], optimised: _Level
+) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     if optimised == "none":
@@ -97,9 +101,21 @@ def _session(model: onnx.ModelProto, folder: Path | None, optimised: _Level) -> 
         # Its QDQ rewrites round what the model leaves alone, and without VNNI its int8 products saturate.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         options.add_session_config_entry("session.x64quantprecision", "1")
-    if folder is not None:
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+    if files:
+        sizes = [data.size for data in files.values()]
+        options.add_external_initializers_from_files_in_memory(list(files), list(files.values()), sizes)
     return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
+def _external_files(model: onnx.ModelProto, folder: Path | None) -> dict[str, np.ndarray]:
+    """Handed over in memory, because onnxruntime does not follow the links of a download cache."""
+    entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
+    files = {}
+    for name in {entry.value for entry in entries if entry.key == "location"}:
+        if folder is None or Path(name).anchor or ".." in Path(name).parts:
+            raise BridgeError(f"its external data {name!r} is not in the model's folder")
+        files[name] = np.memmap(folder / name, np.uint8, "c")
+    return files
 
 
 def _loaded(model: onnx.ModelProto | Path | bytes) -> onnx.ModelProto:

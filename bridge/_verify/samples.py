@@ -64,10 +64,8 @@ def _candidates(ports: Sequence[Port], batch: int) -> list[Shapes]:
         named: dict[str, int] = {}
 
         def sizes(port: Port) -> Iterator[int]:
-            if port.dims is None:
-                raise CannotCheck(f"the source does not give the rank of {port.name!r}; give your own inputs")
             choices = itertools.chain([first], itertools.repeat(other))
-            for dim in port.dims:
+            for dim in port.dims or ():
                 if isinstance(dim, int):
                     yield dim
                 else:
@@ -112,14 +110,14 @@ def _repeatable(source: Runner, calls: Calls) -> Trial:
 
 def _generated(program: Program, uses: Sequence[Uses], shapes: Shapes, tame: bool) -> Calls:
     random, pairs = np.random.default_rng(0), zip(program.inputs, shapes, strict=True)
-    sizes = {dim: size for x, shape in pairs for dim, size in zip(x.shape, shape, strict=True)}
+    sizes = {dim: size for x, shape in pairs for dim, size in zip(x.dims or (), shape, strict=True)}
     shortest = min((size for dim, size in sizes.items() if not isinstance(dim, int)), default=2)
 
     def least(dims: Sequence[Dim]) -> int:
         return min(dim if isinstance(dim, int) else sizes.get(dim, shortest) for dim in dims)
 
     def values(x: Value, used: Uses, shape: tuple[int, ...], call: int) -> np.ndarray:
-        single = x.static_numel == 1
+        single = x.dims is None or x.static_numel == 1
         if used.lengths:
             return random.integers(1, max(least(used.lengths), 1), shape, endpoint=True)
         if used.tables:

@@ -11,7 +11,7 @@ from bridge._verify.runner import Arrays, Refused, Runner
 from bridge._verify.samples import Trial
 
 FLOAT, HALF, ROUNDED = 1e-4, 2e-2, 2e-2  # fractions of an output's scale
-_NUDGE, _INT8_NUDGE = 2**-22, 2**-8
+_NUDGE = 2**-22  # two steps of a float32
 _NOISE_MARGIN, _MOST_NOISE = 8, 1e-2
 _KERNEL_MARGIN, _MOST_DISAGREEMENT = 2, 0.25
 _MASK_VALUE = 1e4  # an element this large does not set the scale for the others
@@ -50,10 +50,7 @@ def tolerances(source: Runner, trials: Sequence[Trial], half: bool) -> list[Tole
     else:
         reruns, margin, most = [], _NOISE_MARGIN, _MOST_NOISE
     random = np.random.default_rng(0)
-    reruns += [
-        (source, [_nudged(inputs, source.rounds, random) for inputs in trial.calls], trial)
-        for trial in trials
-    ]
+    reruns += [(source, [_nudged(inputs, random) for inputs in trial.calls], trial) for trial in trials]
     noise = [0.0] * len(columns)
     for runner, calls, trial in reruns:
         with suppress(Refused):
@@ -87,19 +84,14 @@ def _scale(values: Arrays) -> float:
     return max(float(x.max(initial=0, where=x < _MASK_VALUE)) for x in magnitudes)
 
 
-def _nudged(inputs: Arrays, rounds: bool, random: np.random.Generator) -> Arrays:
-    """Moved by about one rounding. Whole floats and wide integers stay: they may be ids or mask values."""
+def _nudged(inputs: Arrays, random: np.random.Generator) -> Arrays:
+    """Whole numbers stay, since they may be token ids or mask values."""
 
     def nudged(x: np.ndarray) -> np.ndarray:
-        signs = random.choice((-1.0, 1.0), x.shape)
-        if x.dtype.kind == "f":
-            moved = x * (1 + (_INT8_NUDGE if rounds else _NUDGE) * signs)
-            return np.where(x == np.round(x), x, moved).astype(x.dtype)
-        if rounds and x.dtype.kind in "iu" and x.itemsize <= 2:
-            return np.asarray(np.clip(x + signs, np.iinfo(x.dtype).min, np.iinfo(x.dtype).max), x.dtype)
-        return x
+        moved = x * (1 + _NUDGE * random.choice((-1.0, 1.0), x.shape))
+        return np.where(x == np.round(x), x, moved).astype(x.dtype)
 
-    return list(map(nudged, inputs))
+    return [nudged(x) if x.dtype.kind == "f" else x for x in inputs]
 
 
 def _wide(x: np.ndarray) -> np.ndarray:

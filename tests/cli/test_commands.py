@@ -1,0 +1,147 @@
+"""The command line, called in this process."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import bridge
+from bridge._cli.commands import app
+from tests.cli.models import running_sum, saved, tagger
+from tests.helpers import assert_same, run_onnx
+from tests.onnx_models import normal, parse
+
+
+def run(*words, code=0):
+    result = CliRunner().invoke(app, list(map(str, words)))
+    assert result.exit_code == code, result.output
+    return json.loads(result.stdout) if "--json" in words else result.output
+
+
+@pytest.fixture
+def source(tmp_path):
+    return saved(tagger(), tmp_path / "tagger.onnx")
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "bridge", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=Path(__file__).parents[2])
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "convert" in done.stdout and "typer" in imported and not imported & {"torch", "numpy", "onnx"}
+
+
+def test_version():
+    assert run("--version").startswith("bridge 0.")
+
+
+@pytest.mark.parametrize("name", ["out.ONNX", "out.tflite", "out.pt2", "out"])
+def test_convert_checks_what_it_writes(source, name):
+    if name.endswith("tflite"):
+        pytest.importorskip("ai_edge_litert")
+    result = run("convert", source, target := source.with_name(name), "--json")
+    assert result["check"]["ok"] and result["written"] == str(target)
+    assert sorted(source.parent.iterdir()) == [target, source]
+    assert run("verify", source, target, "--trust-code", "--json")["ok"]
+    other = saved(tagger(swapped=True), source.with_name("other.onnx"))
+    assert "differ" in run("verify", other, target, "--trust-code", code=1)
+    if name in ("out.pt2", "out"):
+        assert "--trust-code" in run("verify", source, target, code=3)
+    if name == "out":
+        assert run("convert", other, target, "--json")["check"]["ok"]
+    if name == "out.pt2":
+        x = normal(5, 4, 3)
+        assert_same([torch.export.load(target).module()(torch.tensor(x)).detach()], run_onnx(source, x))
+
+
+@pytest.mark.parametrize("name", ["out.onnx", "out.pt2", "out"])
+@pytest.mark.parametrize("state", ["keep", "reset", "explicit"])
+def test_convert_with_state(tmp_path, state, name):
+    source = saved(running_sum(), tmp_path / "sum.onnx")
+    assert run("convert", source, tmp_path / name, "--state", state, "--json")["check"]["ok"]
+
+
+def test_convert_with_a_cut_a_shape_and_an_opset(source):
+    flags = ["--output", "scores", "--shape", "x=?,4,3", "--opset", 14, "--json"]
+    assert list(run("convert", source, target := source.with_name("o.onnx"), *flags)["check"]["errors"]) == [
+        "scores"
+    ]
+    assert run("inspect", target, "--json")["inputs"] == [
+        {"name": "x", "dtype": "float32", "shape": [None, 4, 3]}
+    ]
+
+
+@pytest.mark.parametrize("compute", ["float", "int8"])
+def test_convert_to_int8_reports_the_loss(source, compute):
+    result = run("convert", source, source.with_name("o.onnx"), "--int8", "--compute", compute, "--json")
+    assert result["check"]["ok"] and result["export_check"]["ok"] and 1e-5 < result["int8_errors"]["y"] < 0.05
+
+
+def test_a_wrong_or_interrupted_conversion_leaves_the_old_file(source, monkeypatch):
+    (target := source.with_name("out.onnx")).write_text("old")
+
+    def wrong(module, path, opset):
+        saved(tagger(swapped=True), path)
+
+    def interrupted(module, path, opset):
+        path.write_text("half")
+        raise KeyboardInterrupt
+
+    for exporter, code in ((wrong, 1), (interrupted, 130)):
+        monkeypatch.setitem(vars(bridge), "to_onnx", exporter)
+        run("convert", source, target, code=code)
+        assert target.read_text() == "old" and sorted(source.parent.iterdir()) == [target, source]
+
+
+def test_convert_says_when_it_cannot_check(source, monkeypatch):
+    monkeypatch.delitem(sys.modules, "bridge._verify.onnx_runner", raising=False)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    output = run("convert", source, target := source.with_name("out.onnx"))
+    assert "Not checked" in output and "pip install '.[verify]'" in output and target.exists()
+    assert "pip install" in run("verify", source, target, code=3)
+
+
+def test_verify_with_data(source):
+    np.savez(data := source.with_name("data.npz"), x=normal(9, 1, 3))
+    assert "[9, 1, 3]" in run("verify", source, source, "--data", data)
+    np.savez(data, x=np.array([print]))
+    assert "not a file of numbers" in run("verify", source, source, "--data", data, code=3)
+
+
+def test_inspect(source):
+    summary = run("inspect", source, "--json")
+    assert summary["ops"]["LSTM"] == 1 and summary["weight_count"] == 16 * 3 + 16 * 4 + 4 * 2
+    assert [found["fused"] for found in summary["recurrences"]] == [True]
+    saved(parse("g (float x) => (y) { a = acme.Frob(x) y = acme.Grind(a) }"), source)
+    assert [x["op"] for x in run("inspect", source, "--json", code=3)["unsupported"]] == [
+        "acme.Frob",
+        "acme.Grind",
+    ]
+
+
+def test_names_stay_text_on_a_terminal_and_in_a_drawing(source):
+    model, name = tagger(), "[red]</text><script>\x1b[2J"
+    model.graph.input[0].name = model.graph.node[0].input[0] = name
+    output = run("inspect", saved(model, source), "--svg", svg := source.with_name("graph.svg"))
+    assert "[red]</text><script>\\x1b[2J" in output
+    texts = [x.text for x in ElementTree.parse(svg).iter("{http://www.w3.org/2000/svg}text")]
+    assert {"lstm", "cell", "[red]</text><script>\\x1b[2J"} <= set(texts)
+
+
+def test_bench(source):
+    assert list(run("bench", source, "--json")["milliseconds"]) == ["bridge", "onnxruntime"]
+
+
+def test_errors_are_short(source):
+    assert "Traceback" not in run("inspect", "absent.onnx", code=3)
+    assert "Traceback" in run("inspect", "absent.onnx", "--debug", code=3)
+    assert "absent.onnx" in run("inspect", "absent.onnx", "--json", code=3)["error"]
+    assert "--input and --output" in run("inspect", source, "--signature", "serve", code=3)
+    assert "target is the source" in run("convert", source, source, code=3)
+    for words in (["out.txt"], ["out.pt2", "--opset", 14], ["out.onnx", "--shape", "x=a"]):
+        run("convert", source, *words, code=2)

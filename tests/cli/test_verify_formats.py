@@ -1,0 +1,70 @@
+"""Sources that run in LiteRT and in TensorFlow."""
+
+import pytest
+
+import bridge
+from tests.bad_input.models import FILES, W, keras_model, write_saved_model
+from tests.onnx_models import normal
+
+
+@pytest.mark.parametrize("format", [*FILES, "saved_model"])
+def test_each_format_passes_and_then_fails(format, tmp_path):
+    FILES.get(format, write_saved_model)(path := tmp_path / "model")
+    module = bridge.to_torch(path)
+    assert bridge.verify(path, module).ok
+    next(module.parameters()).data *= 1.01
+    report = bridge.verify(path, module)
+    assert not report.ok
+    assert format == "saved_model" or report.first_mismatch not in report.errors  # the product, before tanh
+
+
+@pytest.mark.parametrize("compute", ["float", "int8"])
+def test_hybrid_weights_are_held_against_the_same_arithmetic(compute):
+    pytest.importorskip("ai_edge_litert")
+    from tests.tflite.models import int8_weights, new_model, options
+
+    g, (values, scales) = new_model(), int8_weights(normal(8, 16))
+    operands = [g.input(shape=(None, 16)), g.constant(values, **scales), None]
+    source = g.returns(g.op("FULLY_CONNECTED", operands, options("FullyConnected"))).pack()
+    module = bridge.to_torch(source, compute=compute)
+    report = bridge.verify(source, module)
+    assert report.ok and max(report.errors.values()) < 1e-4
+    module.register_forward_hook(lambda _, inputs, y: y * (1.001 if compute == "float" else 1.1))
+    assert not bridge.verify(source, module).ok
+
+
+def test_a_live_stateful_keras_model_is_left_as_it_was():
+    keras_model()
+    import keras
+
+    model = keras.Sequential([keras.Input(batch_shape=[2, 4, 3]), keras.layers.LSTM(2, stateful=True)])
+    assert bridge.verify(model, bridge.to_torch(model)).ok
+    assert not bridge.verify(model, bridge.to_torch(model, state="reset")).ok
+    assert not any(state.numpy().any() for state in model.layers[0].states)
+
+
+def test_a_live_session():
+    tf = pytest.importorskip("tensorflow")
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        tf.tanh(tf.compat.v1.placeholder(tf.float32, [None, 3], "x") @ tf.Variable(W), "y")
+        session.run(tf.compat.v1.global_variables_initializer())
+        assert bridge.verify(session, bridge.to_torch(session, outputs=["y"])).ok
+
+
+def test_a_saved_model_that_would_write_a_file_is_not_run(tmp_path):
+    pytest.importorskip("tensorflow")
+    from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+    write_saved_model(folder := tmp_path / "model")
+    saved = SavedModel.FromString((file := folder / "saved_model.pb").read_bytes())
+    meta = saved.meta_graphs[0]
+    text = meta.graph_def.node.add(name="text", op="Const")
+    text.attr["dtype"].type = text.attr["value"].tensor.dtype = 7  # a string
+    text.attr["value"].tensor.string_val.append(bytes(tmp_path / "written"))
+    meta.graph_def.node.add(name="write", op="WriteFile", input=["text", "text"])
+    (restore,) = (node for node in meta.graph_def.node if node.name == meta.saver_def.restore_op_name)
+    restore.input.append("^write")
+    file.write_bytes(saved.SerializeToString())
+    with pytest.raises(bridge.BridgeError, match="WriteFile"):
+        bridge.verify(folder, bridge.to_torch(folder))
+    assert not (tmp_path / "written").exists()
