@@ -14,8 +14,9 @@ _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 
 def nodes_of(graph_def: Any) -> Nodes:
     """The node `n` of the function that node `call` calls is named `call/n`."""
-    limits.check_nodes(len(graph_def.node))
-    return _Library(graph_def.library).nodes(graph_def.node, Ref.parse)
+    library = _Library(graph_def.library)
+    library.size(graph_def.node, depth=0)
+    return library.nodes(graph_def.node, Ref.parse)
 
 
 class _Library:
@@ -23,16 +24,27 @@ class _Library:
         self._definitions = {function.signature.name: function for function in library.function}
         self._graphs: dict[str, Graph] = {}
         self._callers: list[str] = []
+        self._sizes: dict[str, int] = {}
+
+    def size(self, messages: Sequence[Any], depth: int) -> int:
+        """Holds the graph against the limits before any call is expanded."""
+        limits.check_depth(depth)
+        limits.check_nodes(count := len(messages))
+        for message in messages:
+            for name in self._function_names(Node(message.name, message.op, [], [], message.attr)):
+                if name in self._definitions and name not in self._sizes:
+                    self._sizes[name] = 0  # one that calls itself is refused when it is read
+                    self._sizes[name] = self.size(self._definitions[name].node_def, depth + 1)
+                limits.check_nodes(count := count + self._sizes.get(name, 0))
+        return count
 
     def nodes(self, messages: Iterable[Any], parse: Callable[[str], Ref]) -> Nodes:
         nodes: Nodes = {}
-        size = 0
         for message in messages:
             inputs = [parse(text) for text in message.input if not text.startswith("^")]
             after = [text[1:] for text in message.input if text.startswith("^")]
             node = Node(message.name, message.op, inputs, after, message.attr)
             node.bodies = [self._graph(name) for name in self._function_names(node)]
-            limits.check_nodes(size := size + 1 + sum(body.size for body in node.bodies))
             _check_arity(node)
             is_call = node.bodies and node.op not in (*WHILES, *BRANCHES)
             for part in _inlined(node) if is_call else [node]:
