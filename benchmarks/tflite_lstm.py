@@ -57,10 +57,11 @@ def runner(content: bytes, x: np.ndarray) -> Callable[[], np.ndarray]:
 
 
 def milliseconds(run: Callable[[], np.ndarray]) -> float:
-    times, end = [], time.perf_counter() + SECONDS_PER_ROUND
-    while (start := time.perf_counter()) < end:
+    """Of CPU time, which other processes disturb less."""
+    times, end = [], time.thread_time() + SECONDS_PER_ROUND
+    while (start := time.thread_time()) < end:
         run()
-        times.append(time.perf_counter() - start)
+        times.append(time.thread_time() - start)
     return 1000 * statistics.median(times)
 
 

@@ -79,12 +79,13 @@ def _named(
 def _needed(
     graph: Graph, outputs: Collection[int], given: Collection[int]
 ) -> tuple[list[Operator], set[int]]:
-    """The operators that lead to the outputs or may change a resource, and the tensors that they read."""
+    """The operators that lead to the outputs or may change state, and the tensors that they read."""
     needed, operators = set(outputs), []
     cut = {index for index in given if not graph.tensors[index].isVariable}
     for operator in reversed(graph.operators):
         written = {*operator.outputs, *state_tensors(graph, operator)}
-        acts = not operator.outputs or (operator.subgraphs and set(outputs) == set(graph.outputs))
+        may_write = operator.subgraphs or any(graph.tensors[i].isVariable for i in operator.outputs)
+        acts = not operator.outputs or (may_write and set(outputs) == set(graph.outputs))
         if acts or not needed.isdisjoint(written - cut):
             operators.append(operator)
             needed.update(operator.inputs)

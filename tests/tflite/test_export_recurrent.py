@@ -162,3 +162,12 @@ def test_quantized_module(compute):
         assert (counts["WHILE"], counts["DEQUANTIZE"]) == (1, 0)
         assert_same(LiteRT(content)(x), expected)
         assert_same(LiteRT(content, xnnpack=True)(x), expected, atol=2 / 127)
+
+
+def test_quantized_convolutions():
+    layers = nn.Conv2d(3, 8, 3, stride=2, padding=1), nn.ReLU(), nn.Conv2d(8, 8, 3, padding=1, groups=8)
+    module, x = bridge.quantize(nn.Sequential(*layers), compute="int8"), normal(2, 3, 8, 8)
+    content = bridge.to_tflite(module, x)
+    assert op_counts(content) == {"TRANSPOSE": 2, "PAD": 1, "CONV_2D": 1, "DEPTHWISE_CONV_2D": 1}
+    # These kernels round activations about a zero point, and the module symmetrically.
+    check_export(content, [[x]], [outputs_of(module, torch.from_numpy(x))], atol=2 / 127)

@@ -253,6 +253,15 @@ def test_loop_form_runs_as_a_compiled_model(state):
         assert_same([result.read(expected.size, np.float32).reshape(expected.shape)], [expected])
 
 
+def test_state_that_a_later_op_overwrites():
+    graph, variant = new_model(), Variant()
+    h, c = variant.states(graph, 2)
+    table = options("LSTM", fusedActivationFunction=TANH)
+    y = graph.op("LSTM", [graph.input(shape=(2, INPUTS)), *variant.tensors(graph), h, c], table)
+    graph.op("NEG", [y], out=c)
+    check_both_ways(graph.returns(y).pack(), *calls(2, INPUTS))
+
+
 def test_exported_state_resets_as_the_source_does():
     x = normal(2, 3, INPUTS)
     runtime = LiteRT(bridge.to_tflite(bridge.to_torch(sequence_lstm(FULL))))
