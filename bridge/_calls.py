@@ -91,7 +91,7 @@ class LstmCall(NamedTuple):
     proj_clip: float = 0.0
     norm_eps: float = 1e-8
     repeat_output: bool = False  # a skipped step repeats the last output instead of giving zeros
-    compute: str = "float"  # "int8" and "int8_asymmetric" round each row that meets an int8 weight
+    compute: str = "float"  # the others round what meets an int8 weight: see int8.ROUNDINGS
 
     @property
     def hidden_size(self) -> int:
@@ -214,8 +214,8 @@ def _check_sequence(call: LstmCall | GruCall) -> None:
         raise BridgeError("w_ih and w_hh must each hold one matrix per direction, for one or two directions")
     if call.reverse and len(call.w_hh) == 2:
         raise BridgeError("reverse applies to a single direction")
-    if call.compute not in ("float", "int8", "int8_asymmetric"):
-        raise BridgeError(f"compute must be 'float', 'int8' or 'int8_asymmetric', not {call.compute!r}")
+    if call.compute not in (choices := ("float", "int8", "int8_asymmetric", "uint8")):
+        raise BridgeError(f"compute must be one of {choices}, not {call.compute!r}")
     if call.lengths is not None:
         dtype = torch.int32 if call.lengths.dtype == torch.int32 else torch.int64
         _check_tensor("lengths", call.lengths, x, x.shape[1:2], dtype)

@@ -14,7 +14,8 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 MODEL = """g (float[batch, time, 4] x) => (y) {
-    steps = Transpose<perm = [1, 0, 2]>(x) all, h = LSTM<hidden_size = 5>(steps, w, r) y = MatMul(h, head) }"""
+    steps = Transpose<perm = [1, 0, 2]>(x) all, h = LSTM<hidden_size = 5>(steps, w, r)
+    y = MatMul(h, head) }"""
 
 
 def write_models(folder, code):
@@ -44,7 +45,8 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-        assert (file := page.parent / target if target else page).exists(), target
+        file = page.parent / target if target else page
+        assert file.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", file.read_text("utf-8"), re.MULTILINE)
             assert anchor in [

@@ -126,3 +126,11 @@ def test_importing_bridge_loads_no_framework_or_compiler():
     assert (
         subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout.strip() == b""
     )
+
+
+def test_a_weight_that_is_also_used_through_arithmetic_stays_one_parameter():
+    text = "g (float[n, 3] x) => (y) { v = Mul(w, two) t = Transpose(v) a = MatMul(x, w) y = MatMul(a, t) }"
+    module = bridge.to_torch(parse(text, w=normal(3, 3), two=np.float32(2)))
+    (weight,) = module.parameters()
+    weight.data.mul_(3)
+    assert_same(outputs_of(module, normal(2, 3)), [normal(2, 3) @ normal(3, 3) @ normal(3, 3).T * 18], 1e-3)

@@ -2,7 +2,6 @@
 
 import builtins
 import operator
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from bridge._builder.names import Namer
 from bridge._builder.nodes import Block, Constant, Foreign, Kind, Node, Results, Value, map_nodes
 from bridge._builder.program import Program
 from bridge._builder.record import signature_of
+from bridge._builder.ties import unfolded
 from bridge._runtime import module as runtime
 from bridge._runtime import training
 from bridge._runtime.control_flow import If, Scan, While
@@ -75,10 +75,7 @@ class _Writer:
         self._locals, self._attributes = Namer(_LOCALS), Namer(_ATTRIBUTES)
         self._device: fx.Node | None = None
         self._training: fx.Node | None = None
-        weights = [
-            c for c in (body.captures if body else ()) if isinstance(c, Constant) and c.kind != Kind.LITERAL
-        ]
-        self._views_of = Counter(map(_base, weights))
+        self._unfolded = unfolded(body.captures if body else ())
 
     def placeholder(self, name: str, *default: Any) -> fx.Node:
         name = self._locals.identifier(name, "input")
@@ -115,8 +112,10 @@ class _Writer:
         return self.written[node]
 
     def _constant(self, x: Constant) -> fx.Node:
-        if x.view and self._views_of[_base(x)] > 1:  # tied weights stay one tensor
+        if x in self._unfolded and x.view:
             return self.graph.call_function(x.view[0], self.argument(x.view[1]))
+        if x in self._unfolded and x.origin:
+            return self._call(x.origin)
         tensor = x.tensor.clone(memory_format=torch.contiguous_format) if _needs_copy(x.tensor) else x.tensor
         if x.kind == Kind.LITERAL:
             name = self._attributes.unique("_constant")
@@ -211,10 +210,6 @@ def _shortened(node: Node) -> tuple[Any, dict[str, Any]]:
         )
         args[1] = b.tensor.item() if exact else b
     return args, kwargs
-
-
-def _base(x: Constant) -> Constant:
-    return _base(x.view[1][0]) if x.view else x
 
 
 def _needs_copy(tensor: Tensor) -> bool:

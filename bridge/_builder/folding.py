@@ -6,7 +6,7 @@ import torch
 
 from bridge._builder import scope, vocabulary
 from bridge._builder.constants import is_zero, literal
-from bridge._builder.nodes import Constant, Kind, Type, map_nodes, nodes_in
+from bridge._builder.nodes import Constant, Kind, Node, Type, map_nodes, nodes_in
 from bridge._builder.sizes import product
 from bridge._errors import Invalid, Unsupported
 
@@ -42,6 +42,8 @@ def fold(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], typed: Any) -> 
     folded = _derived(result, source)
     if op in _VIEWS and folded.name:
         folded.view = op, args
+    elif folded.kind >= Kind.FROZEN:
+        folded.origin = Node(op, args, kwargs)
     return folded
 
 

@@ -153,6 +153,7 @@ class Constant(Value):
     """A tensor that is known at conversion time. It belongs to no scope."""
 
     view: tuple[Any, tuple[Any, ...]] | None = None  # the reshape or permute that this was folded from
+    origin: Node | None = None  # the call on weights that this was folded from, of any kind
 
     def __init__(self, tensor: Tensor, name: str = "", kind: Kind = Kind.LITERAL) -> None:
         super().__init__(Type(tensor.dtype, tensor.shape))

@@ -36,6 +36,14 @@ def _round_rows_asymmetric(x: Value, dims: Sequence[int]) -> Value:
     return (T.clamp(T.floor(x / scale + zero + 0.5), 0.0, 255.0) - zero) * scale
 
 
+def _round_whole(x: Value, dims: Sequence[int]) -> Value:
+    axes = list(range(x.ndim))
+    low, high = T.minimum(T.amin(x, axes, True), 0.0), T.maximum(T.amax(x, axes, True), 0.0)
+    scale = T.where(high > low, (high - low) / 255.0, 1.0)
+    zero = T.round(-low / scale)
+    return (T.clamp(T.round(x / scale) + zero, 0.0, 255.0) - zero) * scale
+
+
 SPELLINGS: dict[Any, Callable[..., Value]] = {
     torch.clone: lambda x: x,
     torch.isinf: lambda x: T.eq(T.abs(x), math.inf),
@@ -45,4 +53,5 @@ SPELLINGS: dict[Any, Callable[..., Value]] = {
     functional.mish: lambda x: x * T.tanh(F.softplus(x)),
     int8.round_rows: _round_rows,
     int8.round_rows_asymmetric: _round_rows_asymmetric,
+    int8.round_whole: _round_whole,
 }

@@ -421,7 +421,7 @@ def _linear_dims(x: Value, weight: Value) -> Sequence[Dim | None] | None:
     return _replace(x, -1, outputs)
 
 
-@_types(int8.round_rows, int8.round_rows_asymmetric)
+@_types(*int8.ROUNDINGS.values())
 def _round_rows(x: Value, dims: Ints) -> Type:
     return _float_unary(x)
 

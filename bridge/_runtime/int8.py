@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
+from bridge._runtime.integer import dynamic_quantize
+
 
 def dequantize(weight: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     values = weight.to(scale.dtype)
@@ -42,8 +44,14 @@ def round_rows_asymmetric(x: Tensor, dims: Sequence[int] = (-1,)) -> Tensor:
     return (levels - zero) * scale + (x - fixed)
 
 
+def round_whole(x: Tensor, dims: Sequence[int] = ()) -> Tensor:
+    """One set of 256 levels for all of `x`, whatever `dims`, as in onnxruntime's dynamic quantisation."""
+    values, scale, zero = dynamic_quantize(x)
+    return dequantize(values, scale, zero) + (x - x.detach())
+
+
 # What each `compute` of a recurrent op does to a row that meets an int8 weight.
-ROUNDINGS = {"int8": round_rows, "int8_asymmetric": round_rows_asymmetric}
+ROUNDINGS = {"int8": round_rows, "int8_asymmetric": round_rows_asymmetric, "uint8": round_whole}
 
 
 @torch.library.custom_op("bridge::int8_linear", mutates_args=())

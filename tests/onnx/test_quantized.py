@@ -151,7 +151,7 @@ def test_an_lstm_from_quantize_dynamic(tmp_path, weight_type, per_channel):
     model = quantized(
         tmp_path, source, quantization.quantize_dynamic, weight_type=weight_type, per_channel=per_channel
     )
-    x = normal(20, 3, 24)
+    x = normal(6, 3, 24)  # short, so that no value falls on a rounding tie
     floats, rounding = bridge.to_torch(model), bridge.to_torch(model, compute="int8")
     assert count_calls(rounding, torch.ops.bridge.lstm.default) == 1
     assert {tensor.dtype for tensor in rounding.state_dict().values() if tensor.ndim == 2} == {torch.int8}
@@ -159,8 +159,8 @@ def test_an_lstm_from_quantize_dynamic(tmp_path, weight_type, per_channel):
     exact, wanted = run_onnx(dequantized(model), x), run_onnx(model, x)
     assert_same(outputs_of(floats, x), exact)
     assert_same(run_onnx(exported_onnx(floats), x), exact)
-    # The two round activations differently, so each is as far from the other as from the exact result.
-    assert_same(outputs_of(rounding, x), wanted, atol=2 * np.abs(wanted[0] - exact[0]).max())
+    assert np.abs(wanted[0] - exact[0]).max() > 1e-3
+    assert_same(outputs_of(rounding, x), wanted)
     exported = exported_onnx(rounding)
     assert "DynamicQuantizeLSTM" in op_types(exported)
     assert_same(run_onnx(exported, x), wanted)

@@ -54,7 +54,7 @@ def _lstm(w: Writer, *_: Any, **__: Any) -> Any:
         {"input_forget": 1} if a.gates == "igo" else {}
     )
     matrices = parts("w_ih"), parts("w_hh")
-    rounds = a.compute == "int8" and a.w_ih_scale and a.w_hh_scale and a.x.dtype == torch.float32
+    rounds = a.compute != "float" and a.w_ih_scale and a.w_hh_scale and a.x.dtype == torch.float32
     packed: list[Any] = [_as_integers(*matrix) if rounds else None for matrix in matrices]
     if all(packed):
         (w_ih, *for_ih), (w_hh, *for_hh) = packed

@@ -31,6 +31,8 @@ def fused_weights(a: Any) -> list[list[Any]] | None:
     skips = a.lengths is not None or a.mask is not None
     if not plain or skips or a.gate_clip > 0 or (a.norm_gain and a.norm_eps != _NORM_EPS):
         return None
+    if a.compute == "uint8":  # the hybrid op rounds row by row
+        return None
     directions = [_weights(a, d) for d in range(len(a.w_hh))]
     if not _is_hybrid(a):
         return directions

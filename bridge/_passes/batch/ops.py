@@ -108,7 +108,7 @@ _CHANNELS_FIRST = (
 _ALONG: dict[Any, Callable[..., Sequence[int]]] = {
     (torch.softmax, torch.log_softmax, torch.cumsum, torch.cumprod): lambda rank, dim: [dim],
     (torch.sort,): lambda rank, dim, **_: [dim],
-    (torch.flip, *int8.ROUNDINGS.values()): lambda rank, dims: dims,
+    (torch.flip, int8.round_rows, int8.round_rows_asymmetric): lambda rank, dims: dims,
     vocabulary.FFTS: lambda rank, n, dim: [dim],
     (functional.pad,): _padded_axes,
     (torch.tile,): lambda rank, times: [axis for axis in range(rank) if times[axis] != 1],

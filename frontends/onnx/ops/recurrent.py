@@ -188,7 +188,7 @@ def DynamicQuantizeLSTM(
     _name: str,
     _compute: str,
 ) -> list[Value]:
-    """With `compute="int8"`, activations are rounded row by row, and onnxruntime rounds whole tensors."""
+    """With `compute="int8"`, it rounds whole tensors as onnxruntime does, on the reference backend."""
     if len(quantization) != 4 or None in quantization:
         raise Invalid("it needs a scale and a zero point for each weight")
     layer = _Layer(direction, 0, sequence_lens)
@@ -197,9 +197,8 @@ def DynamicQuantizeLSTM(
         weights |= {field: T.permute(_signed(values), [0, 2, 1]), f"{field}_scale": as_stored(scale)}
         weights |= {} if is_zero(zero := _signed(zero)) else {f"{field}_zero": zero}
     options = layer.options(_functions(activations, activation_alpha, activation_beta, 3, layer.count), clip)
-    return layer.lstm(
-        x, weights, b, initial_h, initial_c, p, input_forget, _name, options | {"compute": _compute}
-    )
+    options["compute"] = "uint8" if _compute == "int8" else "float"
+    return layer.lstm(x, weights, b, initial_h, initial_c, p, input_forget, _name, options)
 
 
 def _signed(x: Value) -> Value:
