@@ -15,8 +15,9 @@ from torch import Tensor
 from bridge._builder import sizes, vocabulary
 from bridge._builder.constants import literal
 from bridge._builder.nodes import Constant, Dim, Size, Value, map_nodes, nodes_in
+from bridge._errors import Unsupported
 
-_MOST_ITEMS = 64
+_MOST_ITEMS, _MOST_READ = 64, 1024
 _DTYPES = (torch.int64, torch.int32, torch.float32, torch.float64)  # old opsets do shape sums in float
 
 # The arguments whose elements an op moves without changing them.
@@ -91,7 +92,8 @@ def read_items(x: Value) -> np.ndarray:
     if x.op in (torch.cat, torch.stack) and (moved := _move(x)) is not None:
         return _array(moved, x.shape)  # its constant parts stay known
     flat = call(torch.reshape, call(Tensor.to, x, torch.int64), [-1])
-    count = operator.index(flat.shape[0])
+    if (count := operator.index(flat.shape[0])) > _MOST_READ:
+        raise Unsupported(f"it would take {count} sizes from a tensor at run time")
     return _array([call(Tensor.item, call(torch.select, flat, 0, i)) for i in range(count)], x.shape)
 
 
