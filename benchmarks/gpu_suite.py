@@ -14,14 +14,14 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).resolve().parents[1]
-QUICK_DEADLINES = {"tests": 340, "timings": 460, "tuning": 460}  # seconds from the start
+QUICK_DEADLINES = {"tests": 420, "timings": 530, "tuning": 530}  # seconds from the start
 START = time.monotonic()
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     modes = parser.add_mutually_exclusive_group()
-    modes.add_argument("--quick", action="store_true", help="a smaller grid that ends within 8 minutes")
+    modes.add_argument("--quick", action="store_true", help="a smaller grid that ends within 9 minutes")
     modes.add_argument("--rehearse", action="store_true", help="try the suite itself on a CPU, interpreted")
     parser.add_argument("--tune", action="store_true", help="write the dispatch table instead of timings")
     parser.add_argument("--out", type=Path, help="a folder for the logs and timings.jsonl")

@@ -16,10 +16,11 @@ import triton.language as tl
 import bridge
 from bridge.triton_kernels import devices, launch
 from bridge.triton_kernels.barrier import meet
-from bridge.triton_kernels.coverage import why_not
-from bridge.triton_kernels.tiling import tiling_for
-from tests.gpu.grid import DEVICE, allowed_error, cudnn, layers, other_cells
-from tests.triton_kernels.cases import Case, error, in_float64
+from bridge.triton_kernels.coverage import why_not, why_not_unwind_lstm
+from bridge.triton_kernels.tiling import backward_tiling_for, tiling_for
+from tests.gpu.grid import DEVICE, allowed_error, cudnn, layers, other_cells, torch_layer, training_layers
+from tests.triton_kernels.cases import TOLERANCES, Case, error, in_float64
+from tests.triton_kernels.gradients import expected_gradients, relative_error, through_the_kernels
 
 ON_GPU = DEVICE == "cuda"
 ROUNDS, CALLS, BARRIERS = (7, 5, 10_000) if ON_GPU else (1, 1, 2)
@@ -53,6 +54,9 @@ def measurements() -> Iterator[Row]:
         shape = {"hidden": case.hidden, "batch": case.batch, "steps": case.steps}
         cell = "gru" if case.gru else "projected lstm" if case.projection else "lstm"
         yield {"cell": cell, "weights": "int8" if case.int8 else case.precision} | shape | time_layer(case)
+    for case in training_layers():
+        shape = {"hidden": case.hidden, "batch": case.batch, "steps": case.steps}
+        yield {"cell": "lstm with backward", "weights": case.precision} | shape | time_training(case)
 
 
 def describe(row: Row) -> str:
@@ -109,8 +113,35 @@ def time_layer(case: Case) -> Row:
             if name in arguments
         }
         eager["cudnn_padded"] = cudnn(call._replace(**padded), case.precision)
+    return {"error": distance, "tiling": repr(tiling_for(call))} | compare(eager, case.steps)
+
+
+@torch.enable_grad()
+def time_training(case: Case) -> Row:
+    """The forward, and the gradients of x and of every weight."""
+    call = case.call(DEVICE)
+    if reason := why_not_unwind_lstm(call):
+        return {"not_timed": reason}
+    distance = relative_error(through_the_kernels(call, case.precision), expected_gradients(call))
+    if not distance <= TOLERANCES[case.precision]:
+        return {"wrong": distance}
+
+    layer, dy = torch_layer(call), torch.randn_like(call.x) / case.steps
+    x, *weights = (tensor.requires_grad_() for tensor in (call.x, *call.w_ih, *call.w_hh, *call.bias))
+
+    def ours() -> Any:
+        return torch.autograd.grad(torch.ops.bridge.lstm(*call[:6])[0], [x, *weights], dy)
+
+    def theirs() -> Any:
+        return torch.autograd.grad(layer(x, (call.h0, call.c0))[0], [x, *layer.parameters()], dy)
+
+    row = {"error": distance, "tiling": repr(backward_tiling_for(call))}
+    return row | compare({"bridge": ours, "cudnn": theirs}, case.steps)
+
+
+def compare(eager: Contenders, steps: int) -> Row:
     times = {"eager": interleave(eager)}
-    row: Row = {"error": distance, "tiling": repr(tiling_for(call)), "microseconds": times}
+    row: Row = {"microseconds": times}
     if ON_GPU:
         row["kernels"] = {name: kernel_names(run) for name, run in eager.items()}
         try:
@@ -119,7 +150,7 @@ def time_layer(case: Case) -> Row:
             row["not_graphed"] = str(failure)
     for mode, by_name in times.items():
         row[f"{mode}_speedup"] = min(t for name, t in by_name.items() if name != "bridge") / by_name["bridge"]
-    return row | {"bridge_us_per_step": times["eager"]["bridge"] / case.steps}
+    return row | {"bridge_us_per_step": times["eager"]["bridge"] / steps}
 
 
 def interleave(contenders: Contenders) -> dict[str, float]:

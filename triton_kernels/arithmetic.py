@@ -20,6 +20,19 @@ def activate(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def slope(x: tl.tensor, y: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
+    """`y` is the function's value at `x`."""
+    if FUNCTION.name == "sigmoid":
+        result = y * (1 - y)
+    elif FUNCTION.name == "tanh":
+        result = 1 - y * y
+    else:
+        line = x * FUNCTION.alpha + FUNCTION.beta
+        result = tl.where((line >= 0) & (line <= 1), FUNCTION.alpha, 0.0)
+    return result
+
+
+@triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
     # The quotient cancels near zero, where four terms of the series are exact to float32.
     square = x * x
@@ -32,6 +45,13 @@ def clip(x: tl.tensor, BOUND: tl.constexpr) -> tl.tensor:
     if BOUND > 0:
         x = tl.clamp(x, -BOUND, BOUND, tl.PropagateNan.ALL)
     return x
+
+
+@triton.jit
+def unless_clipped(gradient: tl.tensor, unclipped: tl.tensor, BOUND: tl.constexpr) -> tl.tensor:
+    if BOUND > 0:
+        gradient = tl.where(tl.abs(unclipped) <= BOUND, gradient, 0.0)
+    return gradient
 
 
 @triton.jit

@@ -6,7 +6,7 @@ from bridge._calls import GruCall, LstmCall
 from bridge.triton_kernels import devices
 from bridge.triton_kernels.arithmetic import ACTIVATIONS
 from bridge.triton_kernels.cells import cell_of
-from bridge.triton_kernels.tiling import MAX_HIDDEN, MAX_INT8_HIDDEN, tiling_for
+from bridge.triton_kernels.tiling import MAX_HIDDEN, MAX_INT8_HIDDEN, backward_tiling_for, tiling_for
 
 
 def why_not(call: LstmCall | GruCall) -> str | None:
@@ -29,4 +29,16 @@ def why_not(call: LstmCall | GruCall) -> str | None:
                 return f"it has no {function.name} activation"
     if tiling_for(call) is None:
         return "at this size and precision, the device cannot hold the layer's weights on chip"
+    return None
+
+
+def why_not_unwind_lstm(call: LstmCall) -> str | None:
+    if reason := why_not(call):
+        return reason
+    if call.norm_gain:
+        return "it does not unwind layer norm"
+    if len(call.x) == 0:
+        return "there is no step to unwind"
+    if backward_tiling_for(call) is None:
+        return "at this size and precision, the device cannot hold the backward's weights on chip"
     return None

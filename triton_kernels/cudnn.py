@@ -32,7 +32,7 @@ def run(call: LstmCall | GruCall) -> tuple[Tensor, ...]:
     x, cell, directions = call.x.flip(0) if call.reverse else call.x, cell_of(call), len(call.w_hh)
     weights = [weight for direction in range(directions) for weight in _weights(call, direction)]
     if x.is_cuda:
-        _pack(weights, call)
+        weights = _packed(weights, call)
 
     def state(given: Tensor | None, size: int) -> Tensor:
         return x.new_zeros(directions, x.shape[1], size) if given is None else given.contiguous()
@@ -49,10 +49,10 @@ def run(call: LstmCall | GruCall) -> tuple[Tensor, ...]:
 
 
 def _weights(call: LstmCall | GruCall, direction: int) -> list[Tensor]:
-    """In torch's order. Each is a tensor object of its own, because `_pack` repoints it."""
+    """In torch's order."""
 
     def matrix(name: str) -> Tensor:
-        weight = getattr(call, name)[direction].detach()
+        weight = getattr(call, name)[direction]
         if not (scales := getattr(call, f"{name}_scale")):
             return weight.contiguous()
         scale, zeros = scales[direction][:, None], getattr(call, f"{name}_zero", None)
@@ -61,18 +61,21 @@ def _weights(call: LstmCall | GruCall, direction: int) -> list[Tensor]:
 
     weights = [matrix("w_ih"), matrix("w_hh")]
     for bias in (call.bias_ih, call.bias_hh) if isinstance(call, GruCall) else (call.bias, None):
-        weights.append(bias[direction].detach().contiguous() if bias else call.x.new_zeros(len(weights[0])))
+        weights.append(bias[direction].contiguous() if bias else call.x.new_zeros(len(weights[0])))
     return [*weights, matrix("w_proj")] if getattr(call, "w_proj", None) else weights
 
 
-def _pack(weights: list[Tensor], call: LstmCall | GruCall) -> None:
-    """Moves the weights into one buffer for this call. torch would do that too, but with a warning."""
+def _packed(weights: list[Tensor], call: LstmCall | GruCall) -> list[Tensor]:
+    """The weights in one buffer, for this call. torch would copy them there too, but with a warning."""
     from torch.backends.cudnn import rnn
 
     cell, directions = cell_of(call), len(call.w_hh)
     mode = rnn.get_cudnn_mode("GRU" if isinstance(call, GruCall) else "LSTM")
     sizes = cell.hidden, cell.outputs if cell.projects else 0
-    with torch.cuda.device(call.x.device):
+    # torch repoints these in place. `detach` would share the version counters that autograd checks.
+    weights = [w.data for w in weights]
+    with torch.no_grad(), torch.cuda.device(call.x.device):
         torch._cudnn_rnn_flatten_weight(
             weights, len(weights) // directions, call.x.shape[2], mode, *sizes, 1, False, directions == 2
         )
+    return weights

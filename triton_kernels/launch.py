@@ -1,30 +1,31 @@
 """Allocates a call's buffers and launches its kernels."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bridge._calls import GruCall, LstmCall, Tensors
+from bridge._calls import Gradients, GruCall, LstmCall, Tensors
 from bridge.triton_kernels import devices
 from bridge.triton_kernels.barrier import COUNTER_STRIDE
-from bridge.triton_kernels.cells import Cell, cell_of
+from bridge.triton_kernels.cells import cell_of
 from bridge.triton_kernels.input_gemm import input_gemm
-from bridge.triton_kernels.tiling import Tiling, tiling_for
+from bridge.triton_kernels.reverse_loop import reverse_loop
+from bridge.triton_kernels.tiling import Tiling, backward_tiling_for, tiling_for
 from bridge.triton_kernels.time_loop import time_loop
 
 PATIENCE = 1 << 23  # polls of a barrier, each a trip to L2: a few seconds in all
 _TIMED_OUT = "bridge: a recurrent kernel timed out waiting for its other programs"
 
 
-def lstm(call: LstmCall) -> tuple[Tensor, ...]:
+def lstm(call: LstmCall, tape: Tensor | None = None) -> tuple[Tensor, ...]:
     """`why_not_lstm(call)` must be None."""
     # Layer norm comes before the bias.
     input_bias, late_bias = (None, call.bias) if call.norm_gain else (call.bias, None)
-    return _run(call, input_bias, late_bias, [call.h0, call.c0])
+    return _run(call, input_bias, late_bias, [call.h0, call.c0], tape)
 
 
 def gru(call: GruCall) -> tuple[Tensor, ...]:
@@ -32,27 +33,52 @@ def gru(call: GruCall) -> tuple[Tensor, ...]:
     return _run(call, call.bias_ih, call.bias_hh, [call.h0])
 
 
+def unwind_lstm(call: LstmCall, tape: Tensor, gradients: Gradients) -> None:
+    """`why_not_unwind_lstm(call)` must be None."""
+    tiling = backward_tiling_for(call)
+    assert tiling is not None
+    arguments = {
+        "tape": _dense(tape),
+        "dy": _dense(gradients.y),
+        "dsteps": gradients.steps,
+        "dh_state": gradients.h,
+        "dc_state": gradients.c,
+        "dbias": gradients.bias,
+        "dpeephole": gradients.peephole,
+        "weight": _each_dense(call.w_hh),
+        "peephole": _each_dense(call.peephole),
+        "w_proj": _each_dense(call.w_proj),
+    }
+    with _on_device_of(call.x):
+        _launch_loop(reverse_loop, call, arguments, tiling, tiling.slices * tiling.tile * tiling.width)
+
+
 def _run(
-    call: LstmCall | GruCall, input_bias: Tensors, late_bias: Tensors, state: Sequence[Tensor | None]
+    call: LstmCall | GruCall,
+    input_bias: Tensors,
+    late_bias: Tensors,
+    state: Sequence[Tensor | None],
+    tape: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     x, limits, tiling = call.x, devices.limits(call.x.device), tiling_for(call)
     assert tiling is not None
     steps, batch, _ = x.shape
-    cells = [cell_of(call, direction) for direction in range(len(call.w_hh))]
-    shapes = [(len(cells), batch, size) for size in (cells[0].outputs, cells[0].hidden)[: len(state)]]
+    directions, outputs = len(call.w_hh), call.w_hh[0].shape[1]
+    shapes = [(directions, batch, size) for size in (outputs, call.hidden_size)[: len(state)]]
 
     def advance(state: Sequence[Tensor | None], start: int, stop: int, dtype: torch.dtype) -> list[Tensor]:
         final = [x.new_empty(shape, dtype=dtype) for shape in shapes]
         share: dict[str, Any] = {"start": start, "stop": stop}
         share.update(zip_longest(("h0", "c0"), map(_dense, state)))
         share.update(zip_longest(("h_n", "c_n"), final))
-        _launch_time_loop(arguments | share, cells, tiling, limits)
+        _launch_loop(time_loop, call, arguments | share, tiling, tiling.tile * tiling.width)
         return final
 
-    with torch.cuda.device(x.device) if x.is_cuda else nullcontext():
-        y = x.new_empty(steps, batch, len(cells) * cells[0].outputs)
+    with _on_device_of(x):
+        y = x.new_empty(steps, batch, directions * outputs)
         projected = _project_inputs(call, input_bias, tiling.precision)
-        arguments = _layer_arguments(call) | {"projected": projected, "y": y, "bias": _each_dense(late_bias)}
+        arguments = _layer_arguments(call) | {"projected": projected, "y": y, "tape": tape}
+        arguments["bias"] = _each_dense(late_bias)
         if tiling.is_persistent(limits):
             return y, *advance(state, 0, steps, x.dtype)
         # The slices cannot all run at once, so the end of a launch has to serve as their barrier.
@@ -72,31 +98,31 @@ def _layer_arguments(call: LstmCall | GruCall) -> dict[str, Any]:
         **{n: _each_dense(getattr(call, n, None)) for n in ("peephole", "norm_gain", "w_proj", "proj_bias")},
         "proj_scale": _each_dense(proj_scale),
         "proj_scale_stride": _stride(proj_scale),
-        "lengths": _dense(call.lengths),
-        "mask": _dense(call.mask),
-        "steps": call.x.shape[0],
-        "batch": call.x.shape[1],
-        "reverse": int(call.reverse),
     }
 
 
-def _launch_time_loop(
-    arguments: dict[str, Any], cells: list[Cell], tiling: Tiling, limits: devices.Limits
+def _launch_loop(
+    kernel: Any, call: LstmCall | GruCall, arguments: dict[str, Any], tiling: Tiling, mailbox_size: int
 ) -> None:
     """Covers every direction and tile, in as few launches as the device can hold."""
-    y, swaps, room = arguments["y"], tiling.swaps(limits), tiling.tiles_per_launch(limits)
-    tiles = -(-arguments["batch"] // tiling.tile)
+    x, limits = call.x, devices.limits(call.x.device)
+    cells = [cell_of(call, direction) for direction in range(len(call.w_hh))]
+    sequence = {"lengths": _dense(call.lengths), "mask": _dense(call.mask), "reverse": int(call.reverse)}
+    swaps, room, tiles = tiling.swaps(limits), tiling.tiles_per_launch(limits), -(-x.shape[1] // tiling.tile)
     directions = len(cells) if cells[0] == cells[-1] and len(cells) * tiles <= room else 1
     for first_direction in range(0, len(cells), directions):
         for first_tile in range(0, tiles, room):
             count = min(room, tiles - first_tile)
             mailboxes = counters = timed_out = None
             if swaps:
-                mailboxes = y.new_empty(count * directions, 2, tiling.tile, tiling.width, dtype=torch.float32)
-                counters = y.new_zeros(count * directions + 1, COUNTER_STRIDE.value, dtype=torch.int64)
+                mailboxes = x.new_empty(count * directions, 2, mailbox_size, dtype=torch.float32)
+                counters = x.new_zeros(count * directions + 1, COUNTER_STRIDE.value, dtype=torch.int64)
                 timed_out = counters[-1, 0]
-            time_loop[tiling.slices, count, directions](
+            kernel[tiling.slices, count, directions](
                 **arguments,
+                **sequence,
+                steps=x.shape[0],
+                batch=x.shape[1],
                 mailboxes=mailboxes,
                 counters=counters,
                 timed_out=timed_out,
@@ -140,6 +166,10 @@ def _project_inputs(call: LstmCall | GruCall, bias: Tensors, precision: str) -> 
         enable_fp_fusion=True,
     )
     return projected
+
+
+def _on_device_of(x: Tensor) -> AbstractContextManager[Any]:
+    return torch.cuda.device(x.device) if x.is_cuda else nullcontext()
 
 
 def _weight_arguments(call: LstmCall | GruCall, name: str) -> dict[str, Any]:

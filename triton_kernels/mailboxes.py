@@ -18,10 +18,10 @@ def open_post(
     counters: tl.tensor,
     patience: tl.tensor,
     row_exists: tl.tensor,
-    TILING: tl.constexpr,
+    MAILBOX: tl.constexpr,
 ) -> tl.tuple:
     group = (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)).to(tl.int64)
-    pair = mailboxes + group * (2 * TILING.tile * TILING.width)
+    pair = mailboxes + group * (2 * MAILBOX)
     return pair, counters + group * COUNTER_STRIDE, patience, row_exists
 
 
@@ -59,3 +59,35 @@ def swap_operand(
         own_units(TILING) < SIZE, part, 0.0
     )  # a zero weight would not cancel a NaN in the padding
     return swap(to_operand(part, PRECISION), all_units(TILING), post, turn, TILING)
+
+
+@triton.jit
+def add_shares(share: tl.tensor, post: tl.tuple | None, turn: tl.tensor, TILING: tl.constexpr) -> tl.tuple:
+    """This program's units of the sum of every slice's [tile, width] share, and the next turn."""
+    if post is None:
+        total = share
+    else:
+        TILE: tl.constexpr = TILING.tile
+        UNITS: tl.constexpr = TILING.units
+        WIDTH: tl.constexpr = TILING.width
+        SLICES: tl.constexpr = TILING.slices
+        pair, counter, patience, row_exists = post
+        mailbox, rows = pair + (turn & 1) * (SLICES * TILE * WIDTH), tl.arange(0, TILE)[:, None] * WIDTH
+        outbox = mailbox + tl.program_id(0) * (TILE * WIDTH)
+        tl.store(outbox + (rows + tl.arange(0, WIDTH)[None, :]), share, row_exists)
+        on_time = meet(counter, (turn + 1) * SLICES, patience, turn >= 0)
+        # Flattened, or Triton 3.6 spreads the writers over all threads, and each then computes every cell.
+        writer, cell = tl.arange(0, WIDTH // UNITS)[:, None], tl.arange(0, TILE * UNITS)[None, :]
+        inbox = mailbox + tl.program_id(0) * UNITS + (cell // UNITS * WIDTH + cell % UNITS)
+        written = tl.reshape(tl.broadcast_to(row_exists, (TILE, UNITS)), (1, TILE * UNITS)) & (
+            writer < SLICES
+        )
+        parts = tl.load(inbox + writer * (TILE * WIDTH), written, 0, cache_modifier=".cg")
+        total = tl.reshape(tl.sum(parts, 0), (TILE, UNITS))
+        turn = tl.where(on_time, turn + 1, -1)
+    return total, turn
+
+
+@triton.jit
+def unless_timed_out(state: tl.tensor, turn: tl.tensor) -> tl.tensor:
+    return tl.where(turn < 0, float("nan"), state)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from bridge.triton_kernels.arithmetic import product
+from bridge.triton_kernels.arithmetic import product, to_operand
 from bridge.triton_kernels.integer_product import integer_product
 from bridge.triton_kernels.weights import load_block, load_gates, of_direction
 
@@ -92,3 +92,39 @@ def multiply(
     for gate in tl.static_range(GATES):
         gates += (slots[gate] if scales is None else slots[gate] * scales[gate],)
     return gates
+
+
+@triton.jit
+def hold_transposed(
+    weight: tl.tuple,
+    direction: tl.tensor,
+    GATES: tl.constexpr,
+    SIZE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TILING: tl.constexpr,
+) -> tl.tensor:
+    """The rows of `hold_weights`, as the columns of a [width, 4 * units] block."""
+    PRECISION: tl.constexpr = TILING.precision
+    SLOTS: tl.constexpr = 4 * TILING.units
+    WIDTH: tl.constexpr = TILING.width
+    slot = tl.program_id(0) * SLOTS + tl.arange(0, SLOTS)[None, :]
+    unit, gate = slot // 4, slot % 4
+    row, exists = gate * SIZE + unit, (gate < GATES) & (unit < SIZE)
+    return load_block(
+        weight, None, 0, direction, row, exists, tl.arange(0, WIDTH)[:, None], COLUMNS, PRECISION
+    )
+
+
+@triton.jit
+def multiply_transposed(
+    weights: tl.tensor, gates: tl.tuple, counts: tl.tensor, TILING: tl.constexpr
+) -> tl.tensor:
+    """This program's share of a whole vector, [tile, width], from the values of its own that `counts`."""
+    PRECISION: tl.constexpr = TILING.precision
+    TILE: tl.constexpr = TILING.tile
+    SLOTS: tl.constexpr = 4 * TILING.units
+    slots: tl.tuple = ()
+    for gate in tl.static_range(4):
+        slots += (tl.where(counts, gates[gate], 0.0) if gate < len(gates) else tl.zeros_like(gates[0]),)
+    packed = tl.reshape(tl.join(tl.join(slots[0], slots[2]), tl.join(slots[1], slots[3])), (TILE, SLOTS))
+    return tl.trans(product(weights, tl.trans(to_operand(packed, PRECISION)), None, PRECISION))

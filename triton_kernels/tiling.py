@@ -51,6 +51,14 @@ def tiling_for(call: LstmCall | GruCall) -> Tiling | None:
     return choose_tiling(cell_of(call), batch, directions, precision_of(call.x.dtype), limits)
 
 
+def backward_tiling_for(call: LstmCall) -> Tiling | None:
+    """Half precision unwinds in TF32, which holds its weights exactly and has the range for any gradient."""
+    precision = precision_of(call.x.dtype) if call.x.dtype == torch.float32 else "tf32"
+    limits = devices.limits(call.x.device)
+    tiling = choose_tiling(cell_of(call), call.x.shape[1], len(call.w_hh), precision, limits)
+    return tiling if tiling and tiling.is_persistent(limits) and not tiling.keeps_int8 else None
+
+
 @lru_cache(maxsize=1024)
 def choose_tiling(cell: Cell, batch: int, directions: int, precision: str, limits: Limits) -> Tiling | None:
     """The tiling that needs the fewest rounds of the whole device, and then the least work in each."""

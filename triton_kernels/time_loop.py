@@ -11,7 +11,7 @@ import triton.language as tl
 
 from bridge.triton_kernels.arithmetic import clip, to_operand
 from bridge.triton_kernels.cells import biased, gru_cell, lstm_cell
-from bridge.triton_kernels.mailboxes import open_post, swap_operand
+from bridge.triton_kernels.mailboxes import open_post, swap_operand, unless_timed_out
 from bridge.triton_kernels.recurrence import all_units, hold_vector, hold_weights, multiply, own_units
 from bridge.triton_kernels.weights import load_floats, load_gates
 
@@ -25,6 +25,7 @@ _INTEGERS = """
 def time_loop(
     projected: tl.tensor,  # float32 [D, T, B, G*H]
     y: tl.tensor,
+    tape: tl.tensor | None,  # float32, for an LSTM's backward: see `LstmCall.tape_widths`
     lengths: tl.tensor | None,
     mask: tl.tensor | None,
     steps: tl.int64,
@@ -66,6 +67,8 @@ def time_loop(
     Y_STRIDE: tl.constexpr = len(weight) * OUT
     PRECISION: tl.constexpr = TILING.precision
     TILE: tl.constexpr = TILING.tile
+    MAILBOX: tl.constexpr = TILE * TILING.width
+    TAPE_STRIDE: tl.constexpr = OUT + GATES * H + H + CELL.projects * OUT
 
     # Scalar offsets are 64-bit. Offsets within a tile are small, and stay 32-bit to save registers.
     d = first_direction + tl.program_id(2).to(tl.int64)
@@ -89,7 +92,7 @@ def time_loop(
     )
     proj_biases = None if proj_bias is None else hold_vector(proj_bias, 1, d, 1, OUT, TILING)
     length = None if lengths is None else tl.load(lengths + first_row + row, row_exists, 0)
-    post = None if mailboxes is None else open_post(mailboxes, counters, patience, row_exists, TILING)
+    post = None if mailboxes is None else open_post(mailboxes, counters, patience, row_exists, MAILBOX)
 
     step, turn = start.to(tl.int64), tl.zeros((), tl.int64)
     dt = tl.where(d + reverse > 0, -1, 1)
@@ -121,18 +124,27 @@ def time_loop(
             runs = runs & (tl.load(mask + token + row, row_exists, 0) != 0)
 
         sums = multiply(weights, scales, whole, GATES, TILING)
+        if tape is not None:
+            kept = tape + (d * steps * batch + token) * TAPE_STRIDE + (row * TAPE_STRIDE + unit)
+            tl.store(kept, h, h_exists & runs)
+            for gate in tl.static_range(GATES):
+                tl.store(kept + (OUT + gate * H), inputs[gate] + sums[gate], c_exists & runs)
+            tl.store(kept + (OUT + GATES * H), c, c_exists & runs)
         if CELL.gates == "rzn":
             next_h, turn = gru_cell(inputs, sums, h, weights, scales, biases, post, turn, CELL, TILING)
         else:
             next_h, next_c, turn = lstm_cell(
                 inputs, sums, c, peepholes, gains, biases, post, turn, CELL, TILING
             )
-            c = _unless_timed_out(tl.where(runs, next_c, c), turn)
+            c = unless_timed_out(tl.where(runs, next_c, c), turn)
         if w_proj is not None:
             whole, turn = swap_operand(next_h, post, turn, H, TILING)
             sums = multiply(projection, proj_scales, whole, 1, TILING)
-            next_h = clip(biased(sums, proj_biases, 0), CELL.proj_clip)
-        h = _unless_timed_out(tl.where(runs, next_h, h), turn)
+            next_h = biased(sums, proj_biases, 0)
+            if tape is not None:
+                tl.store(kept + (TAPE_STRIDE - OUT), next_h, h_exists & runs)
+            next_h = clip(next_h, CELL.proj_clip)
+        h = unless_timed_out(tl.where(runs, next_h, h), turn)
 
         output = tl.where(runs, h, output if CELL.repeat_output else 0.0)
         tl.store(y + token * Y_STRIDE + in_y, output, h_exists)
@@ -143,11 +155,6 @@ def time_loop(
         tl.store(c_n + state_row * H + unit, c, c_exists)
     if mailboxes is not None and turn < 0:
         tl.store(timed_out, 1)
-
-
-@triton.jit
-def _unless_timed_out(state: tl.tensor, turn: tl.tensor) -> tl.tensor:
-    return tl.where(turn < 0, float("nan"), state)
 
 
 @triton.jit

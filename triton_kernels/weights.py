@@ -46,3 +46,9 @@ def load_gates(
     for gate in tl.static_range(COUNT):
         gates += (load_floats(pointers + gate * gate_stride, exists),)
     return gates
+
+
+@triton.jit
+def store_gates(pointers: tl.tensor, gates: tl.tuple, exists: tl.tensor, gate_stride: tl.tensor) -> None:
+    for gate in tl.static_range(len(gates)):
+        tl.store(pointers + gate * gate_stride, gates[gate], exists)

@@ -36,8 +36,12 @@ def other_cells():
     return [replace(case, gru=True) for case in cases] + projected
 
 
-def cudnn(call, precision):
-    """A function that runs a plain one-direction call on `nn.LSTM` or `nn.GRU`."""
+def training_layers():
+    return [c for c in layers("fp16") if c.steps == STEPS[-1] and c.hidden <= 1024 and c.batch <= 16]
+
+
+def torch_layer(call):
+    """The `nn.LSTM` or `nn.GRU` of a plain one-direction call."""
     sizes, gru = (call.x.shape[2], call.hidden_size), isinstance(call, GruCall)
     weights = {"weight_ih_l0": _float_weight(call, "w_ih"), "weight_hh_l0": _float_weight(call, "w_hh")}
     if gru:
@@ -50,7 +54,13 @@ def cudnn(call, precision):
         layer = torch.nn.LSTM(*sizes)
         weights |= {"bias_ih_l0": call.bias[0], "bias_hh_l0": torch.zeros_like(call.bias[0])}
     layer.load_state_dict(weights)
-    layer.to(call.x.device, call.x.dtype).requires_grad_(False).eval().flatten_parameters()
+    layer.to(call.x.device, call.x.dtype).flatten_parameters()
+    return layer
+
+
+def cudnn(call, precision):
+    """A function that runs the call on `torch_layer`."""
+    layer, gru = torch_layer(call).requires_grad_(False).eval(), isinstance(call, GruCall)
 
     def run():
         with allow_tf32(torch.backends.cudnn.rnn, precision == "tf32"):

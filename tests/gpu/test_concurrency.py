@@ -4,6 +4,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ import torch
 from bridge.triton_kernels import cudnn
 from bridge.triton_kernels.coverage import why_not
 from tests.triton_kernels.cases import TOLERANCES, Case, allow_tf32, assert_matches_float64, run
+from tests.triton_kernels.gradients import expected_gradients, gradients, relative_error
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -23,6 +25,7 @@ ROUTES = {
     "a launch per step": Case(1000, steps=20),
     "int8 on chip": Case(2048, "fp16", steps=20, int8="row"),
     "cudnn": Case(256, steps=64),
+    "backward": Case(512, "fp16", batch=16, steps=20, tensors="bias h0 c0 lengths"),
 }
 
 
@@ -43,6 +46,11 @@ def prepare(route):
     def check(results, call):
         assert_matches_float64(results, call, TOLERANCES[case.precision])
 
+    def check_gradients(found, call):
+        assert relative_error(found, expected_gradients(call)) <= TOLERANCES[case.precision]
+
+    if route == "backward":
+        return call, partial(gradients, run), check_gradients
     return call, cudnn.run if route == "cudnn" else run, check
 
 

@@ -11,6 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from tests.triton_kernels.cases import GPUS, on_device, run
+from tests.triton_kernels.gradients import through_the_kernels
 
 
 class _Driver:
@@ -38,7 +39,7 @@ class Launch(NamedTuple):
     kernel: object
 
 
-def launches(case, capability, name="time_loop", compile=True):
+def launches(case, capability, name="time_loop", compile=True, training=False):
     """What the public op would launch of the kernel called `name`."""
     _Driver.capability, found, build = capability, [], JITFunction.run
 
@@ -48,7 +49,7 @@ def launches(case, capability, name="time_loop", compile=True):
             found.append(Launch(grid, arguments, kernel))
 
     with mock.patch.object(JITFunction, "run", record), on_device(GPUS[capability]):
-        run(case.call(), case.precision)
+        (through_the_kernels if training else run)(case.call(), case.precision)
     return found
 
 

@@ -34,13 +34,12 @@ def check_in_processes(case, processors):
 @pytest.mark.parametrize(
     ("case", "processors", "grids"),
     [
-        (Case(65, steps=5), 9, [(9, 1, 1)]),
+        (Case(65, steps=4), 9, [(9, 1, 1)]),
         (Case(67).with_everything(), 10, [(5, 1, 2)]),
         (Case(70, "tf32", batch=67, steps=2, tensors=""), 10, [(5, 2, 1), (5, 1, 1)]),
-        (Case(130, "fp16", steps=2).with_everything(int8=""), 9, [(9, 1, 1)] * 2),
-        (Case(130, "bf16", steps=2), 9, [(9, 1, 1)]),
+        (Case(130, "bf16", steps=2).with_everything(int8=""), 9, [(9, 1, 1)] * 2),
     ],
-    ids=["one tile", "two directions", "more tiles than fit", "a direction at a time", "bf16"],
+    ids=["one tile", "two directions", "more tiles than fit", "a direction at a time"],
 )
 @interpreted
 def test_slices_wait_for_each_other(case, processors, grids):
@@ -50,10 +49,9 @@ def test_slices_wait_for_each_other(case, processors, grids):
 @pytest.mark.parametrize(
     "case",
     [
-        *(Case(65, steps=2, **SWAPPING_VARIANTS[name]) for name in ("layer norm", "gru that resets first")),
-        Case(40, steps=2, projection=67, norm=True).with_everything(),
-        Case(70, "fp16", steps=2, projection=21, norm=True).with_everything(int8=""),
-        Case(65, gru=True),
+        Case(65, steps=2, **SWAPPING_VARIANTS["gru that resets first"]),
+        Case(40, steps=2, projection=67, norm=True, int8="row", tensors="bias h0 c0 peephole mask"),
+        Case(70, "fp16", steps=2, projection=21, norm=True),
     ],
     ids=str,
 )

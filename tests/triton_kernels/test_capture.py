@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import JITFunction
 
 from bridge import triton_kernels
+from bridge._calls import Gradients
 from tests.triton_kernels.cases import GPUS, Case, on_device
 from tests.triton_kernels.workers import compiled_offline
 
@@ -22,11 +23,16 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self.results, self.launches = [], []
 
+        tape, *rest = (torch.empty(4) for _ in range(5))  # no kernel will look at their sizes
+        gradients = Gradients(*rest)
+
         def launch(function, **arguments):
             self.launches.append(arguments)
 
         with on_device(GPUS[90]), mock.patch.object(JITFunction, "run", launch), self:
-            triton_kernels.lstm(call)
+            triton_kernels.lstm(call, tape)
+            if triton_kernels.why_not_unwind_lstm(call) is None:
+                triton_kernels.unwind_lstm(call, tape, gradients)
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         self.results.append((op, op(*args, **kwargs or {})))
@@ -61,5 +67,6 @@ def test_each_launch_zeroes_counters_of_its_own():
     recorder = Recorder(CASES[1].call())
     counters = [launch["counters"] for launch in recorder.launches if "counters" in launch]
     zeroed = [result for op, result in recorder.results if op is torch.ops.aten.new_zeros.default]
+    assert "dsteps" in recorder.launches[-1]
     assert len(storages(counters)) == len(counters) > 1
     assert storages(counters) <= storages(zeroed)

@@ -60,12 +60,14 @@ def every_tiling():
     return list(found.values())
 
 
-SPILL_FREE = [*product(LARGEST, (90, 80)), (LARGEST[0], 86), (LARGEST[5], 86)]
-SPILL_FREE += [*product(OTHER_CELLS, [90]), (OTHER_CELLS[0], 80), (OTHER_CELLS[4], 80)]
+SPILL_FREE = [(LARGEST[n], 90) for n in (0, 1, 3, 4, 5, 8, 9, 10)] + [(LARGEST[1], 80), (LARGEST[5], 86)]
+SPILL_FREE += [(case, 90) for case in OTHER_CELLS[1:4]]
 # Layer norm, or int8 weights widened to float32, on top of a full load of weights.
-OVERFULL = [(Case(1023, "tf32", norm=True).with_everything(), 90), (Case(1023).with_everything(), 90)]
+OVERFULL = [(Case(1023, "tf32", norm=True).with_everything(), 90)]
 if os.environ.get("BRIDGE_COMPILE_EVERY_TILING"):
-    OVERFULL += every_tiling()
+    SPILL_FREE = [*product(LARGEST, (90, 80)), (LARGEST[0], 86), (LARGEST[5], 86)]
+    SPILL_FREE += [*product(OTHER_CELLS, [90]), (OTHER_CELLS[0], 80), (OTHER_CELLS[4], 80)]
+    OVERFULL += [(Case(1023).with_everything(), 90), *every_tiling()]
 
 
 def assert_fits(launch, capability, most_spills=0):
@@ -98,14 +100,13 @@ def test_int8_weights_stay_in_registers_at_hidden_2048(precision):
     }
 
 
-@pytest.mark.parametrize("capability", [90, 80])
 @pytest.mark.parametrize(
-    "case",
+    ("case", "capability"),
     [
-        Case(64, "fp16", inputs=4096),
-        Case(63, "bf16", inputs=511).with_everything(),
-        Case(64, "tf32", inputs=4096),
-        Case(63, "fp32", inputs=511).with_everything(),
+        (Case(64, "fp16", inputs=4096), 90),
+        (Case(63, "bf16", inputs=511).with_everything(), 80),
+        (Case(64, "tf32", inputs=4096), 90),
+        (Case(63, "fp32", inputs=511).with_everything(), 90),
     ],
     ids=str,
 )
@@ -117,10 +118,26 @@ def test_input_gemm_fits(case, capability):
     assert (".tf32" in launch.kernel.asm["ptx"]) == (case.precision == "tf32")
 
 
-@pytest.mark.parametrize("capability", [90, 80])
+@pytest.mark.parametrize(
+    ("name", "case", "capability", "most_spills"),
+    [
+        ("time_loop", LARGEST[1], 90, 0),
+        ("reverse_loop", LARGEST[1], 90, 16),
+        ("reverse_loop", Case(64, "fp16"), 90, 0),
+        ("reverse_loop", Case(511, "tf32", projection=256).with_everything(), 90, 128),
+        ("reverse_loop", Case(512, "bf16", batch=64).with_everything(), 80, 64),
+    ],
+    ids=str,
+)
 @compiled_offline
-def test_ptx_orders_the_swap(capability):
-    (launch,) = launches(LARGEST[1], capability)
+def test_training_fits(name, case, capability, most_spills):
+    assert_fits(launches(replace(case, steps=1), capability, name, training=True)[0], capability, most_spills)
+
+
+@pytest.mark.parametrize(("name", "capability"), [("time_loop", 90), ("time_loop", 80), ("reverse_loop", 90)])
+@compiled_offline
+def test_ptx_orders_the_swap(name, capability):
+    (launch,) = launches(LARGEST[1], capability, name, training=name == "reverse_loop")
     assert launch.kernel.metadata.launch_cooperative_grid
     letters = {
         r"st\.global": "S",

@@ -63,6 +63,9 @@ def test_cudnn_is_offered_nothing_that_it_lacks():
 @pytest.mark.parametrize("gru", [False, True])
 def test_packing_lays_out_what_torch_does_and_spares_the_callers_weights(gru):
     call = Case(11, directions=2, gru=gru, projection=0 if gru else 6, tensors="").call()
+    with torch.inference_mode():
+        call = call._replace(w_ih=[weight.clone() for weight in call.w_ih])
+    call.w_hh[0].requires_grad_()
     layer = (
         torch.nn.GRU(5, 11, bidirectional=True)
         if gru
@@ -77,13 +80,15 @@ def test_packing_lays_out_what_torch_does_and_spares_the_callers_weights(gru):
         mock.patch("torch._use_cudnn_rnn_flatten_weight"),
         mock.patch("torch._cudnn_rnn_flatten_weight") as flatten,
     ):
-        cudnn._pack(weights, call)
+        packed = cudnn._packed(weights, call)
         layer.flatten_parameters()
     ours, theirs = ([[w.shape for w in c.args[0]], *c.args[1:]] for c in flatten.call_args_list)
     assert ours == theirs
-    for weight in weights:
+    assert all(map(torch.equal, packed, weights))
+    for weight in packed:
         weight.set_(torch.zeros_like(weight))
     assert all(weight.all() for weight in call.w_ih + call.w_hh)
+    assert all(weight._version == 0 for weight in call.w_hh)
 
 
 @pytest.fixture

@@ -50,6 +50,7 @@ def test_a_rehearsal_needs_only_torch_triton_and_pytest(tmp_path):
         "lstm",
         "gru",
         "projected lstm",
+        "lstm with backward",
     ]
     assert set(rows[0]["microseconds"]["eager"]) == {"bridge", "cudnn", "cudnn_padded"}
 

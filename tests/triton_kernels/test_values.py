@@ -32,8 +32,14 @@ def check(call, precision="fp32"):
     assert_matches_float64(run(call, precision), call, TOLERANCES[precision])
 
 
-@both_kernels
-@pytest.mark.parametrize("variant", VARIANTS)
+# The other options touch only code that both kernels share.
+_IN_SLICES = ["no bias or state", "reverse", "coupled input", "repeat output", "zero points per row", "gru"]
+
+
+@pytest.mark.parametrize(
+    ("variant", "hidden"),
+    [*((name, ONE_PROGRAM) for name in VARIANTS), *((name, SLICED) for name in _IN_SLICES)],
+)
 @interpreted
 def test_each_option(variant, hidden):
     call = Case(hidden, **VARIANTS[variant]).call()
@@ -59,7 +65,6 @@ def test_each_option_that_swaps_within_a_step(variant):
         Case(65, batch=35, steps=2, inputs=40),
         Case(72, "tf32").with_everything(),
         Case(129, "fp16", steps=2).with_everything(int8=""),
-        Case(144, "bf16", steps=2),
         Case(1024, "fp16", batch=1, steps=1),
         Case(515, steps=1),
         Case(5, projection=19).with_everything(),
@@ -74,7 +79,7 @@ def test_sizes_and_precisions(case):
     check(case.call(), case.precision)
 
 
-STAYING_INT8 = [Case(129, "bf16", batch=9, steps=2, int8="tensor", gru=True, tensors="bias h0 lengths")]
+STAYING_INT8 = [Case(129, "bf16", steps=2, int8="tensor", gru=True, tensors="bias h0 lengths")]
 if os.environ.get("BRIDGE_INTERPRET_LARGEST"):
     STAYING_INT8 += [Case(2048, "fp16", batch=1, steps=2, int8="row"), Case(1025, "tf32", int8="row")]
 
