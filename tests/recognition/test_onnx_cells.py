@@ -99,6 +99,7 @@ LSTMS = {
     "gates on an axis": gates_on_an_axis,
     "hard sigmoid": with_functions(lambda g, z: g.HardSigmoid(z), lambda g, z: g.Softsign(z)),
     "ramp": with_functions(lambda g, z: g.Max(g.Min(z * 0.25 + 0.5, 1.0), 0.0), lambda g, z: g.Relu(z)),
+    "relu6": with_functions(lambda g, z: g.Clip(z + 3.0, 0.0, 6.0) * (1 / 6), lambda g, z: g.Tanh(z)),
     "logistic": with_functions(lambda g, z: g.Div(1.0, 1.0 + g.Exp(g.Neg(z))), lambda g, z: g.Elu(z)),
     "scaled tanh": with_functions(lambda g, z: g.Sigmoid(z), lambda g, z: g.Tanh(z * 0.6) * 1.7),
     "linear": with_functions(lambda g, z: g.Sigmoid(z), lambda g, z: z),

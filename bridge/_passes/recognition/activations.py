@@ -20,6 +20,7 @@ _NAMED = {
     functional.elu: "elu",
     functional.leaky_relu: "leaky_relu",
 }
+_HALF_ULP = 2**-24  # of float32 at 1: six times a stored sixth is that close, and rounds to 1
 _LONGEST_RAMP = 4  # a scale, a shift and two bounds
 
 
@@ -46,7 +47,7 @@ def readings(span: Span) -> Iterator[tuple[Activation, Span]]:
     elif (inner := _logistic(span)) is not None:
         yield Activation("sigmoid"), inner
     for (scale, shift, low, high), inner in _ramps(span):
-        if (low, high) == (0, 1):
+        if low == 0 and abs(high - 1) < _HALF_ULP:
             yield Activation("hard_sigmoid", scale, shift), inner
         elif (scale, shift, low, high) == (1, 0, 0, math.inf):
             yield Activation("relu"), inner

@@ -57,7 +57,7 @@ def _form(node: Node) -> _Form | None:
     fixed = [i for i, param in enumerate(initial) if following[param] is param]
     if node.op is Scan:
         return _Form(fixed, []) if fixed else None
-    counters = {}
+    counters: dict[Value, tuple[Value, int]] = {}
     for param, raised in following.items():
         if raised.op is torch.add and raised.args[0] is param and number(raised.args[1]) == 1:
             counters |= {raised: (initial[param], 0), param: (initial[param], 1)}

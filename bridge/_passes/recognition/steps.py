@@ -124,6 +124,11 @@ def _check(step: Step) -> None:
         kinds = {block.value.kind for gate in gates for block in gate if isinstance(block.value, Constant)}
         if {Kind.FROZEN, Kind.WEIGHT} <= kinds:
             raise Refusal("one matrix of the fused op would hold both frozen and trainable weights")
+    int8_parts = [
+        x for block in step.layer.blocks if block.scale is not None for x in (block.value, block.scale)
+    ]
+    if not all(isinstance(x, Constant) for x in int8_parts):
+        raise Refusal("its int8 weights are known only at run time")
     if rounding := step.layer.rounding:
         for _, gates in step.layer.matrices:
             # The op rounds a whole row, exactly when it meets an int8 matrix.

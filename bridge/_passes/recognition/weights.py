@@ -8,7 +8,7 @@ import torch
 
 from bridge._builder import Constant, Kind, T, Value, scope
 from bridge._builder.constants import literal
-from bridge._builder.tensors import dequantize
+from bridge._builder.tensors import dequantize, quantized_parts
 from bridge._passes.recognition.affine import Matrix, Vector
 from bridge._passes.recognition.steps import Blocks, Layer
 
@@ -33,7 +33,8 @@ def arguments_of(layer: Layer, new: New, dtype: torch.dtype) -> dict[str, Any]:
             parts = [_vector(gate, size, new, dtype) for gate in gates]
             arguments[field] = [_fixed_if_literal(T.cat(_negating(parts, negated)))]
     arguments["compute"] = layer.rounding or "float"
-    if all(isinstance(weight, Constant) for weight in layer.weights):
+    tensors = [value[0] for value in arguments.values() if isinstance(value, list)]
+    if all(isinstance(x, Constant) or quantized_parts(x) for x in tensors):  # any block can read those
         root[layer] = arguments
     return arguments
 
