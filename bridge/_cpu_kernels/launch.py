@@ -25,8 +25,8 @@ def why_not_lstm(call: LstmCall | GruCall) -> str | None:
         return "it computes in float32, and the call is float64"
     if not x.numel() or not call.w_hh[0].numel():
         return "a size is zero"
-    if call.compute not in ("float", "int8", "int8_asymmetric"):
-        return f"it has no arithmetic for compute={call.compute!r}"
+    if call.compute == "uint8" and (isinstance(call, GruCall) or call.w_proj):
+        return "it has compute='uint8' only for an LSTM without a projection"
     if call.compute == "int8" and max(x.shape[2], call.hidden_size, call.w_hh[0].shape[1]) > _INTEGER_DEPTH:
         return f"integer sums could overflow on rows of more than {_INTEGER_DEPTH} values"
     if numba.config.DISABLE_JIT:
@@ -142,6 +142,7 @@ class _Launch(Addresses):
         if scales:
             matrix.arithmetic = INTEGER if self.call.compute == "int8" else WIDENED
             matrix.rounds_asymmetrically = self.call.compute == "int8_asymmetric"
+            matrix.rounds_whole = self.call.compute == "uint8"
             matrix.given_scales = self.address(scales[direction])
             matrix.scale_step = scales[direction].numel() > 1
         if zero_points:

@@ -27,6 +27,7 @@ from bridge._cpu_kernels.vectors import (
     lane_sum,
     load,
     magnitude,
+    nearest,
     splat,
     store,
     store_rounded,
@@ -46,6 +47,7 @@ class Matrix(ctypes.Structure):
     is_transposed: int  # float weights that are [depth, rows]
     arithmetic: int  # FLOAT, WIDENED or INTEGER
     rounds_asymmetrically: int  # its inputs, for WIDENED
+    rounds_whole: int  # likewise, all between `high` and `-negated_low`
     given_scales: Floats
     scale_step: int  # 1 for a value per row, 0 for one in all
     given_zero_points: Bytes
@@ -65,6 +67,8 @@ class Matrix(ctypes.Structure):
     outputs: Floats
     output_stride: int  # in floats
 
+    high: float
+    negated_low: float
     height: int  # staged rows in the current product
     products: int  # finished so far
 
@@ -160,6 +164,27 @@ def _round_asymmetrically(values: Floats, count: int) -> None:
 
 
 @jit
+def widen_range(matrix: Matrix, values: Floats) -> None:
+    """Takes in one row of the tensor that is rounded as a whole. `values` is padded."""
+    highs, negated_lows = splat(matrix.high), splat(matrix.negated_low)
+    for j in range(0, matrix.depth, LANES):
+        x = keep_first(load(values, j), matrix.depth - j)
+        highs, negated_lows = at_least(highs, x), at_least(negated_lows, 0.0 - x)
+    matrix.high, matrix.negated_low = lane_max(highs), lane_max(negated_lows)
+
+
+@jit
+def _round_whole(matrix: Matrix, values: Floats) -> None:
+    """Rounds in place as `round_whole` does."""
+    span = matrix.high + matrix.negated_low
+    scale = span / np.float32(255) if span > _TINY_PEAK else np.float32(1)
+    zero = nearest(splat(matrix.negated_low) / scale)
+    for j in range(0, matrix.depth, LANES):
+        x = load(values, j)
+        store(values, j, (clamp(nearest(x / scale) + zero, 0.0, 255.0) - zero) * scale + (x - x))
+
+
+@jit
 def stage(matrix: Matrix, slot: int, values: Floats) -> None:
     """Makes `values`, which is padded to whole vectors, input row `slot` of the next product."""
     if matrix.arithmetic == INTEGER:
@@ -170,6 +195,8 @@ def stage(matrix: Matrix, slot: int, values: Floats) -> None:
             store(target, j, keep_first(load(values, j), depth - j))
         if matrix.rounds_asymmetrically:
             _round_asymmetrically(target, depth)
+        elif matrix.rounds_whole:
+            _round_whole(matrix, target)
 
 
 @jit

@@ -2,7 +2,7 @@
 
 from bridge._cpu_kernels.cells import gru_step, lstm_step
 from bridge._cpu_kernels.compiler import inline, jit
-from bridge._cpu_kernels.matrix import lay_out_matrix, stage
+from bridge._cpu_kernels.matrix import lay_out_matrix, stage, widen_range
 from bridge._cpu_kernels.memory import (
     Arena,
     Floats,
@@ -84,6 +84,22 @@ def runs(plan: Plan, t: int, row: int) -> bool:
 
 
 @jit
+def _find_input_range(plan: Plan) -> None:
+    for t in range(plan.steps):
+        for row in range(plan.batch):
+            if runs(plan, t, row):
+                copy_floats(plan.x_row, plan.x + (t * plan.batch + row) * plan.w_ih.depth, plan.w_ih.depth)
+                widen_range(plan.w_ih, plan.x_row)
+
+
+@jit
+def _find_state_range(plan: Plan) -> None:
+    plan.w_hh.high = plan.w_hh.negated_low = 0.0
+    for row in range(plan.batch):
+        widen_range(plan.w_hh, plan.h + row * plan.stride)
+
+
+@jit
 def _project_inputs(plan: Plan, first_row: int, rows: int, first_step: int, steps: int) -> None:
     """Lists the rows that run at each step, and multiplies their inputs by `w_ih`."""
     slot, width = 0, plan.w_ih.depth
@@ -134,13 +150,15 @@ def save_state(plan: Plan, state: Floats, final: Floats, width: int, first_row: 
 
 @jit
 def _run(plan: Plan) -> bool:
-    group = even_share(plan.batch, GROUP_ROWS)
-    chunk = even_share(plan.steps, _CHUNK_ROWS // group)
+    group = plan.batch if plan.w_hh.rounds_whole else even_share(plan.batch, GROUP_ROWS)
+    chunk = even_share(plan.steps, max(1, _CHUNK_ROWS // group))
     _lay_out(plan, group, chunk)
     if plan.arena.used > plan.scratch_bytes:
         return False
     plan.arena.start = plan.scratch
     _lay_out(plan, group, chunk)
+    if plan.w_ih.rounds_whole:
+        _find_input_range(plan)
 
     for first_row in range(0, plan.batch, group):
         rows = min(group, plan.batch - first_row)
@@ -155,6 +173,8 @@ def _run(plan: Plan) -> bool:
                     position = time_of(plan, first_step + step) * plan.batch + first_row
                     if plan.tape:
                         keep_state(plan, position, live, count)
+                    if plan.w_hh.rounds_whole:
+                        _find_state_range(plan)
                     for n in range(count):
                         stage(plan.w_hh, n, plan.h + live[n] * plan.stride)
                     multiply(plan.team, plan.w_hh, count)

@@ -130,6 +130,12 @@ def floor(builder: Any, x: Vector) -> Vector:
 
 
 @primitive
+def nearest(builder: Any, x: Vector) -> Vector:
+    """Ties go to the even number."""
+    return call(builder, f"llvm.rint.v{LANES}f32", FLOAT_LANES, x)
+
+
+@primitive
 def at_least(builder: Any, x: Vector, bound: Vector) -> Vector:
     """NaN in `x` stays NaN."""
     return _emit_at_least(builder, x, bound)

@@ -38,7 +38,8 @@ def gradients_of(
     `backend` wrote the tape. If none did, the reference runs the forward again.
     """
     _check(call, grads, tape)
-    if has_dropout(call):
+    # The tape does not keep the levels to which each step rounded h, and a scale's gradient needs them.
+    if has_dropout(call) or (call.compute == "uint8" and any(name.endswith("_scale") for name in wanted)):
         found = _through_the_reference(op, call, grads, wanted)
     elif backend is None:
         getattr(reference, op)(call, tape := torch.empty_like(tape, memory_format=torch.contiguous_format))

@@ -118,7 +118,7 @@ def random_call(op, seed, **fixed):
         "reverse": directions == 1 and sometimes(True, False),
         "gate_clip": sometimes(0.8, 0.0),
         "repeat_output": choose.random() < 0.5,
-        "compute": choose.choice(("float", *int8.ROUNDINGS)),
+        "compute": choose.choice(("float", *_STEP_SIZES)),
         **sometimes({"activations": " ".join(choose.choices(FUNCTIONS, k=count))}, {}),
     }
     if op == "gru":

@@ -1,12 +1,24 @@
 """Every variant against float64."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
 
 from bridge._calls import GruCall, LstmCall
-from tests.cpu_kernels.cases import TOLERANCE, check_random, distance, map_tensors, plain_lstm, run
+from bridge._runtime import int8
+from bridge._runtime.integer import dynamic_quantize
+from tests.cpu_kernels.cases import (
+    TOLERANCE,
+    check_random,
+    distance,
+    in_float64,
+    map_tensors,
+    plain_lstm,
+    random_call,
+    run,
+)
 
 OPS = pytest.mark.parametrize("op", ["lstm", "gru"])
 ARITHMETICS = pytest.mark.parametrize(
@@ -177,3 +189,24 @@ def test_gru_reset_before_follows_the_onnx_equations(backend):
         h = (1 - update) * torch.tanh(row @ w[2].T + (reset * h) @ r[2].T + bias[2]) + update * h
         outputs.append(h)
     assert distance(run(call, backend), (torch.stack(outputs), h[None])) < 2e-6
+
+
+@pytest.mark.parametrize("batch", [1, 5, 53, 150])
+def test_rounding_whole_tensors(batch):
+    """One value that rounds the other way moves every row, so cases near a tie are left out."""
+    near_tie, checked = [], 0
+
+    def watched(x, dims):
+        scale = dynamic_quantize(x)[1]
+        near_tie.append((((torch.cat([x.flatten(), x.min()[None]]) / scale) % 1 - 0.5).abs() < 1e-4).any())
+        return int8.round_whole(x, dims)
+
+    for seed in range(60):
+        call = random_call("lstm", seed, batch=batch, steps=3, inputs=3, hidden=5, compute="uint8")
+        near_tie.clear()
+        with mock.patch.dict(int8.ROUNDINGS, uint8=watched):
+            expected = in_float64(call)
+        if near_tie and not any(near_tie) and not call.w_proj and not call.norm_gain:
+            assert distance(run(call, "cpu"), expected) < TOLERANCE, seed
+            checked += 1
+    assert checked >= 5

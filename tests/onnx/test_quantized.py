@@ -160,7 +160,9 @@ def test_an_lstm_from_quantize_dynamic(tmp_path, weight_type, per_channel):
     assert_same(outputs_of(floats, x), exact)
     assert_same(run_onnx(exported_onnx(floats), x), exact)
     assert np.abs(wanted[0] - exact[0]).max() > 1e-3
-    assert_same(outputs_of(rounding, x), wanted)
+    for backend in ("cpu", "reference"):
+        with bridge.use_backend(backend):
+            assert_same(outputs_of(rounding, x), wanted)
     exported = exported_onnx(rounding)
     assert "DynamicQuantizeLSTM" in op_types(exported)
     assert_same(run_onnx(exported, x), wanted)
