@@ -80,8 +80,8 @@ class LstmCall(NamedTuple):
     norm_gain: Tensors = None  # [G*H]: turns on layer norm
     w_ih_zero: Tensors = None  # int8 zero points, [G*H] or [1]
     w_hh_zero: Tensors = None
-    x_noise: Tensor | None = None  # [D, G or 1, B, I]: dropout, which scales x as each gate sees it
-    h_noise: Tensor | None = None  # [D, G or 1, B, O]: likewise for h
+    x_noise: Tensor | None = None  # [D, G or 1, T or 1, B, I]: dropout, which scales x as each gate sees it
+    h_noise: Tensor | None = None  # [D, G or 1, B, O]: likewise for h, at every step
     # The rest are keyword-only in the schema.
     reverse: bool = False  # for one direction; of two, the second runs in reverse
     gates: str = "ifgo"  # row order; "igo" couples f = 1 - i, and "fgo" couples i = 1 - f
@@ -222,14 +222,15 @@ def _check_sequence(call: LstmCall | GruCall) -> None:
     if call.mask is not None:
         _check_tensor("mask", call.mask, x, x.shape[:2], torch.bool)
     if call.x_noise is not None or call.h_noise is not None:
-        _check_noise(call, "x_noise", x.shape[2])
-        _check_noise(call, "h_noise", call.w_hh[0].shape[1])
+        steps = 1 if call.x_noise is not None and call.x_noise.shape[2:3] == (1,) else len(x)
+        _check_noise(call, "x_noise", steps, *x.shape[1:])
+        _check_noise(call, "h_noise", x.shape[1], call.w_hh[0].shape[1])
 
 
-def _check_noise(call: LstmCall | GruCall, name: str, size: int) -> None:
+def _check_noise(call: LstmCall | GruCall, name: str, *sizes: int) -> None:
     if (noise := getattr(call, name)) is not None:
         gates = 1 if noise.shape[1:2] == (1,) else call.w_hh[0].shape[0] // call.hidden_size
-        _check_tensor(name, noise, call.x, (len(call.w_hh), gates, call.x.shape[1], size))
+        _check_tensor(name, noise, call.x, (len(call.w_hh), gates, *sizes))
 
 
 def _check_weight(

@@ -9,6 +9,7 @@ import bridge
 from bridge._builder import Size, Value
 from bridge._builder.lift import to_program
 from bridge._builder.nodes import map_nodes
+from bridge._runtime.training import dropout_mask
 
 
 def outputs_of(module, *inputs):
@@ -73,7 +74,8 @@ def assert_types_hold(module, *inputs):
         checked = dict(zip(program.outputs, map(torch.from_numpy, outputs_of(module, *inputs)), strict=True))
         actual |= checked
     else:
-        checked = [node for node in program.body.nodes if isinstance(node, Value)]
+        values = (node for node in program.body.nodes if isinstance(node, Value))
+        checked = [node for node in values if node.op is not dropout_mask]  # which is None at inference
     for node in checked:
         tensor = value_of(node)
         assert tensor.dtype == node.dtype, node.op

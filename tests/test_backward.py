@@ -91,7 +91,7 @@ def test_dropout_masks(op):
     call = random_call(op, 1, weights="float", **SMALL)
     directions, (rows, out) = len(call.w_hh), call.w_hh[0].shape
     call = call._replace(
-        x_noise=torch.rand(directions, rows // 3, 2, 3), h_noise=torch.rand(directions, 1, 2, out)
+        x_noise=torch.rand(directions, rows // 3, 1, 2, 3), h_noise=torch.rand(directions, 1, 2, out)
     )
     assert passes_gradcheck(call)
 
@@ -108,7 +108,7 @@ def test_nan_in_skipped_steps_does_not_leak(op, backend, dropout):
     for seed in range(8):
         call = random_call(op, seed, steps=6, batch=4, lengths=lengths, mask=mask, repeat_output=False)
         if dropout:
-            call = call._replace(x_noise=torch.rand(len(call.w_hh), 1, *call.x.shape[1:]))
+            call = call._replace(x_noise=torch.rand(len(call.w_hh), 1, *call.x.shape))
         clean = gradients(lambda call: run(call, backend), call)
         spoiled = gradients(lambda call: run(call, backend), call._replace(x=spoil(call.x)), spoil)
         torch.testing.assert_close(spoiled, clean, rtol=0, atol=0)

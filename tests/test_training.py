@@ -98,14 +98,29 @@ def test_batch_statistics_leave_out_masked_steps():
 @pytest.mark.parametrize("masks", [1, 4])
 def test_dropout_inside_the_cell_equals_scaling_each_rows_weights(masks):
     peer, x_noise, h_noise = nn.LSTM(4, 5, bias=False), torch.rand(1, masks, 3, 4), torch.rand(1, masks, 3, 5)
-    y = torch.ops.bridge.lstm(X, [peer.weight_ih_l0], [peer.weight_hh_l0], x_noise=x_noise, h_noise=h_noise)[
-        0
-    ]
+    weights = [peer.weight_ih_l0], [peer.weight_hh_l0]
+    y = torch.ops.bridge.lstm(X, *weights, x_noise=x_noise[:, :, None], h_noise=h_noise)[0]
     for row in range(3):
         scaled = copy.deepcopy(peer)
         for matrix, noise in zip(scaled.parameters(), (x_noise, h_noise), strict=True):
             matrix.data.view(4, 5, -1).mul_(noise[0, :, row, None])
         torch.testing.assert_close(y[:, row], scaled(X[:, row])[0])
+
+
+@pytest.mark.parametrize("steps", [1, len(X)])
+def test_input_dropout_of_two_directions_runs_on_the_kernel(steps):
+    peer, noise, h0 = (
+        nn.GRU(4, 5, bias=False, bidirectional=True),
+        torch.rand(2, 1, steps, 3, 4),
+        torch.rand(2, 3, 5),
+    )
+    weights = list(peer.parameters())
+    with bridge.use_backend("cpu"):
+        y, h = torch.ops.bridge.gru(X, weights[::2], weights[1::2], h0=h0, x_noise=noise)
+    (forward, first), (backward, second) = (peer(X * noise[d, 0], h0) for d in range(2))
+    expected = torch.cat([forward[..., :5], backward[..., 5:]], -1)
+    torch.testing.assert_close([y, h], [expected, torch.stack([first[0], second[1]])])
+    torch.testing.assert_close(*(torch.autograd.grad(z.square().sum(), weights) for z in (y, expected)))
 
 
 def test_recurrent_dropout_acts_only_in_training_and_is_not_exported():

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,6 +32,18 @@ class State:
         return self.initial.tensor.broadcast_to(shape).clone(memory_format=torch.contiguous_format)
 
 
+class CellDropout(NamedTuple):
+    """A recurrent layer's dropout, which waits for the layer to be fused."""
+
+    layer: str
+    kernel: str  # the name of its recurrent weights
+    input_rate: float
+    state_rate: float
+    per_gate: bool  # or else one mask serves every gate
+    per_step: bool  # or else one mask of the input serves every step
+    calls: int = 1
+
+
 @dataclass(frozen=True)
 class Program:
     """The body's params are the inputs and then the state. Its results are the outputs and then the
@@ -41,6 +53,9 @@ class Program:
     body: Block
     state: tuple[State, ...] = ()
     keeps_state: bool = True  # or else the caller passes it in and gets it back
+    # From a frontend to `_passes/training.py`. The second pairs a layer's name with why it cannot train.
+    cell_dropouts: tuple[CellDropout, ...] = ()
+    untrainable: tuple[tuple[str, str], ...] = ()
 
     @property
     def inputs(self) -> tuple[Value, ...]:

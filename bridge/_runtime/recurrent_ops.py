@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet, _any_requires_grad
 
 from bridge._calls import GruCall, LstmCall
-from bridge._runtime import backends
+from bridge._runtime import backends, input_dropout
 from bridge._runtime.backward import (
     gradients_of,
     has_dropout,
@@ -83,9 +83,15 @@ def _register(name: str, make_call: type[LstmCall] | type[GruCall], arguments: s
             tensor.new_empty(tensor.shape) for field in wanted.split() for tensor in tensors_of(call, field)
         ]
 
+    noise_at = make_call._fields.index("x_noise")
+
     def autograd_kernel(op: Any, real: Callable[..., Any], result_count: int) -> Callable[..., Any]:
         def run(keys: Any, *tensors: Any, **options: Any) -> Any:
             refuse_tangents(tensors)
+            if len(tensors) == noise_at + 1 and op is forward_op:  # an x_noise, and no h_noise
+                call = make_call(*tensors, **options)
+                if input_dropout.can_go_ahead(call):
+                    return input_dropout.ahead_of(op, call)
             # A second dispatch would be a quarter of a streaming step's cost.
             is_plain = keys.raw_repr() == _PLAIN_CPU
             if torch.is_grad_enabled() and _any_requires_grad(*tensors):

@@ -25,13 +25,13 @@ def read(source: Any, request: Request) -> Program:
         with scope.program_scope():
             inputs = [placeholder(port) for port in cut.signature.inputs]
             before = {variable: Value(variable.initial.type) for variable in state}
-            translator = Translator(Store(before), Constants(frozen=not model.variables))
+            translator = Translator(Store(before), Constants(frozen=not model.variables), model.training)
             outputs, store = _outputs(translator, cut, inputs, model), translator.store
             if store.written <= set(state):
                 translator.problems.raise_any()
                 body = Block([*inputs, *before.values()], [*outputs, *store.values()])
                 slots = (State(v.name, Constant(v.initial.tensor), v.initial.shape) for v in state)
-                return Program(cut.signature, body, tuple(slots))
+                return model.training.noted_on(Program(cut.signature, body, tuple(slots)))
         state = [v for v in {**store.seen, **before} if v in store.written or v in before]
 
 

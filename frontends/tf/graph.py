@@ -13,6 +13,7 @@ from bridge.frontends.tf import protos
 
 WHILES = ("While", "StatelessWhile")  # their bodies are the condition and the step
 BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")  # input 0 chooses a body for the others
+MARK = "_bridge_training"  # our own attribute: see marks.py
 _WRITES = re.compile(
     r"(Resource)?(Assign|StridedSliceAssign|(Sparse)?Apply|CountUpTo|Scatter(?!Nd(NonAliasingAdd)?$))"
 )
@@ -107,7 +108,7 @@ def _inputs_in_use(node: Node, outputs: Collection[int]) -> Collection[int]:
     elif node.op in BRANCHES:
         plans = (body.plan(i for i in outputs if i < len(body.results)) for body in node.bodies)
         positions = {0, *(i + 1 for plan in plans for i in plan.params)}
-    elif node.op in ("IdentityN", "Print"):
+    elif node.op in ("IdentityN", "Print") and MARK not in node.attrs:
         positions = outputs
     return sorted(i for i in positions if i < len(node.inputs))
 
@@ -124,6 +125,8 @@ def origin(nodes: Mapping[str, Node], ref: Ref) -> Ref:
     for _ in range(len(nodes)):  # a damaged file may go round in a circle
         node = nodes.get(ref.node)
         if node is None or node.op not in ("Identity", "IdentityN") or ref.port >= len(node.inputs):
+            break
+        if MARK in node.attrs:  # a copy only at inference
             break
         ref = node.inputs[ref.port]
     return ref

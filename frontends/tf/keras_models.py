@@ -1,8 +1,9 @@
-"""Traces a live Keras model, of Keras 2 or 3, for inference."""
+"""Traces a live Keras model, of Keras 2 or 3."""
 
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ import torch
 from bridge._errors import BridgeError
 from bridge._runtime.signature import Port
 from bridge.frontends.request import Request
-from bridge.frontends.tf import live, time_distributed
+from bridge.frontends.tf import keras_training, live, time_distributed
 from bridge.frontends.tf.model import Model
 from bridge.frontends.tf.tensorflow import tf
 
@@ -44,10 +45,16 @@ def trace(model: Any, request: Request) -> Model:
     try:
         called = _with_outputs(model, structure, [layers[name] for name in cuts]) if cuts else model
         with time_distributed.traceable() if is_keras_3 else nullcontext():
-            function = _traced(called, structure, specs)
+            functions = partial(_function, called, structure, specs)
+            return keras_training.traced(
+                model, lambda training: _read(functions(training), model, specs, cuts), request, is_keras_3
+            )
     except (ValueError, TypeError, AttributeError, NotImplementedError) as error:
         raise BridgeError(f"Keras cannot trace the model: {error}") from error
-    if is_keras_3:
+
+
+def _read(function: Any, model: Any, specs: dict[str, Any], cuts: list[str]) -> Model:
+    if _is_keras_3(model):
         paths = {id(variable.value.handle): variable.path for variable in model.variables}
         traced = live.from_function(function, [variable.value for variable in model.trainable_weights], paths)
     else:
@@ -61,11 +68,11 @@ def trace(model: Any, request: Request) -> Model:
     return traced
 
 
-def _traced(model: Any, structure: Any, specs: dict[str, Any]) -> Any:
-    def infer(*inputs: Any) -> Any:
-        return model(tf.nest.pack_sequence_as(structure, inputs), training=False)
+def _function(model: Any, structure: Any, specs: dict[str, Any], training: bool) -> Any:
+    def run(*inputs: Any) -> Any:
+        return model(tf.nest.pack_sequence_as(structure, inputs), training=training)
 
-    return tf.function(infer).get_concrete_function(*specs.values())
+    return tf.function(run).get_concrete_function(*specs.values())
 
 
 def _with_outputs(model: Any, structure: Any, layers: list[Any]) -> Any:

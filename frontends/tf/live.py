@@ -1,6 +1,7 @@
 """Reads the objects of a running TensorFlow: graphs, sessions, functions and loaded SavedModels."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from bridge._builder.constants import from_numpy
 from bridge._builder.names import Namer
 from bridge._errors import BridgeError
 from bridge.frontends.request import Request
+from bridge.frontends.tf import saved_training
 from bridge.frontends.tf.graph import Ref
 from bridge.frontends.tf.model import Model
 from bridge.frontends.tf.saved_models import choose_signature
@@ -22,7 +24,8 @@ def load(source: Any, request: Request) -> Model:
     if isinstance(signatures := getattr(source, "signatures", None), Mapping):
         if (name := choose_signature(signatures, request.signature)) is None:
             raise BridgeError("it was saved without signatures; pass one of its functions instead")
-        return from_function(signatures[name], getattr(source, "trainable_variables", None))
+        model = from_function(signatures[name], getattr(source, "trainable_variables", None))
+        return replace(model, training=saved_training.of_loaded(source))
     if request.signature is not None:
         raise BridgeError("only a SavedModel has signatures; choose tensors with inputs= and outputs=")
     if isinstance(source, tf.compat.v1.GraphDef):

@@ -7,6 +7,7 @@ from typing import Any
 
 from bridge.frontends.tf import functions
 from bridge.frontends.tf.graph import Nodes, Ref
+from bridge.frontends.tf.marks import Training
 from bridge.frontends.tf.variables import Variable
 
 
@@ -20,6 +21,7 @@ class Model:
     aliases: dict[str, Ref] = field(default_factory=dict)  # other names at which it can be cut
     declared: dict[Ref, Any] = field(default_factory=dict)  # a signature's shapes, as messages
     saver: Any = None  # a SavedModel's SaverDef, with which TensorFlow itself can restore it
+    training: Training = field(default_factory=Training)
 
     @cached_property
     def nodes(self) -> Nodes:

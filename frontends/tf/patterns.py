@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from bridge.frontends.tf import protos
-from bridge.frontends.tf.graph import Node, Nodes, Ref
+from bridge.frontends.tf.graph import MARK, Node, Nodes, Ref
 from bridge.frontends.tf.tensorflow import tf
 
 # Ops and outputs that only we have.
@@ -84,7 +84,8 @@ class _Finder:
             return None
         inputs = [x, mean, variance, epsilon, *(ref for ref in (scale, offset) if ref != _NOTHING)]
         scaled = {"scaled": tf.compat.v1.AttrValue(b=scale != _NOTHING)}
-        return Node(node.name, BATCH_NORMALIZATION, inputs, node.after, scaled)
+        marks = {MARK: node.attrs[MARK]} if MARK in node.attrs else {}
+        return Node(node.name, BATCH_NORMALIZATION, inputs, node.after, scaled | marks)
 
     def last_cell_state(self, node: Node) -> Node | None:
         """cells[-1], which bridge::lstm returns without keeping the others."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from bridge._builder.constants import from_numpy
 from bridge._errors import BridgeError
 from bridge.frontends.request import check_names
+from bridge.frontends.tf import saved_training
 from bridge.frontends.tf.graph import Nodes, Ref, origin
 from bridge.frontends.tf.model import Model
 from bridge.frontends.tf.tensorflow import tf
@@ -54,6 +55,7 @@ def load(saved: Any, folder: Path | None, signature: str | None) -> Model:
         kind = kind_of(name, trains=not checkpoint.trainable.isdisjoint((key, node.name)))
         read = partial(checkpoint.read, key, part)
         model.variables[node.name] = Variable(name, read, kind, is_tensor=node.op != "VarHandleOp")
+    saved_training.mark(model, meta, folder)
     return model
 
 

@@ -12,6 +12,7 @@ from bridge.frontends.tf import protos
 from bridge.frontends.tf.constants import Constants
 from bridge.frontends.tf.graph import BRANCHES, WHILES, Graph, Node, Ref
 from bridge.frontends.tf.lists import TensorList
+from bridge.frontends.tf.marks import Training
 from bridge.frontends.tf.ops import op
 from bridge.frontends.tf.variables import Store, Variable
 
@@ -26,9 +27,9 @@ class Abandoned(Exception):
 
 
 class Translator:
-    def __init__(self, store: Store, constants: Constants) -> None:
+    def __init__(self, store: Store, constants: Constants, training: Training | None = None) -> None:
         self.store, self.constants, self.problems = store, constants, Problems()
-        self._branch_depth = 0
+        self._training, self._branch_depth = training or Training(), 0
 
     def run(self, graph: Graph, arguments: Sequence[Any], wanted: Iterable[int]) -> list[Any]:
         """The graph's results, with None for those that are not wanted."""
@@ -102,7 +103,7 @@ class Translator:
         for port in ports:
             if port >= len(results) or results[port] is None:
                 raise Unsupported(f"its output {port} is not supported")
-        return results
+        return self._training.applied(node, results)
 
     def _adapted(self, function: Op, inputs: list[Any]) -> list[Any]:
         """Reads the TF1 variables among the inputs, and keeps handles and tensors from being confused."""

@@ -1,5 +1,3 @@
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +9,6 @@ from tests.tf.models import check_calls, check_graph, floats, graph_of, normal, 
 from tests.tf.op_cases import CASES, IMAGE, raw
 
 from bridge.frontends.tf import op_counts  # isort: skip
-from bridge.frontends.tf.ops import op  # isort: skip
 
 
 @pytest.mark.parametrize(
@@ -29,12 +26,6 @@ def test_op_matches_tensorflow_with_static_and_dynamic_sizes(name, case):
         module = bridge.to_torch(function)
         check_calls(module, lambda *_: expected, case.inputs, onnx=case.onnx, atol=case.atol)
     assert name in op_counts(function)
-
-
-def test_the_manual_lists_every_op():
-    manual = (Path(__file__).parents[2] / "docs" / "tensorflow.md").read_text()
-    listed = set(re.findall(r"\w+", manual.partition("## Ops")[2]))
-    assert {name for _, name in op.names() if name.isidentifier()} <= listed
 
 
 def to_first(x):

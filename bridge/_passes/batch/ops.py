@@ -130,7 +130,7 @@ def _batch_norm(batch: Batch, node: Any, x: Rows, *rest: Any, **_: Any) -> tuple
 
 @_frees(training.dropout_mask)
 def _dropout_mask(batch: Batch, node: Any, x: Rows, shape: Sequence[Dim], rate: float) -> tuple[Any, Place]:
-    place = _place(x)._replace(axis=2)
+    place = _place(x)._replace(axis=len(shape) - 2)
     return _again(node, x, batch.shape(shape, place), rate), place
 
 
@@ -236,7 +236,7 @@ def _einsum(batch: Batch, node: Any, equation: str, *operands: Rows) -> tuple[An
 @_frees(*recurrent.CALLS)
 def _recurrent(batch: Batch, node: Any, *args: Any, **options: Any) -> tuple[Any, Any]:
     arguments = recurrent.CALLS[node.op](*args, **options)._asdict()
-    axes = {"x": 1, "h0": 1, "c0": 1, "mask": 1, "lengths": 0, "x_noise": 2, "h_noise": 2}
+    axes = {"x": 1, "h0": 1, "c0": 1, "mask": 1, "lengths": 0, "x_noise": 3, "h_noise": 2}
     x, changes = arguments["x"], {}
     if x.place and x.place.axis == 0 and x.old.shape[:2] != (1, 1):
         raise IsTime
