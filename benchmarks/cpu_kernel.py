@@ -153,10 +153,28 @@ def print_row(*cells: object) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
+def plot(ratios: dict[Shape, list[float]], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for column, (label, marker) in enumerate(zip(list(COLUMNS)[:3], "os^", strict=True)):
+        axes.plot([row[column] for row in ratios.values()], marker, label=label)
+    axes.axhline(1, color="grey", linewidth=1)
+    axes.set_yscale("log")
+    axes.set_yticks(ticks := [0.5, 0.75, 1, 1.5, 2, 3, 4], [f"{tick:g}x" for tick in ticks])
+    axes.minorticks_off()
+    axes.set_xticks(range(len(ratios)), [", ".join(map(str, shape)) for shape in ratios], rotation=90)
+    axes.set(xlabel="hidden, batch, steps", ylabel="speed of bridge, one thread")
+    axes.legend(ncols=3)
+    figure.savefig(path, dpi=100)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("shapes", nargs="*", type=lambda text: Shape(*map(int, text.split(","))))
     parser.add_argument("--seconds", type=float, default=1, help="spent on each shape, at least")
+    parser.add_argument("--plot", help="an image file to draw the ratios in")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
 
@@ -178,6 +196,8 @@ def main() -> None:
         if rows := [row for shape, row in ratios.items() if shape.batch in batches and shape.steps > 1]:
             means = (f"{statistics.geometric_mean(column):.2f}" for column in zip(*rows, strict=True))
             print_row(f"Geometric mean, batch {label}", "", *means)
+    if arguments.plot:
+        plot(ratios, arguments.plot)
 
 
 if __name__ == "__main__":

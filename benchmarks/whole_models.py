@@ -115,9 +115,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=1.5)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    print(
-        "| Model | Its runtime | µs there | Eager | Compiled | Where eager time goes |\n|---|---|--:|--:|--:|---|"
-    )
+    print("| Model | Its runtime | µs there | Eager | Compiled | Where eager time goes |")
+    print("|---|---|--:|--:|--:|---|")
     for path in sorted(arguments.folder.glob("*/case.json")):
         case = json.loads(path.read_text())
         if case["recurrent"] != "none" and any(

@@ -81,7 +81,9 @@ def made_up_inputs(session: onnxruntime.InferenceSession) -> dict[str, np.ndarra
         except Exception:  # onnxruntime's errors share no other base
             continue
         return feeds
-    sys.exit("No made-up inputs fit this model. Save some with numpy.savez, by name, and add INPUTS=file.npz.")
+    sys.exit(
+        "No made-up inputs fit this model. Save some with numpy.savez, by name, and add INPUTS=file.npz."
+    )
 
 
 def compare(source: Path, feeds: dict[str, np.ndarray] | None, folder: Path) -> None:
@@ -113,9 +115,17 @@ def compare(source: Path, feeds: dict[str, np.ndarray] | None, folder: Path) -> 
     errors = {name: largest_error(run(), expected) for name, (run, _) in contenders.items()}
     rounds = [[timeit.timeit(run, number=3) / 3 for run, _ in contenders.values()] for _ in range(10)]
     seconds = np.min(rounds, axis=0)
-    table = Table("", "Largest error", "Size, kB", "Time, ms", "Speed", caption="One thread; speed is against row 1")
+    table = Table(
+        "", "Largest error", "Size, kB", "Time, ms", "Speed", caption="One thread; speed is against row 1"
+    )
     for (name, (_, size)), took in zip(contenders.items(), seconds, strict=True):
-        table.add_row(name, f"{errors[name]:.1e}", f"{size / 1e3:,.0f}", f"{took * 1e3:.3f}", f"{seconds[0] / took:.2f}x")
+        table.add_row(
+            name,
+            f"{errors[name]:.1e}",
+            f"{size / 1e3:,.0f}",
+            f"{took * 1e3:.3f}",
+            f"{seconds[0] / took:.2f}x",
+        )
     Console().print(table)
 
 

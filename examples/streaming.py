@@ -44,9 +44,8 @@ def main() -> None:
         exported.append(probability)
 
     for runtime, result in (("PyTorch", streamed.numpy()), ("onnxruntime", np.concatenate(exported, 1))):
-        print(
-            f"{runtime}, {len(frames)} frames, against Keras on the whole: {np.abs(result - expected).max():.1e}"
-        )
+        error = np.abs(result - expected).max()
+        print(f"{runtime}, {len(frames)} frames, against Keras on the whole: {error:.1e}")
         np.testing.assert_allclose(result, expected, atol=1e-4)
 
 

@@ -123,12 +123,13 @@ def test_kept_state_compiles_exports_and_resets():
 
 
 def test_bridges_lstm_layer_compiles_whole_for_any_length():
-    theirs, counter = torch.nn.LSTM(3, 5, num_layers=2), CompileCounterWithBackend("aot_eager")
+    theirs = torch.nn.LSTM(3, 5, num_layers=2)
     ours = bridge.nn.LSTM(3, 5, num_layers=2)
     ours.load_state_dict(theirs.state_dict())
-    compiled = torch.compile(ours, backend=counter, fullgraph=True, dynamic=True)
-    for x in map(torch.from_numpy, INPUTS):
-        results = [layer(x)[0] for layer in (compiled, theirs)]
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True, dynamic=True)
+    for i, x in enumerate(map(torch.from_numpy, INPUTS)):
+        with torch.compiler.set_stance("fail_on_recompile" if i else "default"):
+            results = [layer(x)[0] for layer in (compiled, theirs)]
         gradients = [
             torch.autograd.grad(y.sum(), list(m.parameters()))
             for y, m in zip(results, (ours, theirs), strict=True)
@@ -136,7 +137,6 @@ def test_bridges_lstm_layer_compiles_whole_for_any_length():
         torch.testing.assert_close(
             (results[0], gradients[0]), (results[1], gradients[1]), atol=1e-4, rtol=1e-4
         )
-    assert counter.frame_count == 1
 
 
 def test_a_batch_norm_between_transposes_compiles():

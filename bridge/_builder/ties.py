@@ -37,7 +37,7 @@ def _sources(x: Constant) -> list[Constant]:
 
 
 def _descends_from(x: Constant, bases: set[Constant]) -> bool:
-    pending, seen = [x], set()
+    pending, seen = [x], set[Constant]()
     while pending:
         for source in set(map(_base, _sources(pending.pop()))) - seen:
             if source in bases:

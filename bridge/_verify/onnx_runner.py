@@ -110,7 +110,7 @@ def _session(
 def _external_files(model: onnx.ModelProto, folder: Path | None) -> dict[str, np.ndarray]:
     """Handed over in memory, because onnxruntime does not follow the links of a download cache."""
     entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
-    files = {}
+    files: dict[str, np.ndarray] = {}
     for name in {entry.value for entry in entries if entry.key == "location"}:
         if folder is None or Path(name).anchor or ".." in Path(name).parts:
             raise BridgeError(f"its external data {name!r} is not in the model's folder")
