@@ -8,7 +8,6 @@ Above 1, a ratio means that bridge is faster. docs/performance.md explains the c
 import argparse
 import platform
 import statistics
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ import torch
 from cpu_limits import float_lstm_seconds
 from llvmlite.binding import get_host_cpu_name
 from onnx import TensorProto, helper, numpy_helper
+from timing import best_seconds
 from torch import Tensor
 
 import bridge
@@ -122,20 +122,8 @@ def check_agreement(runs: dict[str, Callable[[], Any]]) -> None:
         np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, err_msg=name)
 
 
-def best_times(runs: dict[str, Callable[[], Any]], seconds: float) -> dict[str, float]:
-    """The least time of one call. Contenders take turns, each of at least two calls and 5 ms."""
-    best = dict.fromkeys(runs, float("inf"))
-    rounds, deadline = 0, time.perf_counter() + seconds
-    while rounds < 3 or time.perf_counter() < deadline:
-        for name, run in runs.items():
-            torch.set_num_threads(2 if name == "two threads" else 1)
-            calls, turn_ends = 0, time.perf_counter() + 0.005
-            while (start := time.perf_counter()) < turn_ends or calls < 2:
-                run()
-                best[name] = min(best[name], time.perf_counter() - start)
-                calls += 1
-        rounds += 1
-    return best
+def set_threads(contender: str) -> None:
+    torch.set_num_threads(2 if contender == "two threads" else 1)
 
 
 def hardware() -> str:
@@ -186,7 +174,7 @@ def main() -> None:
         runs = contenders(shape)
         with torch.no_grad(), bridge.use_backend("cpu"):
             check_agreement(runs)
-            times = best_times(runs, arguments.seconds)
+            times = best_seconds(runs, arguments.seconds, set_threads)
         times["limit"] = float_lstm_seconds(*shape)
         ratios[shape] = [times[other] / times[ours] for other, ours in COLUMNS.values()]
         print_row(

@@ -3,19 +3,19 @@
     python benchmarks/training.py [--seconds 2] [--threads 1] [HIDDEN,BATCH,STEPS ...]
 
 Each shape also runs at ten times its length. Above 1, a ratio means that bridge is faster.
-docs/cpu-kernels.md explains the columns. Memory is measured only on Linux.
+docs/performance.md explains the columns. Memory is measured only on Linux.
 """
 
 import argparse
 import ctypes
 import math
 import re
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from llvmlite.binding import get_host_cpu_name
+from timing import best_seconds
 from torch import Tensor, nn
 
 import bridge
@@ -74,20 +74,6 @@ def check_agreement(ours: Step, theirs: Step) -> None:
         torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4 * float(expected.abs().max()))
 
 
-def best_milliseconds(steps: dict[str, Step], seconds: float) -> dict[str, float]:
-    """The least time of one step. Contenders take turns, each of at least 5 ms."""
-    best = dict.fromkeys(steps, math.inf)
-    rounds, deadline = 0, time.perf_counter() + seconds
-    while rounds < 3 or time.perf_counter() < deadline:
-        for name, step in steps.items():
-            turn_ends = time.perf_counter() + 0.005
-            while (start := time.perf_counter()) < turn_ends:
-                step()
-                best[name] = min(best[name], 1e3 * (time.perf_counter() - start))
-        rounds += 1
-    return best
-
-
 def peak_megabytes(step: Step) -> float:
     """How far a step raises the process's resident memory, whichever library allocates it."""
 
@@ -108,13 +94,13 @@ def measure(hidden: int, batch: int, length: int, seconds: float) -> list[str]:
     steps = contenders(hidden, batch, length)
     check_agreement(steps["plain"], steps["nn.LSTM"])
     check_agreement(steps["peephole"], steps["loop"])
-    times = best_milliseconds(steps, seconds)
+    times = best_seconds(steps, seconds)
     return [
         f"{hidden}, {batch}, {length}",
-        f"{times['plain']:.2f}",
+        f"{1e3 * times['plain']:.2f}",
         f"{times['nn.LSTM'] / times['plain']:.2f}",
         *(f"{peak_megabytes(steps[name]):.1f}" for name in ("plain", "nn.LSTM")),
-        f"{times['peephole']:.2f}",
+        f"{1e3 * times['peephole']:.2f}",
         f"{times['loop'] / times['peephole']:.2f}",
     ]
 

@@ -7,7 +7,6 @@ Each subfolder holds a model, `io.npz` with inputs `in0`, `in1`... and `case.jso
 import argparse
 import fnmatch
 import json
-import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from timing import best_seconds
 
 import bridge
 
@@ -44,34 +44,35 @@ def own_runtime(path: Path, case: dict[str, Any], arrays: list[np.ndarray]) -> t
 
         return "LiteRT", run
 
+    return "TensorFlow", in_tensorflow(path, case, arrays)
+
+
+def in_tensorflow(path: Path, case: dict[str, Any], arrays: list[np.ndarray]) -> Callable[[], Any]:
+    """A session's callable, a signature, or a traced function, which is Keras at its fastest without XLA."""
     import tensorflow as tf
 
-    from bridge._verify import tf_runner
-    from bridge.frontends import formats
     from bridge.frontends.request import Request
+    from bridge.frontends.tf.sources import open_file
 
     tf.config.threading.set_intra_op_parallelism_threads(1)
     tf.config.threading.set_inter_op_parallelism_threads(1)
-    request = Request(**cut(case))
-    model = tf_runner.opened(path, request)
-    runner = tf_runner.as_source(model, request, formats.read(model, request).signature)
-    runner.reset()
-    return "TensorFlow", lambda: runner(arrays)
+    if case["format"] == "graphdef":
+        with tf.Graph().as_default() as graph:
+            tf.import_graph_def(tf.compat.v1.GraphDef.FromString(path.read_bytes()), name="")
+        config = tf.compat.v1.ConfigProto(intra_op_parallelism_threads=1, inter_op_parallelism_threads=1)
+        call = tf.compat.v1.Session(graph=graph, config=config).make_callable(case["outputs"], case["inputs"])
+        return lambda: call(*arrays)
+    tensors = list(map(tf.constant, arrays))
+    if case["format"] == "saved_model":
+        saved, feeds = tf.saved_model.load(str(path)), dict(zip(case["inputs"], tensors, strict=True))
+        return lambda: saved.signatures["serving_default"](**feeds)
+    model = open_file(path, Request())  # Keras alone refuses most old files
+    function = tf.function(lambda *x: model(list(x) if x[1:] else x[0])).get_concrete_function(*tensors)
+    return lambda: function(*tensors)
 
 
 def cut(case: dict[str, Any]) -> dict[str, Any]:
     return {key: case[key] for key in ("inputs", "outputs") if case["format"] == "graphdef"}
-
-
-def fastest(contenders: list[Callable[[], Any]], seconds: float) -> list[float]:
-    best, end = [np.inf] * len(contenders), time.perf_counter() + seconds
-    while time.perf_counter() < end:
-        for i, run in enumerate(contenders):
-            for _ in range(3):
-                start = time.perf_counter()
-                run()
-                best[i] = min(best[i], time.perf_counter() - start)
-    return best
 
 
 def busiest_ops(module: Any, tensors: list[torch.Tensor]) -> str:
@@ -101,7 +102,8 @@ def row(folder: Path, case: dict[str, Any], seconds: float) -> str:
             for i, result in enumerate([results] if isinstance(results, torch.Tensor) else results):
                 np.testing.assert_allclose(result.double(), stored[f"out{i}"], atol=case["atol"][i], rtol=0)
             module(*tensors)
-        source, *ours = fastest([theirs, lambda: eager(*tensors), lambda: compiled(*tensors)], seconds)
+        runs = {"source": theirs, "eager": lambda: eager(*tensors), "compiled": lambda: compiled(*tensors)}
+        source, *ours = best_seconds(runs, seconds).values()
         ratios = " | ".join(f"{source / took:.2f}" for took in ours)
         return (
             f"| {folder.name} | {runtime} | {source * 1e6:,.0f} | {ratios} | {busiest_ops(eager, tensors)} |"

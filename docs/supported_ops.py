@@ -36,7 +36,7 @@ def notes(function: Op) -> Iterator[str]:
     constant = [
         f"`{p.name}`"
         for p in parameters
-        if p.kind is not p.KEYWORD_ONLY and any(p.annotation in (kind, kind | None) for kind in _CONSTANTS)
+        if p.kind < p.KEYWORD_ONLY and any(p.annotation in (kind, kind | None) for kind in _CONSTANTS)
     ]
     if constant:
         yield f"Constant: {', '.join(constant)}."
@@ -51,9 +51,9 @@ def listed(names: Iterable[str]) -> str:
 
 
 def section(title: str, table: OpTable, domain: str = "") -> str:
-    rows = {
-        name: " ".join(notes(table.get(name, domain))) for where, name in table.names() if where == domain
-    }
+    # A name with dots is a pattern that the frontend has put back together, and is in no file.
+    names = [name for where, name in table.names() if where == domain and "." not in name]
+    rows = {name: " ".join(notes(table.get(name, domain))) for name in names}
     by_notes: dict[str, list[str]] = {}
     for name in sorted(rows, key=str.lower):
         by_notes.setdefault(rows[name].replace("|", "\\|"), []).append(name)
@@ -61,7 +61,7 @@ def section(title: str, table: OpTable, domain: str = "") -> str:
     if whole := by_notes.pop("", None):
         parts[-1] += f" These have no notes:\n\n{listed(whole)}"
     if by_notes:
-        lines = (f"| {', '.join(names)} | {text} |" for text, names in by_notes.items())
+        lines = (f"| {', '.join(ops)} | {text} |" for text, ops in by_notes.items())
         parts.append("\n".join(["| Op | Limits and notes |", "|---|---|", *lines]))
     return "\n\n".join(parts)
 
@@ -83,7 +83,7 @@ def page() -> str:
     tables = {
         name: importlib.import_module(f"bridge.frontends.{name}.ops").op for name in ("onnx", "tf", "tflite")
     }
-    domains = sorted({domain for domain, _ in tables["onnx"].names() if domain})
+    domains = sorted({domain for domain, _ in tables["onnx"].names()} - {"", "bridge"})  # ours is for tracing
     parts = [
         INTRODUCTION.strip(),
         section("ONNX", tables["onnx"]),

@@ -119,7 +119,7 @@ def squeeze_axes(x: Value, axes: Ints) -> Value:
 
 
 def select_rows(condition: Value, a: Value, b: Value) -> Value:
-    """The first version of Select: `a` and `b` have one shape, and a vector chooses whole rows."""
+    """`a` and `b` have one shape, and a vector chooses whole rows."""
     if a.dims is not None or b.dims is not None:
         shape = b.shape if a.dims is None else a.shape
         a, b = (T.reshape(x, shape) if x.dims is None else x for x in (a, b))

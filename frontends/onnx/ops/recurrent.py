@@ -188,7 +188,7 @@ def DynamicQuantizeLSTM(
     _name: str,
     _compute: str,
 ) -> list[Value]:
-    """With `compute="int8"`, it rounds whole tensors as onnxruntime does, on the reference backend."""
+    """With `compute="int8"`, it rounds whole tensors as onnxruntime does."""
     if len(quantization) != 4 or None in quantization:
         raise Invalid("it needs a scale and a zero point for each weight")
     layer = _Layer(direction, 0, sequence_lens)

@@ -18,7 +18,7 @@ else:
 
 @op
 def Identity(x: Any) -> Any:
-    """A TF1 variable passes unread: the copy shares its memory, and sees later writes."""
+    # A TF1 variable passes unread: the copy shares its memory, and sees later writes.
     return x
 
 
@@ -90,7 +90,7 @@ def _choose(
 
 @op
 def Switch(x: Any, condition: Value) -> Sequence[Any]:
-    """One without a Merge, as is left when a graph is pruned for a fixed condition."""
+    """Without its Merge, the condition must be a constant."""
     if not isinstance(condition, Constant):
         raise Unsupported("it is inside a conditional or loop that the inputs and outputs cut through")
     return [None, x] if control.is_true(condition) else [x, None]
