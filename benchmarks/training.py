@@ -7,14 +7,11 @@ docs/performance.md explains the columns. Memory is measured only on Linux.
 """
 
 import argparse
-import ctypes
-import math
-import re
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 from llvmlite.binding import get_host_cpu_name
+from memory import peak_megabytes
 from timing import best_seconds
 from torch import Tensor, nn
 
@@ -72,22 +69,6 @@ def contenders(hidden: int, batch: int, steps: int) -> dict[str, Step]:
 def check_agreement(ours: Step, theirs: Step) -> None:
     for actual, expected in zip(ours(), theirs(), strict=True):
         torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4 * float(expected.abs().max()))
-
-
-def peak_megabytes(step: Step) -> float:
-    """How far a step raises the process's resident memory, whichever library allocates it."""
-
-    def resident(field: str) -> int:
-        return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-    try:
-        ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
-    except (AttributeError, OSError, TypeError):
-        return math.nan
-    before = resident("VmRSS")
-    step()
-    return (resident("VmHWM") - before) / 1024
 
 
 def measure(hidden: int, batch: int, length: int, seconds: float) -> list[str]:
