@@ -41,3 +41,15 @@ def test_atan2_on_the_axes_and_at_infinity():
 def test_a_complex_output_is_refused():
     with pytest.raises(bridge.BridgeError, match="complex inputs, outputs and state"):
         bridge.to_onnx(to_module(program_of(lambda x: torch.fft.rfft(x, 4, 0), x=[4])))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_ffts_run_in_a_half_precision_module(dtype):
+    def magnitudes(x):
+        return torch.abs(torch.fft.rfft(x, 9, -1) * torch.complex(x[:, :1], x[:, 1:2]))
+
+    module, x = to_module(program_of(magnitudes, x=[None, None])), torch.randn(3, 10).to(dtype)
+    expected = magnitudes(x.double())
+    with torch.autocast("cpu", dtype):
+        torch.testing.assert_close(module(x), expected.float())
+    torch.testing.assert_close(module.to(dtype)(x), expected.to(dtype))

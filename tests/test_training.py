@@ -152,3 +152,12 @@ def test_autocast_runs_a_converted_model_in_low_precision():
         p.grad.dtype == torch.float32 and p.grad.any() for p in module.parameters()
     )
     assert_same([y.detach().float()], run_onnx(model, X), atol=2e-2)
+
+
+def test_autocast_scatters_a_product_into_a_float32_tensor():
+    text = (
+        "g (float[t, n, 4] x) => (y) { a = MatMul(x, m) first = Gather(a, one) y = ScatterND(x, at, first) }"
+    )
+    model = parse(text, m=normal(4, 4) / 2, one=torch.tensor([1]).numpy(), at=torch.tensor([[0]]).numpy())
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_same(outputs_of(bridge.to_torch(model), X), run_onnx(model, X), atol=2e-2)

@@ -17,11 +17,13 @@ from bridge._builder.ties import unfolded
 from bridge._runtime import module as runtime
 from bridge._runtime import training
 from bridge._runtime.control_flow import If, Scan, While
+from bridge._runtime.precision import widen
 from bridge._runtime.signature import Port, Signature
 from bridge._runtime.state import State
 
 _MAY_ALIAS = (*vocabulary.VIEWS, *vocabulary.CASTS, training.dropout, torch.einsum, torch.real, torch.imag)
 _TAKES_NUMBER = (torch.add, torch.sub, torch.mul, torch.div, torch.pow, *vocabulary.COMPARISONS)
+_SCATTERED: dict[Any, int] = {torch.scatter: 3, torch.scatter_reduce: 3, torch.index_put: 2}  # the new values
 _LOCALS = (
     *dir(builtins),
     "self",
@@ -132,6 +134,7 @@ class _Writer:
             return self._control(node)
         op = node.op.function if isinstance(node.op, Foreign) else node.op
         args, kwargs = self.argument(_shortened(node))
+        args = self._for_any_precision(node, args)
         if node.op in vocabulary.FACTORIES:
             kwargs = {**kwargs, "device": self.device()}
         if node.op is torch.nn.functional.batch_norm and node.args[0].ndim == 3:
@@ -145,7 +148,25 @@ class _Writer:
         else:
             written = self.graph.create_node("call_function", op, args, kwargs, name)
         written.meta["source"] = node.label
+        if isinstance(node, Value) and node.dtype.is_floating_point and any(map(_is_complex, node.inputs)):
+            return self.graph.call_method("type_as", (written, self._like(node.dtype)))
         return written
+
+    def _for_any_precision(self, node: Node, args: Any) -> Any:
+        """Autocast mixes dtypes, which a scatter refuses, and torch has few complex ops in half precision."""
+        if node.op in _SCATTERED and node.args[0].dtype.is_floating_point:
+            at = _SCATTERED[node.op]
+            return (*args[:at], self.graph.call_method("type_as", (args[at], args[0])), *args[at + 1 :])
+        if node.op is torch.complex or (node.op in vocabulary.FFTS and not _is_complex(node.args[0])):
+            count = len(args) if node.op is torch.complex else 1
+            return (*(self.graph.call_function(widen, (x,)) for x in args[:count]), *args[count:])
+        return args
+
+    def _like(self, dtype: torch.dtype) -> fx.Node:
+        """An empty tensor that follows the module's `.to()`."""
+        name = self._attributes.unique("_constant")
+        self.root.register_buffer(name, torch.empty(0, dtype=dtype), persistent=False)
+        return self.graph.get_attr(name)
 
     def training(self) -> fx.Node:
         if self._training is None:
@@ -176,9 +197,7 @@ class _Writer:
     def _empty(self, stack: Value) -> tuple[Any, ...]:
         """The dtype and shape of a loop's stack after no steps."""
         dims = [0 if getattr(dim, "args", [None])[0] is stack else dim for dim in (stack.dims or ())[1:]]
-        like = self._attributes.unique("_constant")
-        self.root.register_buffer(like, torch.empty(0, dtype=stack.dtype), persistent=False)
-        return self.graph.get_attr(like), self.argument((0, *dims))
+        return self._like(stack.dtype), self.argument((0, *dims))
 
 
 def _body(block: Block, captures: Sequence[Node]) -> fx.GraphModule:
@@ -210,6 +229,10 @@ def _shortened(node: Node) -> tuple[Any, dict[str, Any]]:
         )
         args[1] = b.tensor.item() if exact else b
     return args, kwargs
+
+
+def _is_complex(node: Node) -> bool:
+    return isinstance(node, Value) and node.dtype.is_complex
 
 
 def _needs_copy(tensor: Tensor) -> bool:

@@ -15,6 +15,7 @@ from bridge._builder.record import call
 from bridge._errors import Unsupported
 from bridge._runtime import control_flow, state
 from bridge._runtime.module import ConvertedModule
+from bridge._runtime.precision import widen
 from bridge._runtime.signature import Signature
 
 
@@ -66,7 +67,7 @@ class _Reader:
         if node.op == "call_method" and isinstance(args[0], state.State):
             self.stored[args[0]] = args[1]
             return None
-        if target == "contiguous":
+        if target in ("contiguous", widen) or (target == "type_as" and args[0].dtype == args[1].dtype):
             return args[0]
         if target is getattr and args[1] == "device":
             return torch.device("cpu")

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from bridge._calls import Activation, Gradients, GruCall, LstmCall
-from bridge._runtime.reference import activate, clip, running_steps, widen
+from bridge._runtime.precision import widen
+from bridge._runtime.reference import activate, clip, running_steps
 
 _State = tuple[Tensor, ...]  # h first
 # From a row of the tape and the next state's gradient: the earlier state's, a row of `Gradients.steps`,

@@ -104,6 +104,8 @@ class Recurrent(nn.Module):
             mask = mask.transpose(0, 1) if self.batch_first and mask is not None else mask
         else:
             raise BridgeError(f"the input must have rank 2 or 3, not {input.dim()}")
+        if x.shape[2] != self.input_size:
+            raise BridgeError(f"the input's last size must be {self.input_size}, not {x.shape[2]}")
         directions, finals = 1 + self.bidirectional, []
         if any(s is not None and s.shape[0] != directions * self.num_layers for s in state):
             raise BridgeError(
@@ -165,6 +167,19 @@ class LSTM(Recurrent):
         super().__init__(*args, **kwargs)
         if proj_clip and not self.proj_size:
             raise ValueError("proj_clip needs proj_size")
+
+    def extra_repr(self) -> str:
+        names = (
+            "peephole",
+            "coupled_gates",
+            "layer_norm",
+            "gate_clip",
+            "cell_clip",
+            "proj_clip",
+            "activations",
+        )
+        changed = (name for name in names if getattr(self, name) != getattr(LSTM, name))
+        return ", ".join([super().extra_repr(), *(f"{name}={getattr(self, name)}" for name in changed)])
 
     def forward(
         self, input: Any, hx: tuple[Tensor, Tensor] | None = None, *, mask: Tensor | None = None

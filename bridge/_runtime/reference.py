@@ -9,6 +9,7 @@ from torch import Tensor
 
 from bridge._calls import Activation, GruCall, LstmCall, Tensors
 from bridge._runtime.int8 import ROUNDINGS, dequantize
+from bridge._runtime.precision import widen
 
 _State = tuple[Tensor, ...]  # h first
 _Step = Callable[[Tensor, _State], tuple[_State, list[Tensor]]]  # the next state, and a row of the tape
@@ -176,8 +177,3 @@ def activate(function: Activation, x: Tensor) -> Tensor:
 
 def clip(x: Tensor, bound: float) -> Tensor:
     return torch.clamp(x, -bound, bound) if bound > 0 else x
-
-
-def widen(x: Tensor) -> Tensor:
-    """Half-precision calls accumulate in float32, as the kernels do."""
-    return x if x.dtype == torch.float64 else x.float()
