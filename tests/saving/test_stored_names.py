@@ -1,0 +1,37 @@
+"""Stored graphs call these by name. Each may gain defaulted parameters, and may not move."""
+
+import inspect
+import pkgutil
+
+import pytest
+
+import bridge._conversion  # noqa: F401, which completes the vocabulary
+from bridge._builder import vocabulary
+
+PARAMETERS = {
+    "int8:round_rows": "x dims",
+    "int8:round_rows_asymmetric": "x dims",
+    "int8:round_whole": "x dims",
+    "integer:dynamic_quantize": "x",
+    "integer:integer_conv": "x weight x_zero weight_zero stride padding dilation groups",
+    "integer:integer_matmul": "a b a_zero b_zero",
+    "precision:widen": "x",
+    "training:batch_norm": "x mean var weight bias mask eps momentum unbiased training",
+    "training:dropout": "x rate shared_axes training",
+    "training:dropout_mask": "x shape rate training",
+    "training:refuse": "message training",
+}
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_a_stored_call_still_resolves(name):
+    function, pinned = pkgutil.resolve_name(f"bridge._runtime.{name}"), PARAMETERS[name].split()
+    parameters = list(inspect.signature(function).parameters.values())
+    assert [parameter.name for parameter in parameters[: len(pinned)]] == pinned
+    assert all(parameter.default is not parameter.empty for parameter in parameters[len(pinned) :])
+
+
+def test_every_function_that_a_graph_can_call_is_listed():
+    functions = filter(inspect.isfunction, vocabulary.RULES)
+    ours = {f"{f.__module__}:{f.__name__}" for f in functions if f.__module__.startswith("bridge.")}
+    assert ours and ours <= {f"bridge._runtime.{name}" for name in PARAMETERS}
