@@ -52,7 +52,8 @@ class Translator:
             if getattr(tensor, "externalBuffer", 0):
                 raise Unsupported("its weights are in another file")
             data = self.file.buffers[tensor.buffer] if self.file.buffers else None
-            if data is None or not (data.size or 0 in ints(tensor.shape) or tensor.sparsity):
+            empty = 0 in ints(tensor.shape) and not tensor.isVariable
+            if data is None or not (data.size or empty or tensor.sparsity):
                 return None
             name = self.file.graphs[graph].names[index].partition(";")[0]  # fused ops join their names
             self._constants[graph, index] = from_source(storage.contents(tensor, data), name or "weight")

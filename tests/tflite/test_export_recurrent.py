@@ -11,6 +11,7 @@ from bridge._builder import T, control, recurrent
 from bridge._builder.constants import literal
 from bridge._builder.tensors import cast
 from tests.helpers import assert_same, outputs_of
+from tests.onnx_models import parse
 from tests.tflite.models import LiteRT, check_export, check_import, normal, op_counts, unpacked
 from tests.tflite.test_export_calls import module_of, weight
 
@@ -162,6 +163,38 @@ def test_quantized_module(compute):
         assert (counts["WHILE"], counts["DEQUANTIZE"]) == (1, 0)
         assert_same(LiteRT(content)(x), expected)
         assert_same(LiteRT(content, xnnpack=True)(x), expected, atol=2 / 127)
+
+
+def in_a_branch(x):
+    return control.branch(x[0, 0, 0] > 0, lambda: lstm(x), lambda: lstm(x * 2.0))
+
+
+@FORMS
+@pytest.mark.parametrize("function", [lstm, learned_state, after_a_loop, in_a_branch])
+def test_int8_weights_survive_further_calls_and_sizes(function, form):
+    calls = [[normal(t, b, 5, seed=i)] for i, (b, t) in enumerate(SIZES)]
+    module = bridge.quantize(module_of(function, calls[0], (0, 1)))
+    with bridge.use_backend("reference"):
+        expected = [outputs_of(module, *inputs) for inputs in calls]
+    check_export(content := bridge.to_tflite(module, lstm=form), calls, expected)
+    assert op_counts(content)["DEQUANTIZE"] and bool(op_counts(content)[FUSED]) == (form == "fused")
+
+
+def test_kept_state_beside_an_lstm_of_dynamic_batch_size():
+    """One LSTM runs across the bands of each frame, and the other carries each band through time."""
+    source = parse(
+        """g (float[t, 2, 5] x, float[1, 2, 5] h, float[1, 2, 5] c) => (y, h_next, c_next) {
+        bands = Transpose<perm = [1, 0, 2]>(x)
+        across = LSTM<hidden_size = 5>(bands, w, r)
+        rows = Squeeze(across, axis)
+        frames = Transpose<perm = [1, 0, 2]>(rows)
+        y, h_next, c_next = LSTM<hidden_size = 5>(frames, w, r, , , h, c) }""",
+        **{"w": normal(1, 20, 5), "r": normal(1, 20, 5, seed=1), "axis": np.int64([1])},
+        **dict.fromkeys("hc", np.zeros((1, 2, 5), np.float32)),
+    )
+    content = bridge.to_tflite(bridge.to_torch(source))
+    assert op_counts(content)["READ_VARIABLE"] == 2 and op_counts(content)[FUSED] == 2
+    assert bridge.verify(source, content).ok
 
 
 def test_quantized_convolutions():

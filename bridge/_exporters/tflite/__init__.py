@@ -36,7 +36,8 @@ def _add_input(w: Writer, x: Value, name: str) -> None:
     try:
         w.written[x] = w.declare(x.type, name)
     except Unsupported as error:
-        raise BridgeError(f"cannot write the input {name!r} as TFLite: {error}") from error
+        advice = "; give its shape with shapes=" if x.dims is None else ""
+        raise BridgeError(f"cannot write the input {name!r} as TFLite: {error}{advice}") from error
     w.graph.inputs.append(w.written[x])
 
 
@@ -65,6 +66,7 @@ def _finish(graph: Graph, loop_body: bool = False) -> None:
     tidy.separate_outputs(graph, loop_body)
     tidy.remove_unread(graph)
     tidy.share_grids(graph)
+    tidy.pin_dequantised_weights(graph)
     for operator in graph.operators:
         for role, inner in operator.options.items():
             if isinstance(inner, Graph):

@@ -85,6 +85,19 @@ def share_grids(graph: Graph) -> None:
                 graph.add(Operator("CAST", operator.outputs, [result]))
 
 
+def pin_dequantised_weights(graph: Graph) -> None:
+    """LiteRT dequantises a constant once, into memory that it lays out again at each allocation.
+
+    If that layout changes, the weights are read from the wrong place. So they come before any op whose size
+    is decided late, and a variable of dynamic size, which moves to the heap at the first call, starts empty.
+    """
+    graph.operators.sort(key=lambda o: o.type != "DEQUANTIZE" or o.inputs[0].data is None)
+    for operator in graph.operators:
+        for tensor in operator.outputs:
+            if tensor.variable:
+                tensor.shape = tuple(max(size, 0) for size in tensor.signature)
+
+
 def separate_outputs(graph: Graph, loop_body: bool) -> None:
     """Runtimes mishandle an output that is also a constant, an input or another output.
 
