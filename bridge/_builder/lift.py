@@ -1,5 +1,6 @@
 """Reads a converted module back into a program, with the weights and dtypes that it has now."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -75,6 +76,8 @@ class _Reader:
             return args[0][args[1]]
         if target in vocabulary.FACTORIES or target in vocabulary.TRAINING:
             kwargs = {key: value for key, value in kwargs.items() if key not in ("device", "training")}
+        if (target in vocabulary.BINARY or target is torch.where) and len(args) >= 2:
+            return _promoted(target, args, kwargs)
         return call(getattr(Tensor, target) if node.op == "call_method" else target, *args, **kwargs)
 
     def _attribute(self, module: nn.Module, name: str) -> Any:
@@ -104,3 +107,22 @@ class _Reader:
             self.state[module] = slot, Value(Type(slot.initial.dtype, slot.shape))
             return self.state[module][1]
         raise Unsupported(f"the graph has been given a {type(module).__name__} since it was converted")
+
+
+def _promoted(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """What torch makes of operands that `.half()` or `.double()` has left in different precisions."""
+    *front, a, b = args
+    if not (isinstance(a, Value) and a.dtype.is_floating_point):
+        return call(op, *args, **kwargs)
+    if isinstance(b, Value) and b.dtype != a.dtype and b.dtype.is_floating_point:
+        dtype = torch.result_type(*(torch.empty(() if x.dims == () else 1, dtype=x.dtype) for x in (a, b)))
+        a, b = (x if x.dtype == dtype else call(Tensor.to, x, dtype) for x in (a, b))
+    elif isinstance(b, float) and a.dtype == torch.float16 and _is_beyond_float16(b):
+        y = call(op, *front, call(Tensor.to, a, torch.float32), b, **kwargs)  # torch keeps a number wide
+        return y if y.dtype == torch.bool else call(Tensor.to, y, a.dtype)
+    return call(op, *front, a, b, **kwargs)
+
+
+def _is_beyond_float16(number: float) -> bool:
+    limits = torch.finfo(torch.float16)
+    return 0 < abs(number) < math.inf and not limits.smallest_normal <= abs(number) <= limits.max

@@ -59,7 +59,10 @@ def resize(x: Value, axes: Sequence[Axis], how: Filter) -> Value:
     if how.mode != "nearest" and not dtype.is_floating_point:
         x = cast(x, torch.float32)
     for axis in changed:
-        size = x.shape[axis.axis]
+        size, shape = x.shape[axis.axis], [*x.shape[: axis.axis], axis.size, *x.shape[axis.axis + 1 :]]
+        if isinstance(axis.size, int):
+            # Beside a dynamic size, keep this one from folding to float buffers, which .half() would round.
+            axis = axis._replace(size=size + axis.size - size)
         scale = float32(axis.size) / float32(size) if axis.scale is None else float32(axis.scale)
         at = _coordinates(size, axis, scale, how.alignment)
         if axis.region:
@@ -69,6 +72,7 @@ def resize(x: Value, axes: Sequence[Axis], how: Filter) -> Value:
             if how.mode == "nearest"
             else _mix(x, axis.axis, at, scale, how)
         )
+        x = T.reshape(x, shape)
     for mask in outside:
         x = T.where(mask, how.outside_value, x)
     return cast(x, dtype)
