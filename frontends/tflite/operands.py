@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from bridge._builder import Constant, Kind, Value, scope
-from bridge._builder.tensors import dequantize
+from bridge._builder.tensors import dequantize, full
 from bridge._builder.tflite_quantization import QUANTIZED_DTYPES, dequantized, quantized
 from bridge._errors import Invalid
-from bridge.frontends.tflite.storage import Quantization, dtype_of, grid_of, quantization_of
+from bridge.frontends.tflite.storage import Quantization, dtype_of, grid_of, has_zero_scale, quantization_of
 
 # These see the integers themselves.
 _RAW = {"CAST", "BITCAST", "SHAPE", "RANK", "DENSIFY", "IF", "WHILE", "STABLEHLO_COMPOSITE"}
@@ -39,6 +39,7 @@ class Operands:
         self._copied = _COPIED_INPUT.get(type)
         # A table stays in integers until its rows have been picked.
         self._raw = type in _RAW or (self._copied is not None and isinstance(values[self._copied], Constant))
+        self._outputs = outputs
         self.hybrid = (
             type in _HYBRID
             and dtype_of(outputs[0]).is_floating_point
@@ -49,7 +50,9 @@ class Operands:
     def _real(self, x: Value, position: int) -> Value:
         tensor = self._tensors[position]
         if (quantization := quantization_of(tensor)) is None:
-            return x
+            # Calibration gives a scale of zero to a tensor that was always zero, such as a first state.
+            zero = x.dtype in QUANTIZED_DTYPES and has_zero_scale(tensor) and any(map(grid_of, self._outputs))
+            return full(x.shape, 0.0, torch.float32) if zero else x
         if self._type in _LAYERS and position == _LAYERS[self._type][2]:
             a, b = (quantization_of(self._tensors[i]) for i in _LAYERS[self._type][:2])
             if a is None or b is None:

@@ -112,3 +112,8 @@ def grid_of(tensor: Any) -> Grid | None:
     if quantization.scale.ndim:
         raise Unsupported("a computed tensor with more than one scale is not supported")
     return Grid(dtype_of(tensor), quantization.scale.item(), int(quantization.zero))
+
+
+def has_zero_scale(tensor: Any) -> bool:
+    scale = tensor.quantization and tensor.quantization.scale
+    return scale is not None and len(scale) == 1 and scale[0] == 0

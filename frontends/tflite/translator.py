@@ -193,6 +193,8 @@ class Frame:
             )
         except Abandoned:
             pass
+        if results == []:
+            return True
         for index, result in zip(operator.outputs, results or [None] * len(operator.outputs), strict=True):
             if index not in self._given or self.graph.tensors[index].isVariable:
                 self.values[index] = result
@@ -205,6 +207,16 @@ class Frame:
             raise Invalid(f"nothing makes the tensor {self.graph.names[index]!r}, and it is not an input")
         return constant
 
+    def _first_value(self, index: int, stored: Constant) -> list[Value]:
+        """LiteRT dequantises a constant only once, so a variable made that way is state from then on."""
+        if stored.dtype != torch.float16:
+            raise Unsupported("a variable's first value must be float16")
+        if not stored.tensor.any():
+            return []  # as if nothing had written it
+        return [
+            self.translator.new_state(index, self.graph.names[index], stored.tensor.float(), stored.shape)
+        ]
+
     def _operator(self, operator: Operator) -> list[Any]:
         function: Any = op.get(operator.type)
         tensors = [None if i < 0 else self.graph.tensors[i] for i in operator.inputs]
@@ -214,6 +226,8 @@ class Frame:
         if unwritten and "_variable" not in parameters:
             raise Unsupported("it reads a variable tensor before the op that owns it has run")
         values = [None if i < 0 or i in unwritten else self._value(i) for i in operator.inputs]
+        if operator.type == "DEQUANTIZE" and outputs[0].isVariable and isinstance(values[0], Constant):
+            return self._first_value(operator.outputs[0], values[0])
         operands = Operands(operator.type, values, tensors, outputs)
 
         def variable(position: int) -> Variable:

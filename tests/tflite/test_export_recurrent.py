@@ -189,7 +189,9 @@ def test_kept_state_beside_an_lstm_of_dynamic_batch_size():
         rows = Squeeze(across, axis)
         frames = Transpose<perm = [1, 0, 2]>(rows)
         y, h_next, c_next = LSTM<hidden_size = 5>(frames, w, r, , , h, c) }""",
-        **{"w": normal(1, 20, 5), "r": normal(1, 20, 5, seed=1), "axis": np.int64([1])},
+        w=normal(1, 20, 5),
+        r=normal(1, 20, 5, seed=1),
+        axis=np.int64([1]),
         **dict.fromkeys("hc", np.zeros((1, 2, 5), np.float32)),
     )
     content = bridge.to_tflite(bridge.to_torch(source))

@@ -334,6 +334,31 @@ def test_integer_explicit_state_stays_integer():
             assert_same([y], source(x))
 
 
+def test_integer_cell_finer_than_the_kernel_takes():
+    content, x = integer_lstm(Variant(), cell_scale=2.0**-16), (normal(2, 3, INPUTS) * 5).astype(np.int8)
+    model = unpacked(content)
+    model.subgraphs[0].operators[0].builtinOptions.cellClip = 0.5
+    (graph := new_model()).model = model
+    expected, module = FloatTwin(graph.pack())(x), bridge.to_torch(content)
+    assert np.abs(np.int64(LiteRT(content)(x)) - np.int64(expected)).max() > 10
+    assert_within_steps(outputs_of(module, x), expected, 1)
+    exported = bridge.to_tflite(module)
+    assert not {"QUANTIZE", "DEQUANTIZE"} & set(op_counts(exported))
+    assert_within_steps(LiteRT(exported)(x), expected, 2)
+
+
+@pytest.mark.parametrize("first", [0.0, 0.5])
+def test_state_that_starts_as_a_float16_constant_is_kept(first):
+    """TFLiteConverter's float16 files dequantise each variable's zeros."""
+    graph, variant = new_model(), Variant()
+    x, states = graph.input(shape=(2, None, INPUTS)), variant.states(graph, 2)
+    for state in states:
+        graph.op("DEQUANTIZE", [np.full((2, CELLS), first, np.float16)], out=state)
+    table = options("UnidirectionalSequenceLSTM", fusedActivationFunction=TANH)
+    content = graph.returns(graph.op(FUSED, [x, *variant.tensors(graph), *states], table)).pack()
+    check_both_ways(content, *([normal(2, 3, INPUTS, seed=call)] for call in range(3)))
+
+
 def test_integer_cell_saturates():
     content, x = integer_lstm(Variant(), cell_scale=2.0**-15), np.full((2, 12, INPUTS), 100, np.int8)
     assert_within_steps(outputs_of(bridge.to_torch(content), x), LiteRT(content)(x), 2)

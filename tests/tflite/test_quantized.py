@@ -294,3 +294,12 @@ def test_float_ends_around_an_integer_model():
     y = graph.op("DEQUANTIZE", [graph.op("RELU", [x], out=graph.tensor("int8", scale=0.031, zero=3))])
     _, exported = check_both_ways(graph.returns(y).pack(), [normal(*IMAGE)])
     assert op_counts(exported) == {"QUANTIZE": 1, "RELU": 1, "DEQUANTIZE": 1}
+
+
+def test_a_scale_of_zero_means_zeros():
+    """TFLiteConverter's 16x8 files give one to an unrolled LSTM's first state."""
+    g = new_model()
+    x, zeros = g.input("int16", (2, 3), scale=0.01), g.constant(np.zeros((2, 3), np.int16), scale=0.0)
+    y = g.op("ADD", [x, zeros], options("Add"), g.tensor("int16", scale=0.02))
+    content, inputs = g.returns(y).pack(), np.int16([[0, 2, -4], [100, -3000, 32000]])
+    assert_within_steps(outputs_of(bridge.to_torch(content), inputs), [inputs // 2], 0)

@@ -185,7 +185,7 @@ class _Converter:
         """The 8x8_16 kernel. Its clip says how far the cell's integers must reach."""
         old, clip = operator.inputs, operator.options["cellClip"]
         x, normalised = self.exact(old[0]), any(old[20:])
-        if not (x and x.grid and x.dtype == grid.dtype == torch.int8 and 1 / 2 < clip <= 64) or normalised:
+        if not (x and x.grid and x.dtype == grid.dtype == torch.int8 and 0 < clip <= 64) or normalised:
             return None
         inputs: list[Any] = [x, *[None] * 23]
         for i in (*range(1, 9), 16):
@@ -196,7 +196,8 @@ class _Converter:
         hidden = Grid(torch.int8, 1 / 127, 0) if old[16] else grid  # before the projection
         for i, weight, scale in (*((12 + g, 1 + g, x.grid.scale) for g in range(4)), (17, 16, hidden.scale)):
             inputs[i] = old[i] and _bias(old[i], scale, inputs[weight], torch.int32)
-        cell = Grid(torch.int16, 2.0 ** (math.ceil(math.log2(clip)) - 15), 0)
+        # The kernel's tanh gives nothing for a scale under 2**-15.
+        cell = Grid(torch.int16, 2.0 ** (max(math.ceil(math.log2(clip)), 0) - 15), 0)
         inputs[18:20] = self._variable(old[18], grid), self._variable(old[19], cell)
         scratch = Tensor(torch.float32, (0,), (0,), "intermediate")
         intermediates = [*(scratch.like() for _ in range(4)), scratch.like(hidden)]

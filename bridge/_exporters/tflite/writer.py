@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from bridge._builder import Block, Constant, Dim, Node, Size, Value, scope
+from bridge._builder import Block, Constant, Dim, Node, Size, Value, scope, vocabulary
 from bridge._builder.constants import literal
 from bridge._builder.nodes import Results, Type
 from bridge._builder.tflite_quantization import as_dequantized, as_quantized
@@ -79,6 +79,7 @@ class Writer:
                 yield
         except Unsupported as error:
             name = getattr(node.op, "__name__", None) or repr(getattr(node, "name", "a tensor"))
+            name = "a cast" if node.op in vocabulary.CASTS else name
             raise BridgeError(f"cannot write {name} at {node.label!r} as TFLite: {error}") from error
         finally:
             self._unfinished.pop()
@@ -170,6 +171,8 @@ class Writer:
 
 def checked(dtype: torch.dtype) -> torch.dtype:
     if dtype not in _DTYPES:
-        advice = "; call .float() on the module" if dtype.is_floating_point else ""
+        advice = (
+            "; call .float() on the module, or cut this off with inputs=" if dtype.is_floating_point else ""
+        )
         raise Unsupported(f"TFLite's ops do not compute in {dtype}{advice}")
     return dtype
