@@ -1,5 +1,6 @@
 """`bridge convert`. The result is written beside the target, and takes its place once it has been checked."""
 
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from bridge._errors import BridgeError
 from bridge._exporters.files import staged
 from bridge._verify import Report
 from bridge._verify.comparison import compare, trials_on
+from bridge._verify.pairing import open_converted
 from bridge._verify.runner import CannotCheck
 from bridge._verify.torch_runner import Torch
 from bridge.frontends.request import Request
@@ -98,9 +100,14 @@ class _Checks:
             if not job.int8:
                 return self._require("check", "", self._against_source(written, job.atol))
             self._require("check", "Before int8: ", self._against_source(exact, job.atol))
-            report = compare(module, written, self._inputs, Request(), job.atol)
-            self._require("export_check", "The file and the int8 module: ", report)
-            errors = self.data["int8_errors"] = dict(self._against_source(written, 0.0).errors)
+            # Each runtime rounds activations in its own way, which is part of the loss that is printed below.
+            if not (isinstance(written, Path) and open_converted(written).rounds):
+                report = compare(module, written, self._inputs, Request(), job.atol)
+                self._require("export_check", "The file and the int8 module: ", report)
+            report = self._against_source(written, sys.float_info.max)
+            if not report.ok:  # it fails, or gives NaN or a wrong shape
+                self._require("export_check", "With int8 weights: ", report)
+            errors = self.data["int8_errors"] = dict(report.errors)
             self.lines += ["With int8 weights, against the source:"]
             self.lines += [f"  {name!r}: error {error:.2g}" for name, error in errors.items()]
         except CannotCheck as error:

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import traceback
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from enum import IntEnum
@@ -46,7 +47,9 @@ def finish(outcome: Outcome, as_json: bool) -> NoReturn:
 def reporting(as_json: bool, debug: bool) -> Iterator[None]:
     """Turns any error in the block into a short message and an exit code."""
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.showwarning = warnings.showwarning if debug else _show_warning
+            yield
     except Exception as error:
         if isinstance(error, BridgeError):
             message = with_flags(str(error))
@@ -60,10 +63,20 @@ def reporting(as_json: bool, debug: bool) -> Iterator[None]:
         raise typer.Exit(Exit.FAILED) from error
 
 
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    typer.echo(printable(f"warning: {with_flags(str(message))}"), err=True)
+
+
 def with_flags(message: str) -> str:
     """The API's messages name its keywords."""
     message = message.replace("inputs of your own", "inputs of your own (--data)")
+    message = re.sub(r"\b(state|compute)='(\w+)'", r"--\1 \2", message)
+    message = re.sub(r"\b(input|output)s=\[('[^']*'(?:, '[^']*')*)\]", _repeated_flag, message)
     return re.sub(rf"\b({'|'.join(_FLAGS)})=(?![\w'\"\[])", lambda match: f"--{_FLAGS[match[1]]}", message)
+
+
+def _repeated_flag(match: re.Match[str]) -> str:
+    return " ".join(f"--{match[1]} {name}" for name in re.findall("'[^']*'", match[2]))
 
 
 def printable(text: str) -> str:

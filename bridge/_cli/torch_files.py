@@ -1,11 +1,12 @@
 """PyTorch's own formats: an exported program, and a folder of source. Loading either runs code."""
 
+import operator
 import runpy
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from bridge._errors import BridgeError
 from bridge._runtime.module import ConvertedModule
@@ -26,15 +27,30 @@ def save_program(module: ConvertedModule, example: Sequence[Tensor], path: Path)
     ]
     try:
         program = torch.export.export(module, tuple(example), dynamic_shapes=tuple(dynamic))
-    except BridgeError:
+        _spell_out_sums(program.graph_module)
+        with path.open("wb") as file:
+            torch.export.save(program, file)
+    except (BridgeError, OSError):
         raise
     except Exception as error:  # torch's many export errors share no base class
         cause = str(error).strip().partition("\n")[0][:400]
         raise BridgeError(
             f"torch.export failed: {cause}; fix the sizes with shapes=, or write a folder"
         ) from error
-    with path.open("wb") as file:
-        torch.export.save(program, file)
+
+
+def _spell_out_sums(root: nn.Module) -> None:
+    """torch traces some sums of sizes as `sym_sum`, and then cannot save that."""
+    for module in (part for part in root.modules() if isinstance(part, fx.GraphModule)):
+        for node in module.graph.find_nodes(op="call_function", target=torch.sym_sum):
+            total, *middle, last = node.args[0]
+            for term in middle:
+                value = sum(x.meta["val"] if isinstance(x, fx.Node) else x for x in (total, term))
+                with module.graph.inserting_before(node):
+                    total = module.graph.call_function(operator.add, (total, term))
+                total.meta = node.meta | {"val": value}
+            node.target, node.args = operator.add, (total, last)
+        module.recompile()
 
 
 def load(path: Path) -> nn.Module:

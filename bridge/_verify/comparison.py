@@ -83,10 +83,18 @@ def _judged(
             for i, (got, expected) in enumerate(zip(*outputs, strict=True)):
                 errors[i] = max(errors[i], largest_error(got, expected))
                 if cause := _difference(got, expected, limits[i], _keeps_dtypes(pair)):
-                    hint = " Earlier calls agree, so check the state." if call and not faults else ""
+                    carried = call and not faults and _agree_afresh(pair, trial.calls[call], i, limits[i])
+                    hint = " As a first call it agrees, so check the state." if carried else ""
                     note = f"In call {call + 1} at {trial}, {names[i]!r} {cause}.{hint}"
                     faults.append(_Fault(i, trial.calls[: call + 1], note))
     return errors, faults[0] if faults else None
+
+
+def _agree_afresh(pair: Pair, inputs: Arrays, output: int, limit: Tolerance) -> bool:
+    with suppress(Refused):
+        got, expected = (runner.run([inputs])[0][output] for runner in (pair.converted, pair.source))
+        return _difference(got, expected, limit, _keeps_dtypes(pair)) is None
+    return False
 
 
 def _keeps_dtypes(pair: Pair) -> bool:
@@ -154,6 +162,9 @@ class _Afresh(Runner):
 
     def __call__(self, inputs: Arrays) -> Arrays:
         return self._runner.run([inputs])[0]
+
+    def sample_rates(self) -> Sequence[int]:
+        return self._runner.sample_rates()
 
     def other_kernels(self) -> Sequence[Runner]:
         return list(map(_Afresh, self._runner.other_kernels()))

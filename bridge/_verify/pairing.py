@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from bridge._builder.emit import to_module
 from bridge._builder.lift import to_program
 from bridge._builder.program import Program
+from bridge._conversion import convert
 from bridge._errors import BridgeError, import_with_extras
 from bridge._runtime.module import ConvertedModule
+from bridge._verify.explicit import Carrying, state_count
 from bridge._verify.runner import CannotCheck, Refused, Runner, refusals
 from bridge._verify.torch_runner import Torch
 from bridge.frontends import formats
@@ -30,9 +33,15 @@ def paired(source: Any, converted: Any, request: Request) -> Iterator[Pair]:
     with ExitStack() as stack:
         candidate = stack.enter_context(open_converted(converted))
         if isinstance(source, ConvertedModule):  # to check an export
-            yield Pair(stack.enter_context(Torch(source)), candidate, to_program(source), is_part=False)
+            module = stack.enter_context(Torch(source))
+            if count := state_count(candidate, len((program := to_program(source)).inputs)):
+                candidate = Carrying(candidate, count, module.initial_state)
+            yield Pair(module, candidate, program, is_part=False)
             return
         source, program, matched = _read(formats.normalised(source), request, candidate)
+        if program.state and (count := state_count(candidate, len(program.inputs))):
+            explicit = to_module(convert(source, matched, fuse=True, state="explicit"))
+            candidate = Carrying(candidate, count, Torch(explicit).initial_state)
         compute = "int8" if candidate.rounds else matched.compute
         reference = stack.enter_context(open_source(source, replace(matched, compute=compute), program))
         yield Pair(reference, candidate, program, matched != request)

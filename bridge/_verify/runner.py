@@ -59,6 +59,10 @@ class Runner(ABC):
         """With the runtime's default optimisations, some of which change the numbers."""
         return self
 
+    def sample_rates(self) -> Sequence[int]:
+        """The positions of the inputs that the model's own ops take as a sample rate."""
+        return ()
+
     def other_kernels(self) -> Sequence["Runner"]:
         """The same model on the runtime's other implementations of integer arithmetic."""
         return ()

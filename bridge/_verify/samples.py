@@ -19,6 +19,7 @@ CALLS = 3
 # Files do not say which sizes a model needs, so these are tried in turn. The larger ones are frames of audio.
 _LENGTHS = (7, 12, 32, 64, 128, 224, 256, 512, 576, 1024, 4096, 16000, 24000)
 _MOST_ELEMENTS = 1 << 20
+_SAMPLE_RATE = 16000
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -35,6 +36,8 @@ class Trial(NamedTuple):
 
 def generated_trials(source: Runner, program: Program) -> list[Trial]:
     uses, ports = uses_of_inputs(program), program.signature.inputs
+    for i in source.sample_rates():
+        uses[i].special.insert(0, _SAMPLE_RATE)
     causes: dict[Shapes, Refused] = {}
 
     def first_accepted(candidates: Sequence[Shapes]) -> Trial | None:

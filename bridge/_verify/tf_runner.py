@@ -81,6 +81,10 @@ class _Session(Runner):
         ref = (declared or {}).get(name) or Ref.parse(name)
         return self._graph.get_operation_by_name(ref.node).outputs[ref.port]
 
+    def sample_rates(self) -> Sequence[int]:
+        rates = {op.inputs[1].name for op in self._reached if op.type == "Mfcc"}
+        return [i for i, x in enumerate(self._feeds) if x.name in rates]
+
     def reset(self) -> None:
         self._session.run(self._restores, self._initial)
 

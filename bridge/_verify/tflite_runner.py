@@ -1,7 +1,9 @@
 """Runs TFLite in LiteRT."""
 
 import copy
+import os
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +13,12 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from bridge._builder.tflite_schema import schema
 from bridge._runtime.signature import Signature
+from bridge._verify import tflite_floats
 from bridge._verify.runner import Arrays, Calls, Inner, Runner
 from bridge.frontends.request import Request
 from bridge.frontends.tflite.flatbuffer import ints
 
-_BYTES = (schema.TensorType.INT8, schema.TensorType.UINT8)
-_OPS = schema.BuiltinOperator
-# With float activations and int8 weights, these round the activations too.
-_HYBRID_OPS = (
-    *(_OPS.CONV_2D, _OPS.DEPTHWISE_CONV_2D, _OPS.TRANSPOSE_CONV, _OPS.FULLY_CONNECTED, _OPS.BATCH_MATMUL),
-    *(_OPS.LSTM, _OPS.UNIDIRECTIONAL_SEQUENCE_LSTM, _OPS.BIDIRECTIONAL_SEQUENCE_LSTM, _OPS.SVDF),
-    *(_OPS.RNN, _OPS.UNIDIRECTIONAL_SEQUENCE_RNN, _OPS.BIDIRECTIONAL_SEQUENCE_RNN),
-)
+_STDERR = 2
 
 
 def as_converted(model: Path | bytes) -> Runner:
@@ -36,8 +32,7 @@ def as_source(model: Path | bytes, request: Request, signature: Signature) -> Ru
     _cut(unpacked, request, signature)
     whole = _packed(unpacked)
     if request.compute == "float":
-        for graph, operator, position in list(_hybrid_weights(unpacked)):
-            _dequantize(unpacked, graph, operator, position)
+        tflite_floats.dequantize_hybrid_weights(unpacked)
     return _Lite(_packed(unpacked), OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES, False, whole)
 
 
@@ -53,15 +48,14 @@ class _Lite(Runner):
         details = self._interpreter.get_input_details(), self._interpreter.get_output_details()
         self._inputs, self._outputs = ([x["index"] for x in part] for part in details)
         self.names = [x["name"] for x in details[0]], [x["name"] for x in details[1]]
-        model = _unpacked(content)
-        made = [g.tensors[i] for g in model.subgraphs for o in g.operators or () for i in ints(o.outputs)]
-        self.rounds = any(map(_is_quantized, made)) or any(_hybrid_weights(model))
+        self.rounds = tflite_floats.rounds(_unpacked(content))
 
     def reset(self) -> None:
         """A new interpreter, because `reset_all_variables` leaves resources alone."""
-        self._interpreter = Interpreter(
-            model_content=self._content, experimental_op_resolver_type=self._kernels
-        )
+        with _without_native_logs():
+            self._interpreter = Interpreter(
+                model_content=self._content, experimental_op_resolver_type=self._kernels
+            )
         self._shapes: list[tuple[int, ...]] | None = None
 
     def __call__(self, inputs: Arrays) -> Arrays:
@@ -70,7 +64,8 @@ class _Lite(Runner):
             for detail, shape in zip(interpreter.get_input_details(), shapes, strict=True):
                 if tuple(detail["shape"]) != shape:
                     interpreter.resize_tensor_input(detail["index"], shape, strict=self._strict)
-            interpreter.allocate_tensors()
+            with _without_native_logs():
+                interpreter.allocate_tensors()
             self._shapes = shapes
         for index, x in zip(self._inputs, inputs, strict=True):
             interpreter.set_tensor(index, x)
@@ -82,7 +77,12 @@ class _Lite(Runner):
 
     def other_kernels(self) -> Sequence[Runner]:
         others = (OpResolverType.AUTO, OpResolverType.BUILTIN_REF)
-        return [_Lite(self._content, kernels, self._strict) for kernels in others]
+        runners = [_Lite(self._content, kernels, self._strict) for kernels in others]
+        if tflite_floats.dequantize_lstms(
+            model := _unpacked(self._content)
+        ):  # all three share one integer LSTM kernel
+            runners.append(_Lite(_packed(model), self._kernels, self._strict))
+        return runners
 
     def inner_tensors(self, calls: Calls) -> Sequence[Inner]:
         graph = (model := _unpacked(self._content)).subgraphs[0]
@@ -91,6 +91,19 @@ class _Lite(Runner):
         values = _Lite(_packed(model), self._kernels, self._strict).run(calls)[-1]
         names = _names(graph)
         return [Inner(names[i], names[makers[i]], x) for i, x in zip(graph.outputs, values, strict=True)]
+
+
+@contextmanager
+def _without_native_logs() -> Iterator[None]:
+    """LiteRT has no switch for its remarks on standard error. Its errors are raised."""
+    stderr = os.dup(_STDERR)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), _STDERR)
+        yield
+    finally:
+        os.dup2(stderr, _STDERR)
+        os.close(stderr)
 
 
 def _unpacked(content: bytes) -> Any:
@@ -132,37 +145,3 @@ def _cut(model: Any, request: Request, signature: Signature) -> None:
             kept.append(operator)
             needed.update(ints(operator.inputs))
     graph.operators = kept[::-1]
-
-
-def _is_quantized(tensor: Any) -> bool:
-    integers = tensor.type in (*_BYTES, schema.TensorType.INT16, schema.TensorType.INT4)
-    return integers and tensor.quantization is not None and bool(np.any(tensor.quantization.scale))
-
-
-def _hybrid_weights(model: Any) -> Iterator[tuple[Any, Any, int]]:
-    """The subgraph, operator and input position of each."""
-    codes = [max(code.builtinCode, code.deprecatedBuiltinCode) for code in model.operatorCodes or ()]
-    for graph in model.subgraphs:
-        for operator in graph.operators or ():
-            hybrid = codes[operator.opcodeIndex] in _HYBRID_OPS
-            if hybrid and graph.tensors[operator.outputs[0]].type == schema.TensorType.FLOAT32:
-                for position, index in enumerate(ints(operator.inputs)):
-                    if index >= 0 and _is_quantized(graph.tensors[index]):
-                        yield graph, operator, position
-
-
-def _dequantize(model: Any, graph: Any, operator: Any, position: int) -> None:
-    """Hybrid kernels read the bytes as signed, and ignore zero points."""
-    tensor = copy.copy(graph.tensors[operator.inputs[position]])
-    data = model.buffers[tensor.buffer].data
-    if data is None or tensor.type not in _BYTES or tensor.sparsity is not None:
-        return
-    values = np.asarray(data, np.uint8).view(np.int8).reshape(tensor.shape)
-    axis = tensor.quantization.quantizedDimension
-    scale = np.reshape(tensor.quantization.scale, [-1 if i == axis else 1 for i in range(values.ndim)])
-    tensor.type, tensor.quantization, tensor.buffer = schema.TensorType.FLOAT32, None, len(model.buffers)
-    model.buffers.append(buffer := schema.BufferT())
-    buffer.data = (values * scale).astype(np.float32).reshape(-1).view(np.uint8)
-    operator.inputs = list(ints(operator.inputs))
-    operator.inputs[position] = len(graph.tensors)
-    graph.tensors.append(tensor)

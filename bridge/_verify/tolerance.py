@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bridge._verify.runner import Arrays, Refused, Runner
+from bridge._verify.runner import Arrays, Refused, Runner, refusals
 from bridge._verify.samples import Trial
 
 FLOAT, HALF, ROUNDED = 1e-4, 2e-2, 2e-2  # fractions of an output's scale
@@ -45,7 +45,10 @@ def tolerances(source: Runner, trials: Sequence[Trial], half: bool) -> list[Tole
     """One for each output. Only the source is consulted, so a fault cannot widen its own tolerance."""
     columns = list(zip(*(outputs for trial in trials for outputs in trial.expected), strict=True))
     if source.rounds:
-        reruns = [(other, trial.calls, trial) for other in source.other_kernels() for trial in trials]
+        others: Sequence[Runner] = ()
+        with suppress(Refused), refusals():
+            others = source.other_kernels()
+        reruns = [(other, trial.calls, trial) for other in others for trial in trials]
         margin, most = _KERNEL_MARGIN, _MOST_DISAGREEMENT
     else:
         reruns, margin, most = [], _NOISE_MARGIN, _MOST_NOISE

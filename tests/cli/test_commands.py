@@ -12,7 +12,9 @@ import torch
 from typer.testing import CliRunner
 
 import bridge
+from bridge._cli import torch_files
 from bridge._cli.commands import app
+from bridge._cli.terminal import with_flags
 from tests.cli.models import running_sum, saved, tagger
 from tests.helpers import assert_same, run_onnx
 from tests.onnx_models import normal, parse
@@ -59,9 +61,11 @@ def test_convert_checks_what_it_writes(source, name):
         assert_same([torch.export.load(target).module()(torch.tensor(x)).detach()], run_onnx(source, x))
 
 
-@pytest.mark.parametrize("name", ["out.onnx", "out.pt2", "out"])
+@pytest.mark.parametrize("name", ["out.onnx", "out.tflite", "out.pt2", "out"])
 @pytest.mark.parametrize("state", ["keep", "reset", "explicit"])
 def test_convert_with_state(tmp_path, state, name):
+    if name.endswith("tflite"):
+        pytest.importorskip("ai_edge_litert")
     source = saved(running_sum(), tmp_path / "sum.onnx")
     assert run("convert", source, tmp_path / name, "--state", state, "--json")["check"]["ok"]
 
@@ -79,7 +83,37 @@ def test_convert_with_a_cut_a_shape_and_an_opset(source):
 @pytest.mark.parametrize("compute", ["float", "int8"])
 def test_convert_to_int8_reports_the_loss(source, compute):
     result = run("convert", source, source.with_name("o.onnx"), "--int8", "--compute", compute, "--json")
-    assert result["check"]["ok"] and result["export_check"]["ok"] and 1e-5 < result["int8_errors"]["y"] < 0.05
+    assert result["check"]["ok"] and 1e-5 < result["int8_errors"]["y"] < 0.05
+    assert compute == "int8" or result["export_check"]["ok"]
+
+
+def test_an_int8_file_that_gives_nan_is_not_written(source, monkeypatch):
+    text = """g (float[t, n, 3] x) => (y) { q, scale, zero = DynamicQuantizeLinear(x)
+        a = MatMul(x, w) b = Unsqueeze(a, axis) y = Mul(b, scale) }"""
+    broken = parse(text, w=normal(3, 2) * np.nan, axis=np.int64([1]))
+    monkeypatch.setitem(vars(bridge), "to_onnx", lambda module, path, opset: saved(broken, path))
+    output = run("convert", source, target := source.with_name("o.onnx"), "--int8", code=1)
+    assert "NaN" in output and not target.exists()
+
+
+def test_a_program_with_a_sum_of_sizes_can_be_saved(tmp_path):
+    class Padded(torch.nn.Module):
+        def forward(self, x):
+            return x.new_ones(torch.sym_sum([x.shape[0], x.shape[1], 3]))
+
+    module = Padded()
+    module.current_signature = bridge.to_torch(
+        parse("g (float[a, b] x) => (y) { y = Neg(x) }")
+    ).current_signature
+    torch_files.save_program(module, [torch.ones(2, 4)], path := tmp_path / "out.pt2")
+    assert torch_files.load(path)(torch.ones(5, 3)).shape == (11,)
+
+
+def test_messages_name_flags():
+    message = "cut it with inputs=['a:0', 'a:1'], or use state='explicit' or shapes="
+    assert (
+        with_flags(message) == "cut it with --input 'a:0' --input 'a:1', or use --state explicit or --shape"
+    )
 
 
 def test_a_wrong_or_interrupted_conversion_leaves_the_old_file(source, monkeypatch):

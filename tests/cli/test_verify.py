@@ -43,7 +43,13 @@ def test_a_changed_weight_is_traced_to_its_tensor():
 def test_leaked_state():
     stateless = parse("g (float[2, 3] x) => (y) { s = Add(total, x) y = Tanh(s) }", total=normal(2, 3))
     report = bridge.verify(stateless, bridge.to_torch(running_sum()))
-    assert not report.ok and "In call 2" in str(report)
+    assert not report.ok and "In call 2" in str(report) and "check the state" in str(report)
+
+
+def test_a_fault_that_only_a_later_input_shows_is_not_blamed_on_state():
+    text = "g (float[2] x, bool on) => (y) { y = Where(on, x, other) }"
+    report = bridge.verify(parse(text, other=np.float32(1)), parse(text, other=np.float32(2)))
+    assert not report.ok and "In call 2" in str(report) and "state" not in str(report)
 
 
 @pytest.mark.parametrize("state", ["keep", "explicit", "reset"])

@@ -33,6 +33,28 @@ def test_hybrid_weights_are_held_against_the_same_arithmetic(compute):
     assert not bridge.verify(source, module).ok
 
 
+def test_an_integer_lstm_on_inputs_that_saturate_its_sums():
+    pytest.importorskip("ai_edge_litert")
+    from tests.tflite.lstms import Variant, integer_lstm
+
+    module = bridge.to_torch(source := integer_lstm(Variant(peephole=True)))
+    assert bridge.verify(source, module).ok
+    assert bridge.verify(source, bridge.to_tflite(bridge.to_torch(source, state="explicit"))).ok
+    assert not bridge.verify(source, bridge.to_torch(source, state="reset")).ok
+    assert not bridge.verify(source, bridge.to_torch(integer_lstm(Variant()))).ok
+
+
+def test_a_generated_sample_rate_is_one_that_mfcc_takes():
+    tf = pytest.importorskip("tensorflow")
+    with tf.Graph().as_default() as graph:
+        samples, rate = tf.compat.v1.placeholder(tf.float32, [512, 1]), tf.compat.v1.placeholder(tf.int32, [])
+        power = tf.raw_ops.AudioSpectrogram(
+            input=samples, window_size=256, stride=128, magnitude_squared=True
+        )
+        tf.raw_ops.Mfcc(spectrogram=power, sample_rate=rate, filterbank_channel_count=20)
+    assert bridge.verify(graph, bridge.to_torch(graph)).ok
+
+
 def test_a_live_stateful_keras_model_is_left_as_it_was():
     keras_model()
     import keras
