@@ -10,7 +10,7 @@ from torch import Tensor
 def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """uint8 values, and the scale and zero point that make them span `x` and zero."""
     wide = x.detach().float()
-    low, high = F.pad(wide.flatten(), (0, 1)).aminmax()
+    low, high = F.pad(wide.flatten(), (0, 1)).aminmax(dim=0)
     scale = torch.where(high > low, (high - low) / 255, 1.0)
     zero = (-low / scale).clamp(0, 255).round()
     values = ((wide / scale).round() + zero).clamp(0, 255)
