@@ -31,7 +31,9 @@ def read(source: Any, request: Request) -> Program:
                 translator.problems.raise_any()
                 body = Block([*inputs, *before.values()], [*outputs, *store.values()])
                 slots = (State(v.name, Constant(v.initial.tensor), v.initial.shape) for v in state)
-                return model.training.noted_on(Program(cut.signature, body, tuple(slots)))
+                nodes = {node.name for node, _, _ in cut.graph.plan(range(len(outputs))).steps}
+                training = model.training.within(nodes, (variable.name for variable in store.seen))
+                return training.noted_on(Program(cut.signature, body, tuple(slots)))
         state = [v for v in {**store.seen, **before} if v in store.written or v in before]
 
 

@@ -53,10 +53,11 @@ def cut(model: Model, request: Request) -> Cut:
         graph = replace(graph, params=[*inputs.values(), *map(Ref, model.variables)])
     _refuse_wav(node for node, _, _ in plan.steps)
     spelled = {Ref.parse(name): name for name in request.shapes}  # "x" and "x:0" are one tensor
-    problems, ports = Problems(), []
+    problems, ports, plain = Problems(), [], model.inference or model
     for name, ref in inputs.items():
+        ref = ref if plain is model else _find(name, plain, plain.inputs)
         try:
-            ports.append(_port(spelled.get(Ref.parse(name), name), ref, nodes, model))
+            ports.append(_port(spelled.get(Ref.parse(name), name), ref, plain.nodes, plain))
         except Unsupported as error:
             problems.add("input", str(error), name)
     problems.raise_any()

@@ -20,7 +20,11 @@ _DATA = (
     "__ellipsis__",
     "TensorShape",
 )
-_POLICIES = ("Policy", "DTypePolicy", "FloatDTypePolicy")
+_POLICIES = (
+    *("Policy", "DTypePolicy", "FloatDTypePolicy"),
+    *("QuantizedDTypePolicy", "Int4DTypePolicy", "DTypePolicyMap"),
+    *("Int8QuantizationConfig", "Int4QuantizationConfig", "AbsMaxQuantizer"),
+)
 # These hold code, or open files that the config names.
 _UNSAFE_LAYERS = (
     *("Lambda", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer", "Layer", "Wrapper"),

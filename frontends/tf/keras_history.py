@@ -64,6 +64,8 @@ def restored(model: Any, keras: Any, writer: Writer) -> Any:
             layer, layers.RNN | layers.Bidirectional | layers.TimeDistributed
         ):
             layer.supports_masking = True  # from 3.16 on they do not pass their mask to the next layer
+        if writer.numbers < (2, 12) and isinstance(layer, layers.BatchNormalization):
+            layer._call_spec.expects_mask_arg = False  # its statistics counted masked steps too
         if writer.is_standalone and isinstance(layer, layers.RNN):
             layer.zero_output_for_mask = False  # which Bidirectional now turns on
             if writer.numbers < (2, 3) and not layer.unroll:

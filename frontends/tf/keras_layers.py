@@ -4,6 +4,7 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
+from bridge._builder.names import Namer
 from bridge._builder.program import CellDropout
 from bridge._errors import Unsupported
 from bridge.frontends.tf.marks import BatchNorm, Dropout
@@ -12,6 +13,7 @@ Options = Callable[[str], Any]  # a layer's attributes or its config, with None 
 
 DROPOUTS = {"Dropout": 0, "SpatialDropout1D": 1, "SpatialDropout2D": 2, "SpatialDropout3D": 3}  # spatial axes
 BATCH_NORMS = ("BatchNormalization", "SyncBatchNormalization")
+ATTENTIONS = ("Attention", "AdditiveAttention")
 CELLS = ("LSTMCell", "GRUCell")
 UNKNOWN = "acts differently in training, in a way that bridge does not reproduce"
 
@@ -39,6 +41,17 @@ def cell_dropout(name: str, kernel: str, option: Options, drops_ahead: bool) -> 
     on_input, on_state = (rate(option(key) or 0) for key in ("dropout", "recurrent_dropout"))
     per_gate = on_state > 0 or (option("implementation") == 1 and not drops_ahead)
     return CellDropout(name, kernel, on_input, on_state, per_gate, per_step=drops_ahead)
+
+
+def weight_names(model: Any) -> dict[int, str]:
+    """By id. A fused cell is known by its recurrent kernel's folder, which nested models may repeat."""
+    names = {id(x): getattr(x, "path", x.name).removesuffix(":0") for x in model.variables}
+    namer = Namer()
+    for key, name in names.items():
+        folder, _, last = name.rpartition("/")
+        if last == "recurrent_kernel" and folder:
+            names[key] = f"{namer.unique(folder)}/{last}"
+    return names
 
 
 def drops(option: Options) -> bool:

@@ -11,7 +11,7 @@ import torch
 from bridge._errors import BridgeError
 from bridge._runtime.signature import Port
 from bridge.frontends.request import Request
-from bridge.frontends.tf import keras_training, live, time_distributed
+from bridge.frontends.tf import keras_layers, keras_training, live, time_distributed
 from bridge.frontends.tf.model import Model
 from bridge.frontends.tf.tensorflow import tf
 
@@ -54,11 +54,12 @@ def trace(model: Any, request: Request) -> Model:
 
 
 def _read(function: Any, model: Any, specs: dict[str, Any], cuts: list[str]) -> Model:
-    if _is_keras_3(model):
-        paths = {id(variable.value.handle): variable.path for variable in model.variables}
-        traced = live.from_function(function, [variable.value for variable in model.trainable_weights], paths)
-    else:
-        traced = live.from_function(function, model.trainable_weights)
+    def inner(variable: Any) -> Any:
+        return variable.value if _is_keras_3(model) else variable
+
+    names = keras_layers.weight_names(model)
+    by_handle = {id(inner(x).handle): names[id(x)] for x in model.variables}
+    traced = live.from_function(function, list(map(inner, model.trainable_weights)), by_handle)
     traced.inputs = dict(zip(specs, (traced.inputs or {}).values(), strict=True))
     # Each output of a function is a copy, and a cut must be at the tensor that other layers read.
     tensors = [copy.op.inputs[0] if copy.op.type == "Identity" else copy for copy in function.outputs]

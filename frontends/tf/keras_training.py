@@ -23,11 +23,10 @@ from bridge.frontends.tf.model import Model
 from bridge.frontends.tf.tensorflow import tf
 
 _RECURRENT = ("LSTM", "GRU", "RNN")
-_ATTENTIONS = ("Attention", "AdditiveAttention")
 # These take `training` only to pass it on, or for a dropout that they may not have.
 _CONDUITS = (
     *("Functional", "Sequential", "Bidirectional", "TimeDistributed", "StackedRNNCells", "SimpleRNN"),
-    *("SimpleRNNCell", "MultiHeadAttention", *_ATTENTIONS, *_RECURRENT, *keras_layers.CELLS),
+    *("SimpleRNNCell", "MultiHeadAttention", *keras_layers.ATTENTIONS, *_RECURRENT, *keras_layers.CELLS),
 )
 
 
@@ -47,7 +46,7 @@ def traced(model: Any, trace: Callable[[bool], Model], request: Request, is_kera
         return replace(inference, training=Training(refused={model.name: cause}))
     if (place := differences.first(marked, inference, request)) is not None:
         return replace(inference, training=Training(refused={marker.layer_at(place): keras_layers.UNKNOWN}))
-    marked.training = marker.training()
+    marked.training, marked.inference = marker.training(), inference
     return marked
 
 
@@ -66,6 +65,10 @@ def _may_train(layer: Any) -> bool:
     return not kind or "training" in inspect.signature(layer.call).parameters
 
 
+def _cells_of(layer: Any) -> list[Any]:
+    return list(layer.cell.cells) if _kind(layer.cell) == "StackedRNNCells" else [layer.cell]
+
+
 class _Marker:
     def __init__(self, model: Any, request: Request, is_keras_3: bool) -> None:
         self.is_marking = False
@@ -73,7 +76,7 @@ class _Marker:
         self._modes: dict[int, list[Any]] = defaultdict(list)  # by layer: each call's `training` at inference
         self._marks: list[Dropout | BatchNorm] = []
         self._cells: dict[int, CellDropout] = {}
-        self._unmarked: dict[int, str] = {}  # recurrent layers with a call that drops nothing
+        self._unmarked: set[int] = set()  # cells with a call that drops nothing
         self._in_cells: set[int] = set()
         self._in_steps: set[int] = set()
         for layer in model._flatten_layers():
@@ -83,7 +86,7 @@ class _Marker:
                 self._in_steps.update(map(id, layer._flatten_layers()))
 
     def training(self) -> Training:
-        mixed = (name for key, name in self._unmarked.items() if key in self._cells)
+        mixed = (cell.layer for key, cell in self._cells.items() if key in self._unmarked)
         refused = dict.fromkeys(mixed, "has dropout in only some of its calls")
         return Training(self._marks, list(self._cells.values()), refused)
 
@@ -102,7 +105,7 @@ class _Marker:
         try:
             for layer in self._model._flatten_layers():
                 if id(layer) not in self._in_cells and (handler := self._handler(layer)):
-                    method = "_apply_scores" if _kind(layer) in _ATTENTIONS else "call"
+                    method = "_apply_scores" if _kind(layer) in keras_layers.ATTENTIONS else "call"
                     watched.append((layer, method, vars(layer).get(method)))
                     vars(layer)[method] = self._wrapped(layer, getattr(layer, method), handler)
             yield
@@ -117,10 +120,10 @@ class _Marker:
             return self._dropout
         if kind in keras_layers.BATCH_NORMS and layer.trainable:
             return self._batch_norm
-        if kind in _ATTENTIONS and layer.dropout:
+        if kind in keras_layers.ATTENTIONS and layer.dropout:
             return self._attention
-        is_cell = kind in _RECURRENT and _kind(layer.cell) in keras_layers.CELLS
-        return self._recurrent if is_cell and keras_layers.drops(_options(layer.cell)) else None
+        is_known = kind in _RECURRENT and all(_kind(cell) in keras_layers.CELLS for cell in _cells_of(layer))
+        return self._recurrent if is_known and any(map(_may_train, _cells_of(layer))) else None
 
     def _wrapped(self, layer: Any, method: Any, handler: Callable[..., Any]) -> Callable[..., Any]:
         signature, modes = inspect.signature(method), self._modes[id(layer)]
@@ -136,14 +139,22 @@ class _Marker:
             was_off = bool(modes) and not tf.is_tensor(before := modes.pop(0)) and not before
             if was_off and not tf.is_tensor(mode) and mode:
                 try:
-                    return handler(layer, given, partial(method, **given | {"training": False}))
+                    return handler(layer, given, partial(self._inferred, layer, method, given))
                 except Unsupported:
                     pass  # it trains as Keras has it, and so shows up as a difference
-            self._unmarked[id(layer)] = layer.name
+            self._unmarked.update(map(id, layer._flatten_layers()))
             return method(*args, **kwargs)
 
         vars(wrapper)["__signature__"] = signature  # Keras looks for a `mask` and a `training` parameter
         return wrapper
+
+    def _inferred(self, layer: Any, method: Any, given: dict[str, Any]) -> Any:
+        """Keras 3 hands the last mode that any layer was given, such as our cell's, to all later layers."""
+        context = vars(layer._get_call_context()) if self._is_keras_3 else {}
+        before = dict(context)
+        result = method(**given | {"training": False})
+        context.update(before)
+        return result
 
     def _marked(self, mark: Dropout | BatchNorm, y: Any, mask: Any = None) -> Any:
         copy = tf.identity_n([y] if mask is None else [y, mask], name="training")[0]
@@ -181,10 +192,10 @@ class _Marker:
         return tf.matmul(weights, given["value"]), weights
 
     def _recurrent(self, layer: Any, given: dict[str, Any], infer: Callable[[], Any]) -> Any:
-        kernel = layer.cell.recurrent_kernel
-        name = kernel.path if self._is_keras_3 else kernel.name.removesuffix(":0")
         drops_ahead = getattr(layer, "_could_use_gpu_kernel", False)
-        cell = keras_layers.cell_dropout(layer.name, name, _options(layer.cell), drops_ahead)
-        earlier = self._cells.get(id(layer))
-        self._cells[id(layer)] = cell._replace(calls=earlier.calls + 1) if earlier else cell
+        for cell in filter(_may_train, _cells_of(layer)):
+            kernel = keras_layers.weight_names(self._model)[id(cell.recurrent_kernel)]
+            found = keras_layers.cell_dropout(layer.name, kernel, _options(cell), drops_ahead)
+            earlier = self._cells.get(id(cell))
+            self._cells[id(cell)] = found._replace(calls=earlier.calls + 1) if earlier else found
         return infer()

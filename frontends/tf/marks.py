@@ -1,6 +1,6 @@
 """What a model does in training, as notes on its inference graph, and the calls that they become."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -51,6 +51,17 @@ class Training:
     marks: list[Dropout | BatchNorm] = field(default_factory=list)  # a node's MARK is an index into these
     cells: list[CellDropout] = field(default_factory=list)
     refused: dict[str, str] = field(default_factory=dict)  # why, by layer
+    places: dict[str, set[str]] = field(default_factory=dict)  # the nodes of a refused layer, where known
+
+    def within(self, nodes: Collection[str], variables: Iterable[str]) -> "Training":
+        """For a cut that has these nodes and reads these variables."""
+        folders = {name.rpartition("/")[0] for name in variables}
+        outside = {layer for layer, own in self.places.items() if own and own.isdisjoint(nodes)}
+        return replace(
+            self,
+            cells=[cell for cell in self.cells if cell.kernel.rpartition("/")[0] in folders],
+            refused={layer: cause for layer, cause in self.refused.items() if layer not in outside},
+        )
 
     def noted_on(self, program: Program) -> Program:
         return replace(program, cell_dropouts=tuple(self.cells), untrainable=tuple(self.refused.items()))

@@ -22,6 +22,7 @@ class Model:
     declared: dict[Ref, Any] = field(default_factory=dict)  # a signature's shapes, as messages
     saver: Any = None  # a SavedModel's SaverDef, with which TensorFlow itself can restore it
     training: Training = field(default_factory=Training)
+    inference: "Model | None" = None  # of a marked trace, which matches it only inside the requested cut
 
     @cached_property
     def nodes(self) -> Nodes:

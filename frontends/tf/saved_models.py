@@ -50,7 +50,10 @@ def load(saved: Any, folder: Path | None, signature: str | None) -> Model:
     elif meta.HasField("object_graph_def"):
         raise BridgeError("it was saved without signatures; load it, and pass one of its functions instead")
     checkpoint = _Checkpoint(folder, meta)
-    for node, key, part in _restored(model.nodes):
+    restored = list(_restored(model.nodes))
+    if meta.HasField("object_graph_def"):
+        restored += _originals(model.nodes, restored)
+    for node, key, part in restored:
         name = node.attr("shared_name") or node.name
         kind = kind_of(name, trains=not checkpoint.trainable.isdisjoint((key, node.name)))
         read = partial(checkpoint.read, key, part)
@@ -76,6 +79,20 @@ def _restored(nodes: Nodes) -> Iterator[tuple[Any, str, str]]:
                 texts = [_text(nodes, ref, value.port) for ref in restore.inputs[1:]]
                 if len(texts) == 2:
                     yield variable, *texts  # type: ignore[misc]
+
+
+def _originals(nodes: Nodes, restored: list[tuple[Any, str, str]]) -> list[tuple[Any, str, str]]:
+    """`tf.saved_model.save` stores copies of Keras 3's variables, and its signatures read the originals."""
+    entries, found = {node.name: entry for node, *entry in restored}, []
+    for node in nodes.values():
+        if node.op == "AssignVariableOp" and len(node.inputs) == 2 and node.inputs[0].node in entries:
+            read = nodes.get(node.inputs[1].node)
+            if read and read.op == "ReadVariableOp" and len(read.inputs) == 1:
+                source = nodes.get(read.inputs[0].node)
+                if source and source.op == "VarHandleOp" and source.name not in entries:
+                    key, part = entries[node.inputs[0].node]
+                    found.append((source, key, part))
+    return found
 
 
 def _text(nodes: Nodes, ref: Ref, index: int) -> str:

@@ -282,6 +282,11 @@ for name in ["Sum", "Prod", "Max", "Min"]:
     call(f"UnsortedSegment{name}", CUBE, ints([[2, 0, -1], [2, 2, 0]]), num_segments=4)
 for name in ["Sum", "Prod", "Max", "Min", "Mean"]:
     call(f"Segment{name}", X, ints([0, 2, 2]))
+BINS = ints([[2, 0, 2, 7], [1, 1, 1, 3], [0, 4, 3, 0]])
+for binary in (False, True):
+    call("DenseBincount", BINS, size=4, weights=np.float32([]), binary_output=binary)
+call("DenseBincount", BINS[0], size=3, weights=ints([]))
+call("DenseBincount", BINS, X, size=5)
 
 # Layers
 

@@ -55,6 +55,26 @@ def test_a_file_keeps_its_generations_hard_sigmoid(keras, suffix, tmp_path):
     assert path.read_bytes() == before
 
 
+def test_a_keras_3_model_saved_by_tensorflow(tmp_path):
+    model = chain(keras3, keras3.layers.Dense(2), keras3.layers.BatchNormalization(), keras3.layers.LSTM(2))
+    tf.saved_model.save(model, tmp_path)
+    module = check_calls(bridge.to_torch(tmp_path), inference(model), [X], [X[:1, :3]])
+    assert all(weight.requires_grad for weight in module.parameters())
+
+
+@pytest.mark.parametrize("mode", ["int8", "int4"])
+def test_a_file_that_keras_quantised(mode, tmp_path):
+    model = chain(keras3, keras3.layers.Dense(4), keras3.layers.Dense(2))
+    model.quantize(mode)
+    check_calls(bridge.to_torch(saved(model, tmp_path, "keras")), inference(model), [X], atol=1e-4)
+
+
+def test_batch_statistics_counted_masked_steps_before_keras_2_12(tmp_path):
+    model = chain(keras2, keras2.layers.Masking(), norm := keras2.layers.BatchNormalization())
+    module = bridge.to_torch(saved(model, tmp_path, "h5", keras_version="2.11.0")).train()
+    np.testing.assert_allclose(module(MASKED).detach(), norm(MASKED, training=True), atol=1e-5)
+
+
 def test_an_unzipped_file(tmp_path):
     model = chain(keras3, keras3.layers.Dense(2))
     model.save(tmp_path / "folder", zipped=False)

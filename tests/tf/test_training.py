@@ -20,13 +20,17 @@ def sequential(keras, x, *layers):
     return randomised(keras.Sequential([keras.Input(x.shape[1:], dtype=x.dtype.name), *layers]))
 
 
+def imported(source, model, folder, **options):
+    if source == "SavedModel":
+        model.save(folder, save_format="tf")
+    return bridge.to_torch(folder if source == "SavedModel" else model, **options)
+
+
 def converted(source, x, layers, folder):
     keras = keras3 if source == "Keras 3" else keras2
     keras.utils.set_random_seed(0)
     model = sequential(keras, x, *layers(keras.layers))
-    if source == "SavedModel":
-        model.save(folder, save_format="tf")
-    return model, bridge.to_torch(folder if source == "SavedModel" else model)
+    return model, imported(source, model, folder)
 
 
 def assert_same_outcomes(model, module, x):
@@ -60,11 +64,15 @@ DROPOUTS = {
     "LSTM unrolled": lambda layers: [layers.LSTM(1, recurrent_dropout=0.4, unroll=True)],
     "bidirectional input": lambda layers: [layers.Bidirectional(layers.LSTM(1, dropout=0.4))],
     "bidirectional state": lambda layers: [layers.Bidirectional(layers.LSTM(1, recurrent_dropout=0.5))],
+    "after an LSTM's own": lambda layers: [layers.LSTM(1, recurrent_dropout=0.5), layers.Dropout(0.4)],
+    "stacked cells": lambda layers: [
+        layers.RNN([layers.GRUCell(1, dropout=0.4), layers.LSTMCell(1), layers.LSTMCell(1, dropout=0.5)])
+    ],
     "GRU input": lambda layers: [layers.GRU(1, dropout=0.4)],
     "GRU both": lambda layers: [layers.GRU(1, dropout=0.5, recurrent_dropout=0.5)],
     "GRU early reset": lambda layers: [layers.GRU(1, recurrent_dropout=0.4, reset_after=False)],
 }
-SAVED = ("dropout", "spatial", "LSTM input", "bidirectional state")  # saving is slow
+SAVED = ("dropout", "spatial", "LSTM input", "bidirectional state", "stacked cells")  # saving is slow
 
 
 @pytest.mark.parametrize(
@@ -76,14 +84,51 @@ def test_dropout_has_the_outcomes_of_keras(source, name, tmp_path):
     assert_same_outcomes(*converted(source, x, DROPOUTS[name], tmp_path), x)
 
 
-@both_generations
+@every_source
 @pytest.mark.parametrize("kind", ["MultiHeadAttention", "Attention"])
-def test_attention_drops_its_weights(keras, kind):
+def test_attention_drops_its_weights(source, kind, tmp_path):
+    keras = keras3 if source == "Keras 3" else keras2
     x = keras.Input([2, 1])
     sizes = [1, 2] if kind == "MultiHeadAttention" else []
     layer = getattr(keras.layers, kind)(*sizes, dropout=0.4)
     model = randomised(keras.Model(x, layer(x, x) if sizes else layer([x, x])))
+    assert_same_outcomes(model, imported(source, model, tmp_path), normal(1, 2, 1))
+
+
+@every_source
+def test_a_layer_called_twice_drops_twice(source, tmp_path):
+    keras = keras3 if source == "Keras 3" else keras2
+    x, layer = keras.Input([2, 1]), keras.layers.GRU(1, "softsign", dropout=0.4, return_sequences=True)
+    model = randomised(keras.Model(x, layer(layer(x))))
+    assert_same_outcomes(model, imported(source, model, tmp_path), normal(1, 2, 1))
+
+
+@both_generations
+def test_nested_models_may_repeat_a_name(keras):
+    x = y = keras.Input([2, 1])
+    for rate in (0, 0.4):
+        layer = keras.layers.LSTM(1, "softsign", dropout=rate, return_sequences=True, name="same")
+        y = keras.Model(inner := keras.Input([2, 1]), layer(inner))(y)
+    model = randomised(keras.Model(x, y))
     assert_same_outcomes(model, bridge.to_torch(model), normal(1, 2, 1))
+
+
+@every_source
+def test_a_cut_trains_whatever_lies_outside_it(source, tmp_path):
+    keras = keras3 if source == "Keras 3" else keras2
+    model = sequential(
+        keras,
+        normal(1, 3, 2),
+        keras.layers.SimpleRNN(2, dropout=0.5, return_sequences=True),
+        keras.layers.GRU(2, "softsign", dropout=0.5),
+        keras.layers.Dense(3, name="before"),
+        norm := keras.layers.BatchNormalization(momentum=0.5),
+    )
+    module = imported(
+        source, model, tmp_path, inputs=["before/BiasAdd" if source == "SavedModel" else "before"]
+    )
+    assert module.current_signature().inputs[0].dims[1] == 3
+    assert_trains_alike(norm, module, normal(5, 3))
 
 
 def assert_trains_alike(model, module, x):
@@ -143,6 +188,37 @@ def test_a_backbone_called_for_inference_stays_so(keras):
 
     model = sequential(keras, normal(1, 3), Tuned())
     assert_trains_alike(model, bridge.to_torch(model), normal(5, 3))
+
+
+@pytest.mark.parametrize("is_custom", [False, True])
+def test_a_saved_backbone_called_for_inference_stays_so(is_custom, tmp_path):
+    layers = keras2.layers
+    backbone = sequential(keras2, normal(1, 3), layers.BatchNormalization(), layers.Dropout(0.5))
+
+    class Fixed(layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.backbone = backbone
+
+        def call(self, x):
+            return self.backbone(x, training=False)
+
+    x = keras2.Input([3])
+    y = Fixed()(x) if is_custom else backbone(x, training=False)
+    model = keras2.Model(x, layers.BatchNormalization(momentum=0.5)(y[:, 1:] * 2))
+    assert_trains_alike(model, imported("SavedModel", model, tmp_path), normal(5, 3))
+
+
+def test_a_custom_layer_saved_without_traces_refuses_to_train(tmp_path):
+    class Halving(keras2.layers.Layer):
+        def call(self, x, training=None):
+            return x / 2 if training else x + 1
+
+    model = sequential(keras2, x := normal(2, 3), Halving(name="odd"))
+    serve = tf.function(lambda x: model(x), input_signature=[tf.TensorSpec([None, 3])])
+    model.save(tmp_path, save_format="tf", save_traces=False, signatures=serve)
+    with pytest.raises(bridge.BridgeError, match="training mode: layer 'odd'"):
+        bridge.to_torch(tmp_path).train()(x)
 
 
 UNKNOWN = {

@@ -111,3 +111,15 @@ def _sorted(how: str) -> Callable[..., Value]:
 _SEGMENTS = {"Sum": "sum", "Prod": "prod", "Max": "amax", "Min": "amin"}
 op.add_all({f"UnsortedSegment{name}": how for name, how in _SEGMENTS.items()}, _unsorted)
 op.add_all({f"Segment{name}": how for name, how in (_SEGMENTS | {"Mean": "mean"}).items()}, _sorted)
+
+
+@op
+def DenseBincount(x: Value, size: SizeArg, weights: Value, *, binary_output: bool) -> Value:
+    """Of a vector, or of each row. Empty weights count 1 each."""
+    rows = x[None] if x.ndim == 1 else x
+    count, is_weighted = rows.shape[0], 0 not in weights.shape and not binary_output
+    shares = T.reshape(weights, rows.shape) if is_weighted else full(rows.shape, 1, weights.dtype)
+    starts = T.arange(count)[:, None] * size
+    ids = T.where(T.bitwise_and(rows >= 0, rows < size), cast(rows, torch.int64) + starts, -1)
+    y = T.reshape(_segments("sum", shares, ids, count * size), [*x.shape[:-1], size])
+    return T.minimum(y, 1) if binary_output else y
