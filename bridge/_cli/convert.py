@@ -1,10 +1,12 @@
 """`bridge convert`. The result is written beside the target, and takes its place once it has been checked."""
 
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,10 +18,12 @@ from bridge._cli.terminal import Exit, Outcome, progress, with_flags
 from bridge._cli.verify import as_data
 from bridge._errors import BridgeError
 from bridge._exporters.files import staged
+from bridge._runtime.signature import Port
 from bridge._verify import Report
 from bridge._verify.comparison import compare, trials_on
+from bridge._verify.given import given_arrays
 from bridge._verify.pairing import open_converted
-from bridge._verify.runner import CannotCheck
+from bridge._verify.runner import CannotCheck, Refused
 from bridge._verify.torch_runner import Torch
 from bridge.frontends.request import Request
 
@@ -47,6 +51,8 @@ class _Different(Exception):
 def run(job: Job) -> Outcome:
     if job.target.exists() and job.source.exists() and job.target.samefile(job.source):
         raise BridgeError("the target is the source; choose another name")
+    if not job.suffix:
+        torch_files.check_replaceable(job.target)
     inputs = read_inputs(job.data)
     with progress(f"Converting {job.source}"):
         exact = bridge.to_torch(job.source, **job.chosen, fuse=job.fuse, state=job.state)
@@ -70,7 +76,8 @@ def _write(job: Job, module: Any, inputs: Any, draft: Path) -> None:
     if job.suffix == ".onnx":
         bridge.to_onnx(module, path=draft, opset=job.opset)
     elif job.suffix == ".tflite":
-        bridge.to_tflite(module, inputs, draft, lstm=job.lstm)
+        example = inputs and given_arrays(to_program(module).signature.inputs, inputs)
+        bridge.to_tflite(module, example or None, draft, lstm=job.lstm)
     elif job.suffix == ".pt2":
         torch_files.save_program(module, _example(module, inputs), draft)
     else:
@@ -80,8 +87,17 @@ def _write(job: Job, module: Any, inputs: Any, draft: Path) -> None:
 def _example(module: Any, inputs: Any) -> list[Tensor]:
     """Inputs that the module runs on, and then any explicit state."""
     with Torch(module) as runner:
-        first = trials_on(runner, to_program(module), inputs)[0].calls[0]
+        first = trials_on(runner, program := to_program(module), inputs)[0].calls[0]
+        with suppress(Refused):
+            runner.run([doubled := list(map(_without_ones, program.signature.inputs, first))])
+            first = doubled
         return [*map(torch.tensor, first), *runner.initial_state(first)]
+
+
+def _without_ones(port: Port, x: np.ndarray) -> np.ndarray:
+    """torch.export tends to fix a dynamic size whose example is 1."""
+    sizes = zip(port.dims or x.shape, x.shape, strict=True)
+    return np.tile(x, [2 if size == 1 and not isinstance(dim, int) else 1 for dim, size in sizes])
 
 
 class _Checks:
@@ -96,7 +112,7 @@ class _Checks:
         try:
             if not job.check:
                 raise CannotCheck("--no-check was given")
-            written = self._opened(module, draft)
+            written = draft if job.suffix in (".onnx", ".tflite") else torch_files.opened(draft)
             if not job.int8:
                 return self._require("check", "", self._against_source(written, job.atol))
             self._require("check", "Before int8: ", self._against_source(exact, job.atol))
@@ -113,12 +129,6 @@ class _Checks:
         except CannotCheck as error:
             self.data["not_checked"] = str(error)
             self.lines.append(f"Not checked: {with_flags(str(error))}")
-
-    def _opened(self, module: Any, draft: Path) -> Path | Torch:
-        if self._job.suffix in (".onnx", ".tflite"):
-            return draft
-        explicit = sum(port.optional for port in module.current_signature().inputs)
-        return Torch(torch_files.load(draft), explicit, Torch(module).initial_state if explicit else None)
 
     def _against_source(self, converted: Any, atol: float | None) -> Report:
         job = self._job

@@ -7,14 +7,14 @@ from typing import Any
 import bridge
 from bridge._builder.lift import to_program
 from bridge._cli.drawing import drawn
-from bridge._cli.terminal import Exit, Outcome
+from bridge._cli.terminal import Exit, Outcome, with_flags
 from bridge._exporters.files import staged
 from bridge._runtime.signature import Port
 
 
 def run(model: Path, chosen: dict[str, Any], svg: Path | None) -> Outcome:
     summary = bridge.inspect(model, **chosen)
-    lines = [str(summary)]
+    lines = [with_flags(str(summary))]
     if svg is not None and summary.unsupported:
         lines.append(f"{svg} was not drawn, because the model cannot be converted.")
     elif svg is not None:

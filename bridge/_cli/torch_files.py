@@ -1,5 +1,6 @@
 """PyTorch's own formats: an exported program, and a folder of source. Loading either runs code."""
 
+import inspect
 import operator
 import runpy
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from torch import Tensor, fx, nn
 
 from bridge._errors import BridgeError
 from bridge._runtime.module import ConvertedModule
+from bridge._verify.torch_runner import Torch
 
 CLASS_NAME = "Model"
 
@@ -51,6 +53,18 @@ def _spell_out_sums(root: nn.Module) -> None:
                 total.meta = node.meta | {"val": value}
             node.target, node.args = operator.add, (total, last)
         module.recompile()
+
+
+def opened(path: Path) -> Torch:
+    module = load(path)
+    return Torch(module, len(inspect.signature(module.forward).parameters))
+
+
+def check_replaceable(folder: Path) -> None:
+    """A source folder's files have common names, and must not replace a package of the user's own."""
+    for name in ("__init__.py", "module.py"):
+        if (folder / name).exists() and not (folder / "tensors.pt").exists():
+            raise BridgeError(f"{str(folder / name)!r} would be overwritten; name a new folder")
 
 
 def load(path: Path) -> nn.Module:

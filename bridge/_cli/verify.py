@@ -25,7 +25,7 @@ def run(
         with blamed(converted):
             if not trust_code:
                 raise BridgeError("loading it runs the code in it; if you trust that, add --trust-code")
-            model = torch_files.load(converted)
+            model = torch_files.opened(converted)
     report = verify(source, model, read_inputs(data), signature=signature, atol=atol)
     return Outcome(str(report), as_data(report), Exit.OK if report.ok else Exit.DIFFERENT)
 

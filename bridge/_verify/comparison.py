@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import nn
 
 from bridge._api import to_torch
 from bridge._builder.program import Program
@@ -119,11 +118,8 @@ def _difference(got: np.ndarray, expected: np.ndarray, limit: Tolerance, keeps_d
 def _located(pair: Pair, converted: Any, fault: _Fault) -> str | None:
     """A runtime may refuse to show its inner tensors. The verdict does not depend on them."""
     with suppress(Refused), refusals():
-        if fault.calls:
-            module = (
-                pair.converted if isinstance(converted, nn.Module | Torch) else Torch(to_torch(converted))
-            )
-            assert isinstance(module, Torch)
+        if fault.calls and pair.converted.names is not None:  # an adapter has none, and nor has saved code
+            module = pair.converted if isinstance(pair.converted, Torch) else Torch(to_torch(converted))
             return first_divergence(pair.source, module, fault.calls, fault.output)
     return None
 

@@ -14,7 +14,16 @@ from bridge._verify.torch_runner import to_array
 
 
 def given_trial(source: Runner, ports: Sequence[Port], inputs: Any) -> Trial:
-    """`inputs` is one array, a sequence of them, or a mapping from names. Every call gets the same."""
+    """Every call gets the same."""
+    calls = [given_arrays(ports, inputs)] * CALLS
+    try:
+        return Trial(calls, source.run(calls))
+    except Refused as error:
+        raise CannotCheck(f"{source.runtime} cannot run the source on these inputs: {error}") from error
+
+
+def given_arrays(ports: Sequence[Port], inputs: Any) -> list[np.ndarray]:
+    """`inputs` is one array, a sequence of them, or a mapping from names."""
     names = [port.name for port in ports]
     if isinstance(inputs, Mapping):
         if missing := [name for name in names if name not in inputs]:
@@ -24,11 +33,7 @@ def given_trial(source: Runner, ports: Sequence[Port], inputs: Any) -> Trial:
         inputs = [inputs]
     if len(inputs) != len(names):
         raise BridgeError(f"got {len(inputs)} inputs, and the model takes {len(names)}: {names}")
-    calls = [list(map(_checked, ports, inputs))] * CALLS
-    try:
-        return Trial(calls, source.run(calls))
-    except Refused as error:
-        raise CannotCheck(f"{source.runtime} cannot run the source on these inputs: {error}") from error
+    return list(map(_checked, ports, inputs))
 
 
 def _checked(port: Port, value: Any) -> np.ndarray:

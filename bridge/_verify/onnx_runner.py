@@ -20,7 +20,7 @@ _ROUNDING_OPS = ("QuantizeLinear", "DynamicQuantize", "QLinear", "QGemm", "MatMu
 _Level = Literal["none", "exact", "fastest"]  # of optimisation
 
 
-def as_converted(model: onnx.ModelProto | Path | bytes) -> Runner:
+def as_converted(model: onnx.ModelProto | Path | bytes, signature: str | None) -> Runner:
     return _Onnx(_loaded(model), _folder(model), "exact")
 
 

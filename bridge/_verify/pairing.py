@@ -14,8 +14,8 @@ from bridge._builder.program import Program
 from bridge._conversion import convert
 from bridge._errors import BridgeError, import_with_extras
 from bridge._runtime.module import ConvertedModule
-from bridge._verify.explicit import Carrying, state_count
-from bridge._verify.runner import CannotCheck, Refused, Runner, refusals
+from bridge._verify.adapters import Carrying, in_order, order_of, state_count
+from bridge._verify.runner import CannotCheck, Names, Refused, Runner, refusals
 from bridge._verify.torch_runner import Torch
 from bridge.frontends import formats
 from bridge.frontends.request import Request
@@ -31,7 +31,7 @@ class Pair(NamedTuple):
 @contextmanager
 def paired(source: Any, converted: Any, request: Request) -> Iterator[Pair]:
     with ExitStack() as stack:
-        candidate = stack.enter_context(open_converted(converted))
+        candidate = stack.enter_context(open_converted(converted, request.signature))
         if isinstance(source, ConvertedModule):  # to check an export
             module = stack.enter_context(Torch(source))
             if count := state_count(candidate, len((program := to_program(source)).inputs)):
@@ -44,10 +44,12 @@ def paired(source: Any, converted: Any, request: Request) -> Iterator[Pair]:
             candidate = Carrying(candidate, count, Torch(explicit).initial_state)
         compute = "int8" if candidate.rounds else matched.compute
         reference = stack.enter_context(open_source(source, replace(matched, compute=compute), program))
+        if not isinstance(candidate, Torch):
+            candidate = in_order(candidate, [_names(program), *reference.namings])
         yield Pair(reference, candidate, program, matched != request)
 
 
-def open_converted(model: Any) -> Runner:
+def open_converted(model: Any, signature: str | None = None) -> Runner:
     if isinstance(model, Runner):
         return model
     if isinstance(model, nn.Module):
@@ -58,7 +60,7 @@ def open_converted(model: Any) -> Runner:
         runtime = _runtime(format)
         try:
             with refusals():
-                return runtime.as_converted(model)
+                return runtime.as_converted(model, signature)
         except Refused as error:
             raise BridgeError(f"its runtime cannot load it: {error}") from error
 
@@ -91,6 +93,10 @@ def _read(source: Any, request: Request, converted: Runner) -> tuple[Any, Progra
             whole = formats.read(model, request)
     except BridgeError as error:
         whole = error
+    if isinstance(whole, Program) and not isinstance(converted, Torch):
+        sides = zip(zip(*converted.namings, strict=True), _names(whole), strict=False)
+        if all(order_of(offered, [wanted]) is not None for offered, wanted in sides):
+            return model, whole, request
     if converted.names is not None and request.inputs is None and request.outputs is None:
         inputs, outputs = converted.names
         declared = whole.signature if isinstance(whole, Program) else None
@@ -105,6 +111,10 @@ def _read(source: Any, request: Request, converted: Runner) -> tuple[Any, Progra
     if isinstance(whole, BridgeError):
         raise whole
     return model, whole, request
+
+
+def _names(program: Program) -> Names:
+    return [port.name for port in program.signature.inputs], program.signature.outputs
 
 
 def _same(a: Sequence[str], b: Sequence[str]) -> bool:

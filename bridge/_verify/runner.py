@@ -12,6 +12,7 @@ from bridge._errors import BridgeError
 
 Arrays = Sequence[np.ndarray]
 Calls = Sequence[Arrays]  # the inputs, or the outputs, of consecutive calls
+Names = tuple[Sequence[str], Sequence[str]]  # of the inputs and of the outputs
 
 _LONGEST_CAUSE = 400
 
@@ -36,8 +37,14 @@ class Runner(ABC):
     """Keeps the model's state from one call to the next, whatever form that state takes."""
 
     runtime: str
-    names: tuple[Sequence[str], Sequence[str]] | None = None  # of the inputs and outputs, without state
+    names: Names | None = None  # without state that has a default
+    aliases: Names | None = None  # what a signature calls the same tensors
+    input_count: int | None = None  # of a saved module, which has no names
     rounds = False  # whether it rounds activations to integers
+
+    @property
+    def namings(self) -> list[Names]:
+        return [names for names in (self.aliases, self.names) if names is not None]
 
     @abstractmethod
     def __call__(self, inputs: Arrays) -> Arrays: ...
@@ -75,6 +82,8 @@ class Runner(ABC):
         """Starts from the initial state."""
         with refusals():
             self.reset()
+            if self.names is not None and calls and len(calls[0]) != len(self.names[0]):
+                raise Refused(f"it takes the inputs {list(self.names[0])}, and is given {len(calls[0])}")
             return [self(inputs) for inputs in calls]
 
 

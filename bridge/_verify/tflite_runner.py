@@ -14,26 +14,36 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from bridge._builder.tflite_schema import schema
 from bridge._runtime.signature import Signature
 from bridge._verify import tflite_floats
-from bridge._verify.runner import Arrays, Calls, Inner, Runner
+from bridge._verify.runner import Arrays, Calls, Inner, Names, Runner
 from bridge.frontends.request import Request
 from bridge.frontends.tflite.flatbuffer import ints
 
 _STDERR = 2
 
 
-def as_converted(model: Path | bytes) -> Runner:
-    content = model.read_bytes() if isinstance(model, Path) else model
-    return _Lite(content, OpResolverType.AUTO, strict=True)
+def as_converted(model: Path | bytes, signature: str | None) -> Runner:
+    """It runs `signature` if it has one of that name, and otherwise its first subgraph."""
+    unpacked = _unpacked(content := model.read_bytes() if isinstance(model, Path) else model)
+    first, aliases = unpacked.subgraphs[0], _choose(unpacked, signature)
+    runner = _Lite(
+        content if unpacked.subgraphs[0] is first else _packed(unpacked), OpResolverType.AUTO, True
+    )
+    runner.aliases = _aliased(unpacked.subgraphs[0], aliases)
+    return runner
 
 
 def as_source(model: Path | bytes, request: Request, signature: Signature) -> Runner:
     """Unless `request.compute` is "int8", hybrid weights are dequantised: then nothing is rounded."""
     unpacked = _unpacked(model.read_bytes() if isinstance(model, Path) else model)
-    _cut(unpacked, request, signature)
+    aliases = _choose(unpacked, request.signature)
+    if request.inputs is not None or request.outputs is not None:
+        _cut(unpacked.subgraphs[0], aliases if request.signature else {}, signature)
     whole = _packed(unpacked)
     if request.compute == "float":
         tflite_floats.dequantize_hybrid_weights(unpacked)
-    return _Lite(_packed(unpacked), OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES, False, whole)
+    runner = _Lite(_packed(unpacked), OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES, False, whole)
+    runner.aliases = _aliased(unpacked.subgraphs[0], aliases)
+    return runner
 
 
 class _Lite(Runner):
@@ -125,17 +135,24 @@ def _names(graph: Any) -> list[str]:
     return [(x.name or b"").decode(errors="replace") or f"tensor_{i}" for i, x in enumerate(graph.tensors)]
 
 
-def _cut(model: Any, request: Request, signature: Signature) -> None:
-    """Makes the part that was asked for the first subgraph."""
-    aliases = {}
-    for entry in model.signatureDefs or ():
-        if entry.signatureKey.decode(errors="replace") == request.signature:
+def _choose(model: Any, key: str | None) -> dict[str, int]:
+    """Makes the signature's subgraph the first, and returns its names for that subgraph's tensors."""
+    entries, model.signatureDefs = model.signatureDefs or (), None
+    named = [entry for entry in entries if entry.signatureKey.decode(errors="replace") == key]
+    for entry in (*named, *(entry for entry in entries if entry.subgraphIndex == 0)):
+        if entry.subgraphIndex:
             model.subgraphs[0] = copy.copy(model.subgraphs[entry.subgraphIndex])
-            items = [*(entry.inputs or ()), *(entry.outputs or ())]
-            aliases = {item.name.decode(errors="replace"): item.tensorIndex for item in items}
-    model.signatureDefs, graph = None, model.subgraphs[0]
-    if request.inputs is None and request.outputs is None:
-        return
+        items = [*(entry.inputs or ()), *(entry.outputs or ())]
+        return {item.name.decode(errors="replace"): item.tensorIndex for item in items}
+    return {}
+
+
+def _aliased(graph: Any, aliases: dict[str, int]) -> Names:
+    names = dict(enumerate(_names(graph))) | {index: name for name, index in aliases.items()}
+    return [names[i] for i in ints(graph.inputs)], [names[i] for i in ints(graph.outputs)]
+
+
+def _cut(graph: Any, aliases: dict[str, int], signature: Signature) -> None:
     indices = {name: i for i, name in enumerate(_names(graph))} | aliases
     graph.inputs = [indices[port.name] for port in signature.inputs]
     graph.outputs = [indices[name] for name in signature.outputs]

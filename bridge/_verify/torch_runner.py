@@ -21,18 +21,9 @@ class Torch(Runner):
 
     runtime = "PyTorch"
 
-    def __init__(
-        self,
-        module: nn.Module,
-        explicit_state: int = 0,
-        first_state: Callable[[Arrays], list[Tensor]] | None = None,
-    ) -> None:
-        """The last `explicit_state` results of each call are the last arguments of the next.
-
-        `first_state` makes those arguments for a first call, where the module has no defaults for them.
-        """
-        self._first_state = first_state
-        self.module, self._explicit = module, explicit_state
+    def __init__(self, module: nn.Module, input_count: int | None = None) -> None:
+        self.module, self.input_count = module, input_count
+        self._explicit = 0  # how many of each call's last results are the last arguments of the next
         self.dtypes: list[torch.dtype] = []
         if isinstance(module, ConvertedModule):
             inputs, outputs = module.current_signature()
@@ -84,8 +75,6 @@ class Torch(Runner):
         for i, dtype in enumerate(self.dtypes[: len(tensors)]):
             if dtype.is_floating_point and tensors[i].is_floating_point():  # after .half() or .double()
                 tensors[i] = tensors[i].to(dtype)
-        if self._first_state and not self.state:
-            self.state = self._first_state(inputs)
         with torch.no_grad():
             results = pytree.tree_leaves(forward(*tensors, *self.state))
         count = len(results) - self._explicit

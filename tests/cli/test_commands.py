@@ -68,6 +68,18 @@ def test_convert_with_state(tmp_path, state, name):
         pytest.importorskip("ai_edge_litert")
     source = saved(running_sum(), tmp_path / "sum.onnx")
     assert run("convert", source, tmp_path / name, "--state", state, "--json")["check"]["ok"]
+    run("verify", source, tmp_path / name, "--trust-code", code=int(state == "reset"))
+
+
+def test_data_of_one_row_does_not_fix_the_batch_size(source):
+    np.savez(data := source.with_name("data.npz"), x=normal(9, 1, 3))
+    run("convert", source, target := source.with_name("out.pt2"), "--data", data)
+    run("verify", source, target, "--trust-code")
+
+
+def test_convert_leaves_a_package_of_the_users_alone(source):
+    (mine := source.with_name("__init__.py")).write_text("mine")
+    assert "overwritten" in run("convert", source, source.parent, code=3) and mine.read_text() == "mine"
 
 
 def test_convert_with_a_cut_a_shape_and_an_opset(source):

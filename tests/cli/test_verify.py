@@ -127,6 +127,11 @@ def test_given_inputs():
         bridge.verify(tagger(), module, x * np.nan)
 
 
+def test_a_model_with_other_inputs():
+    other = parse("g (float[2] a, float[2] b) => (c) { c = Add(a, b) }")
+    assert "takes the inputs ['a', 'b'], and is given 1" in str(bridge.verify(tagger(), other))
+
+
 def test_part_of_a_source():
     report = bridge.verify(tagger(), bridge.to_torch(tagger(), inputs=["soft"], outputs=["scores"]))
     assert report.ok and list(report.errors) == ["scores"] and "Only the source's part" in str(report)

@@ -4,7 +4,7 @@ import pytest
 
 import bridge
 from tests.bad_input.models import FILES, W, keras_model, write_saved_model
-from tests.onnx_models import normal
+from tests.onnx_models import normal, parse
 
 
 @pytest.mark.parametrize("format", [*FILES, "saved_model"])
@@ -53,6 +53,32 @@ def test_a_generated_sample_rate_is_one_that_mfcc_takes():
         )
         tf.raw_ops.Mfcc(spectrogram=power, sample_rate=rate, filterbank_channel_count=20)
     assert bridge.verify(graph, bridge.to_torch(graph)).ok
+
+
+def test_a_tflite_file_is_lined_up_by_its_signature():
+    """TFLiteConverter gives the tensors other names, in another order."""
+    schema = pytest.importorskip("ai_edge_litert.schema_py_generated")
+    from tests.tflite.models import new_model, options
+
+    (first := new_model()).returns(first.op("NEG", [first.input(shape=[2])]))
+    g = first.subgraph()
+    c, a, b = (g.input(shape=[2]) for _ in range(3))
+    p = g.op("SUB", [a, b], options("Sub"))
+    g.returns(q := g.op("DIV", [p, c], options("Div")), p)
+    inputs, outputs = (
+        [schema.TensorMapT(name=name, tensorIndex=ref.index) for name, ref in refs.items()]
+        for refs in ({"a": a, "b": b, "c": c}, {"p": p, "q": q})
+    )
+    entry = schema.SignatureDefT(inputs=inputs, outputs=outputs, signatureKey="serve", subgraphIndex=1)
+    g.model.signatureDefs = [entry]
+    text = "g (float[2] a, float[2] b, float[2] c) => (p, q) { p = Sub(a, b) q = Div(p, c) }"
+    assert bridge.verify(g.pack(), g.pack(), signature="serve").ok
+    del g.model.subgraphs[0]
+    entry.subgraphIndex = 0
+    for pair in ((parse(text), g.pack()), (g.pack(), parse(text))):
+        report = bridge.verify(*pair)
+        assert report.ok and "part" not in str(report)
+    assert not bridge.verify(parse(text.replace("(a, b)", "(b, a)")), g.pack()).ok
 
 
 def test_a_live_stateful_keras_model_is_left_as_it_was():

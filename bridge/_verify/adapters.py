@@ -1,0 +1,70 @@
+"""Lets a converted model take and return what its source does: in that order, and without explicit state."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from bridge._verify.runner import Arrays, Names, Runner
+from bridge._verify.torch_runner import to_array
+
+
+def state_count(runner: Runner, given: int) -> int:
+    """How many inputs follow the `given` ones, unless its names show that they are not state."""
+    if runner.names is None:
+        return max((runner.input_count or 0) - given, 0)
+    inputs, outputs = runner.names
+    following = [f"{name}_next" for name in inputs[given:]]
+    return len(following) if following and list(outputs[-len(following) :]) == following else 0
+
+
+class Carrying(Runner):
+    """The last `count` results of each call are the last inputs of the next."""
+
+    def __init__(self, runner: Runner, count: int, first: Callable[[Arrays], Sequence[Tensor]]) -> None:
+        self._runner, self._count, self._first = runner, count, first
+        self.runtime, self.rounds = runner.runtime, runner.rounds
+        self._state: Arrays = []
+
+    def reset(self) -> None:
+        self._runner.reset()
+        self._state = []
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        results = self._runner([*inputs, *(self._state or map(to_array, self._first(inputs)))])
+        self._state = results[-self._count :]
+        return results[: -self._count]
+
+
+def order_of(offered: Sequence[Sequence[str]], wanted: Sequence[Sequence[str]]) -> list[int] | None:
+    """Where each wanted name is among those offered, if some naming of each side has the same names."""
+    for pair in itertools.product(offered, wanted):
+        found, names = ([name.removesuffix(":0") for name in side] for side in pair)
+        if sorted(found) == sorted(names) and len(set(names)) == len(names):
+            return list(map(found.index, names))
+    return None
+
+
+def in_order(runner: Runner, wanted: Sequence[Names]) -> Runner:
+    """TFLiteConverter shuffles inputs and outputs, and only its signature says which is which."""
+    count = len(wanted[0][1])
+    numbered = [f"output_{i}" for i in range(count)]  # what TensorFlow calls the items of a list
+    inputs = order_of([names[0] for names in runner.namings], [names[0] for names in wanted])
+    outputs = order_of([names[1] for names in runner.namings], [*(names[1] for names in wanted), numbered])
+    shuffled = any(order and order != sorted(order) for order in (inputs, outputs))
+    return _Reordered(runner, inputs, outputs) if shuffled else runner
+
+
+class _Reordered(Runner):
+    def __init__(self, runner: Runner, inputs: list[int] | None, outputs: list[int] | None) -> None:
+        self._runner, self._inputs, self._outputs = runner, inputs, outputs
+        self.runtime, self.rounds = runner.runtime, runner.rounds
+
+    def reset(self) -> None:
+        self._runner.reset()
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        if self._inputs:
+            inputs = [inputs[self._inputs.index(i)] for i in range(len(inputs))]
+        results = self._runner(inputs)
+        return [results[i] for i in self._outputs] if self._outputs else results
