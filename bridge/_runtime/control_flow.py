@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 
 Tensors = tuple[Tensor, ...]
 Empties = Sequence[tuple[Tensor, Sequence[int]]]  # each stack's dtype and shape after no steps
+_SCAN_DIFFERENTIATES = torch.__version__ >= "2.13"  # 2.11 fails on any carry that has no gradient
 _STAYS_PYTHON = "a loop with a data-dependent end cannot be differentiated in a full graph, or stack results"
 
 
@@ -39,7 +40,11 @@ class Scan(nn.Module):
         self, carried: Tensors, sequences: Tensors, empties: Empties, captures: Sequence[Any]
     ) -> Tensors:
         count = len(carried)
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() and (
+            _SCAN_DIFFERENTIATES
+            or torch.compiler._is_exporting_flag
+            or not _needs_gradient((*carried, *sequences, *captures))
+        ):
             return self._higher_order(carried, sequences, empties, _unaliased(captures))
         rows = []
         for elements in zip(*(sequence.unbind() for sequence in sequences), strict=True):
