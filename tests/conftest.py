@@ -1,3 +1,5 @@
+import importlib
+
 import pytest
 import torch
 
@@ -20,3 +22,13 @@ else:
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def own_op_tables(monkeypatch):
+    """Ops that the test registers are gone after it."""
+    from bridge._register import FORMATS
+
+    for name in FORMATS:
+        table = importlib.import_module(f"bridge.frontends.{name}.ops").op
+        monkeypatch.setattr(table, "_ops", dict(table._ops))

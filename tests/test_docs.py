@@ -34,7 +34,7 @@ def write_models(folder, code):
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda p: p.name
 )
-def test_the_code_runs(page, tmp_path, monkeypatch):
+def test_the_code_runs(page, tmp_path, monkeypatch, own_op_tables):
     code = "\n".join(BLOCK.findall(page.read_text("utf-8")))
     write_models(tmp_path, code)
     monkeypatch.chdir(tmp_path)

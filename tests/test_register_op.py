@@ -1,5 +1,4 @@
 import copy
-import importlib
 import runpy
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,8 +10,6 @@ import torch
 import torch.nn.functional as F
 
 import bridge
-from bridge._register import FORMATS
-from bridge.frontends.registry import Op, OpTable
 from tests.helpers import assert_same, assert_types_hold, exported_onnx, outputs_of, run_onnx
 from tests.onnx_models import normal, parse
 
@@ -21,17 +18,7 @@ X, WHOLE = normal(2, 3), np.array([1, 2, 3])
 FROB = "g (float[n, 3] x, int64[3] i) => (y) { [mine] y = acme.Frob(x, i) }"
 
 
-@pytest.fixture(autouse=True)
-def _own_tables(monkeypatch):
-    monkeypatch.setattr(OpTable, "add", _undone_later(monkeypatch))
-
-
-def _undone_later(monkeypatch):
-    for name in FORMATS:  # their own ops must stay
-        importlib.import_module(f"bridge.frontends.{name}.ops")
-    return lambda table, name, function, domain="": monkeypatch.setitem(
-        table._ops, (domain, name), Op(function)
-    )
+pytestmark = pytest.mark.usefixtures("own_op_tables")
 
 
 def test_the_example(capsys):

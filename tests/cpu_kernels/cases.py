@@ -31,11 +31,12 @@ _STEP_SIZES = {
 needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and mprotect")
 
 
-def succeeds_in_a_fork(function):
-    process = multiprocessing.get_context("fork").Process(target=function, daemon=True)
+def exit_code_of(function, start_method="spawn"):
+    """A fork is quicker, but cannot use autograd or OpenMP once other tests have started their threads."""
+    process = multiprocessing.get_context(start_method).Process(target=function, daemon=True)
     process.start()
-    process.join(60)
-    return process.exitcode == 0
+    process.join(300)
+    return process.exitcode
 
 
 def beside_a_guard_page(tensor, after):

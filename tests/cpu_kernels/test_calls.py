@@ -1,7 +1,9 @@
 """What a caller can rely on, beyond the numbers."""
 
 import ctypes
+import itertools
 import tracemalloc
+from functools import partial
 
 import pytest
 import torch
@@ -13,13 +15,13 @@ from tests.cpu_kernels.cases import (
     beside_a_guard_page,
     check_random,
     distance,
+    exit_code_of,
     in_float64,
     map_tensors,
     needs_posix,
     plain_lstm,
     random_call,
     run,
-    succeeds_in_a_fork,
 )
 
 
@@ -107,16 +109,11 @@ def test_memory_beyond_the_results_does_not_grow_with_length(monkeypatch):
     assert 1 << 20 < peak_bytes(10_000) < 1.05 * peak_bytes(1_000)
 
 
-@needs_posix
-@pytest.mark.parametrize("op", ["lstm", "gru"])
-def test_nothing_is_read_outside_a_tensor(op):
-    def run_all():
-        for seed in range(200):
-            run(
-                map_tensors(
-                    lambda tensor, after=seed % 4: beside_a_guard_page(tensor, after), random_call(op, seed)
-                )
-            )
+def run_beside_guard_pages():
+    for op, seed in itertools.product(["lstm", "gru"], range(200)):
+        run(map_tensors(partial(beside_a_guard_page, after=seed % 4), random_call(op, seed)))
 
-    run(random_call(op, 0))  # compiles before the fork
-    assert succeeds_in_a_fork(run_all)
+
+@needs_posix
+def test_nothing_is_read_outside_a_tensor():
+    assert exit_code_of(run_beside_guard_pages) == 0

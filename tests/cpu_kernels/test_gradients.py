@@ -1,6 +1,7 @@
 """The reverse time loop's kernel against autograd through the reference in float64."""
 
 import ctypes
+import itertools
 
 import pytest
 import torch
@@ -11,12 +12,12 @@ from tests.cpu_kernels.cases import (
     TOLERANCE,
     beside_a_guard_page,
     distance,
+    exit_code_of,
     map_tensors,
     needs_posix,
     plain_lstm,
     random_call,
     run,
-    succeeds_in_a_fork,
 )
 from tests.cpu_kernels.gradients import check_random_gradients, expected_gradients, gradients
 
@@ -93,24 +94,22 @@ def test_what_the_scratch_held_does_not_matter(op, monkeypatch):
         check_random_gradients(op, seed)
 
 
+def unwind_beside_guard_pages():
+    new_empty, new_zeros, gemm._LEAST_WORK = torch.Tensor.new_empty, torch.Tensor.new_zeros, 1
+    for op, seed in itertools.product(["lstm", "gru"], range(100)):
+
+        def guarded(tensor, after=seed % 4):
+            return beside_a_guard_page(tensor, after) if tensor.numel() else tensor
+
+        # The tape and every buffer of the backward come from these two.
+        torch.Tensor.new_empty = lambda *sizes, **options: guarded(new_empty(*sizes, **options))
+        torch.Tensor.new_zeros = lambda *sizes, **options: guarded(new_zeros(*sizes, **options))
+        gradients(run, map_tensors(guarded, random_call(op, seed)), guarded)
+
+
 @needs_posix
-@OPS
-def test_nothing_is_touched_outside_a_tensor(op, monkeypatch):
-    def run_all():
-        new_empty, new_zeros = torch.Tensor.new_empty, torch.Tensor.new_zeros
-        for seed in range(100):
-
-            def guarded(tensor, after=seed % 4):
-                return beside_a_guard_page(tensor, after) if tensor.numel() else tensor
-
-            # The tape and every buffer of the backward come from these two.
-            torch.Tensor.new_empty = lambda *sizes, **options: guarded(new_empty(*sizes, **options))
-            torch.Tensor.new_zeros = lambda *sizes, **options: guarded(new_zeros(*sizes, **options))
-            gradients(run, map_tensors(guarded, random_call(op, seed)), guarded)
-
-    monkeypatch.setattr(gemm, "_LEAST_WORK", 1)
-    gradients(run, random_call(op, 0))  # compiles before the fork
-    assert succeeds_in_a_fork(run_all)
+def test_nothing_is_touched_outside_a_tensor():
+    assert exit_code_of(unwind_beside_guard_pages) == 0
 
 
 def matrices(rows, depth, columns, layout):

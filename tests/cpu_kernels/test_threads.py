@@ -1,5 +1,6 @@
 """Helper threads, concurrent callers and forks."""
 
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,12 +11,12 @@ from bridge._cpu_kernels import execution
 from tests.cpu_kernels.cases import (
     TOLERANCE,
     distance,
+    exit_code_of,
     in_float64,
     needs_posix,
     plain_lstm,
     random_call,
     run,
-    succeeds_in_a_fork,
 )
 
 
@@ -55,8 +56,14 @@ def test_a_call_finishes_when_no_thread_can_start(monkeypatch):
     assert distance(run(large_call()), in_float64(large_call())) < TOLERANCE
 
 
+@pytest.fixture
+def no_garbage():
+    """A fork that collected an earlier test's runtime would wait for threads that it does not have."""
+    gc.collect()
+
+
 @needs_posix
-def test_a_fork_starts_its_own_helpers_as_torch_allows():
+def test_a_fork_starts_its_own_helpers_as_torch_allows(no_garbage):
     torch.set_num_threads(2)
     call = large_call()
     expected = run(call)[0].numpy()
@@ -67,11 +74,11 @@ def test_a_fork_starts_its_own_helpers_as_torch_allows():
             assert (run(call)[0].numpy() == expected).all()
             assert helper_count() == threads - 1
 
-    assert helper_count() and succeeds_in_a_fork(child)
+    assert helper_count() and exit_code_of(child, "fork") == 0
 
 
 @needs_posix
-def test_forked_data_loader_workers():
+def test_forked_data_loader_workers(no_garbage):
     torch.set_num_threads(2)
     call = large_call()
     run(call)

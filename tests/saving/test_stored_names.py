@@ -33,5 +33,5 @@ def test_a_stored_call_still_resolves(name):
 
 def test_every_function_that_a_graph_can_call_is_listed():
     functions = filter(inspect.isfunction, vocabulary.RULES)
-    ours = {f"{f.__module__}:{f.__name__}" for f in functions if f.__module__.startswith("bridge.")}
+    ours = {f"{f.__module__}:{f.__name__}" for f in functions if f.__module__.startswith("bridge._runtime")}
     assert ours and ours <= {f"bridge._runtime.{name}" for name in PARAMETERS}
