@@ -13,7 +13,7 @@ from bridge._runtime.signature import Port, Signature
 from bridge.frontends.request import Problems, Request, check_names
 from bridge.frontends.tf import frames, patterns, protos, writes
 from bridge.frontends.tf.constants import Constants
-from bridge.frontends.tf.graph import Graph, Node, Nodes, Ref, reachable
+from bridge.frontends.tf.graph import MARK, Graph, Node, Nodes, Ref, reachable
 from bridge.frontends.tf.model import Model
 from bridge.frontends.tf.translator import Translator
 from bridge.frontends.tf.variables import Store, Variable
@@ -74,6 +74,19 @@ def _between(nodes: Nodes, inputs: Sequence[Ref], results: Sequence[Ref], model:
 
 
 def _find(name: str, model: Model, declared: dict[str, Ref] | None) -> Ref:
+    """A live layer's last op stands for the mark after it, which adds what the layer does in training."""
+    ref = _named(name, model, declared)
+    for node in model.nodes.values() if model.inference else ():
+        if (
+            MARK in node.attrs
+            and node.inputs[0] == ref
+            and ref.node.startswith(node.name.rpartition("/")[0] + "/")
+        ):
+            return Ref(node.name)
+    return ref
+
+
+def _named(name: str, model: Model, declared: dict[str, Ref] | None) -> Ref:
     """A tensor inside a function may be named without the calls that lead to it."""
     known = {**model.aliases, **(model.outputs or {}), **(model.inputs or {}), **(declared or {})}
     if name in known or (ref := Ref.parse(name)).node in model.nodes:

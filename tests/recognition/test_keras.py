@@ -155,6 +155,23 @@ def test_a_layer_inside_an_outer_loop(keras):
     check(refined, lambda x: [refined(x).numpy()], [[padded(*size)] for size in SIZES], lstm=1, loops=1)
 
 
+@pytest.mark.parametrize("steps", [3, 7])
+def test_a_graph_frozen_at_batch_1_is_freed(keras, steps):
+    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+    x = keras.Input((steps, INPUTS), batch_size=1)
+    y = keras.layers.LSTM(CELLS, return_sequences=True)(keras.layers.Masking()(x))
+    model = built(keras, x, keras.layers.Flatten()(keras.layers.LayerNormalization()(y)))
+    function = tf.function(lambda x: model(x)).get_concrete_function(tf.TensorSpec(x.shape, name="x"))
+    frozen = convert_variables_to_constants_v2(function).graph.as_graph_def()
+
+    def row_by_row(x):
+        return [np.concatenate([function(tf.constant(row[None])) for row in x])]
+
+    calls = [[padded(batch, steps)] for batch in (1, 4)]
+    check(frozen, row_by_row, calls, lstm=1, shapes={"x": (None, steps, INPUTS)})
+
+
 def test_weights_are_named_and_train_as_the_source_does(keras):
     x = keras.Input((None, INPUTS))
     frozen = keras.layers.GRU(4, return_sequences=True, name="encoder", trainable=False)

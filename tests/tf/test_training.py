@@ -131,6 +131,13 @@ def test_a_cut_trains_whatever_lies_outside_it(source, tmp_path):
     assert_trains_alike(norm, module, normal(5, 3))
 
 
+@both_generations
+def test_a_cut_at_a_layers_last_op_keeps_its_training(keras):
+    norm = keras.layers.BatchNormalization(momentum=0.5, name="norm")
+    model = sequential(keras, x := normal(5, 3), norm, keras.layers.Dense(2))
+    assert_trains_alike(norm, bridge.to_torch(model, outputs=["batchnorm/add_1"]), x)
+
+
 def assert_trains_alike(model, module, x):
     """Two steps, and then inference with the statistics that they left."""
     for training in (False, True, True, False):

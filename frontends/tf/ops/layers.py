@@ -220,6 +220,10 @@ def FusedBatchNorm(
     centred = wide - along(batch_mean := reduce(torch.mean, wide, axes, False), 1, wide.ndim)
     spread = reduce(torch.mean, centred * centred, axes, False)
     y = centred * along(T.rsqrt(spread + epsilon) * scale, 1, wide.ndim) + along(offset, 1, wide.ndim)
+    if wide.ndim == 4 and wide.shape[0] == wide.shape[3] == 1 and isinstance(wide.shape[2], int):
+        # Keras 2's layer norm. Its channels are the rows of the batch, which `shapes=` must see to be apart.
+        rows = F.layer_norm(T.reshape(wide, wide.shape[1:3]), wide.shape[2:3], None, None, epsilon)
+        y = T.reshape(rows * scale[:, None] + offset[:, None], wide.shape)
     moments, rate = [batch_mean, spread * count / largest(count - 1, 1)], exponential_avg_factor
     if rate != 1:
         moments = [old * (1 - rate) + new * rate for old, new in zip((mean, variance), moments, strict=True)]
