@@ -202,3 +202,39 @@ def test_a_failed_write_leaves_the_old_file_whole(tmp_path, monkeypatch):
     with pytest.raises(bridge.BridgeError, match=r"cannot write .*m\.onnx': No space"):
         bridge.to_onnx(module, path=path)
     assert onnx.load(path) == model and list(tmp_path.iterdir()) == [path]
+
+
+def test_a_layer_that_is_called_twice_is_stored_once():
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm = nn.LSTM(4, 32)
+
+        def forward(self, x):
+            return self.lstm(x, self.lstm(x.flip(0))[1])[0]
+
+    module, x = Twice(), torch.from_numpy(normal(3, 2, 4))
+    model = exported_onnx(module, (x,))
+    assert_same(run_onnx(model, x), outputs_of(module, x))
+    assert sum(list(t.dims) == [1, 128, 32] for t in model.graph.initializer) == 1
+
+
+def test_an_lstm_under_a_branch_inside_a_users_module():
+    text = """g (float[t, n, 4] x, bool go) => (float[t, n, 4] y) {
+        y = If(go) <
+            then_branch = a () => (u) { all = LSTM<hidden_size = 4>(x, w, r) u = Squeeze(all, one) },
+            else_branch = b () => (v) { v = Neg(x) }> }"""
+    source = parse(text, w=normal(1, 16, 4), r=normal(1, 16, 4, seed=1), one=[1])
+
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = bridge.to_torch(source)
+
+        def forward(self, x, go):
+            return self.inner(x, go)
+
+    example = torch.zeros(3, 2, 4), torch.tensor(True)
+    model = exported_onnx(Wrapper(), example, dynamic_shapes=({0: Dim.DYNAMIC, 1: Dim.DYNAMIC}, None))
+    for go in (True, False):
+        assert_same(run_onnx(model, normal(5, 1, 4), go), run_onnx(source, normal(5, 1, 4), go))

@@ -9,7 +9,7 @@ from torch.nn import functional
 from bridge._builder import Dim, F, T, Value, call, vocabulary
 from bridge._builder.sizes import product
 from bridge._builder.tensors import along, dequantize, full
-from bridge._exporters.onnx.writer import UnknownCall, Writer, writes
+from bridge._exporters.onnx.writer import RULES, UnknownCall, Writer, writes
 from bridge._runtime import int8
 
 Ints = Sequence[int]
@@ -23,6 +23,10 @@ def _plus(w: Writer, name: str, bias: Value | None) -> str:
 def _linear(w: Writer, x: Value, weight: Value, bias: Value | None) -> str:
     if x.dims is not None and x.ndim == 2:
         return w.op("Gemm", x, weight, bias, transB=1)
+    if x.dtype == torch.float16 and x.op is torch.permute:
+        # onnxruntime's optimiser crashes on a float16 MatMul of a transposed batch with a matrix.
+        rows = w.op("Gemm", w.op("Flatten", x, axis=x.ndim - 1), weight, bias, transB=1)
+        return RULES[torch.reshape](w, rows, w.node.shape)
     columns = w.op("Transpose", weight, perm=[1, 0]) if weight in w.tied else T.permute(weight, [1, 0])
     return _plus(w, w.op("MatMul", x, columns), bias)
 

@@ -3,15 +3,17 @@
 import json
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import onnx
 import onnxscript.optimizer
 import torch
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
 from torch.fx.experimental import _config as shape_config
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
@@ -44,8 +46,10 @@ def from_module(
     try:
         with _quiet():
             # Otherwise a dynamic size whose example is 1 becomes fixed.
-            with _Placeholders(), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-                exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+            with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+                with _Placeholders():
+                    exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+                exported = _with_nested_placeholders(exported)
             result: Any = torch.onnx.export(
                 exported, dynamic_shapes=dynamic_shapes, opset_version=opset, optimize=False, verbose=False
             )
@@ -58,7 +62,8 @@ def from_module(
     onnxscript.optimizer.remove_unused_nodes(result.model)
     model = result.model_proto
     if expand:
-        _expand(model, opset)
+        with scope.program_scope():  # one for all, so that a layer that is called twice is stored once
+            _expand(model, opset)
     return stamped(model, opset)
 
 
@@ -80,27 +85,47 @@ def _quiet() -> Iterator[None]:
 
 
 class _Placeholders(TorchFunctionMode):
-    """Traces each of bridge's ops as one ONNX node, whose attribute spells the call with tensors as types."""
-
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         results = function(*args, **(kwargs or {}))
         spellings = {name: (op, getattr(op, "overloadpacket", op)) for name, op in _OPS.items()}
         name = next((name for name, ops in spellings.items() if function in ops), None)
-        if name is None:
-            return results
-        tensors: list[Tensor] = []
+        return results if name is None else _placeholder(name, args, kwargs or {}, results)
 
-        def describe(x: Tensor) -> dict[str, Any]:
-            tensors.append(x)
-            return {"dtype": str(x.dtype), "dims": [dim if isinstance(dim, int) else None for dim in x.shape]}
 
-        spelled = json.dumps([args, kwargs or {}], default=describe)
-        leaves = pytree.tree_leaves(results)
-        types = {"dtypes": [x.dtype for x in leaves], "shapes": [x.shape for x in leaves]}
-        outputs = torch.onnx.ops.symbolic_multi_out(
-            f"{_DOMAIN}::{name}", tensors, {"call": spelled}, version=1, **types
-        )
-        return outputs[0] if isinstance(results, Tensor) else tuple(outputs)
+def _placeholder(name: str, args: Any, kwargs: dict[str, Any], results: Any) -> Any:
+    """Traces one of bridge's ops as one ONNX node, whose attribute spells the call with tensors as types."""
+    tensors: list[Tensor] = []
+
+    def describe(x: Tensor) -> dict[str, Any]:
+        tensors.append(x)
+        return {"dtype": str(x.dtype), "dims": [dim if isinstance(dim, int) else None for dim in x.shape]}
+
+    spelled = json.dumps([args, kwargs], default=describe)
+    leaves = pytree.tree_leaves(results)
+    types: Any = {"dtypes": [x.dtype for x in leaves], "shapes": [x.shape for x in leaves]}
+    outputs = torch.onnx.ops.symbolic_multi_out(
+        f"{_DOMAIN}::{name}", tensors, {"call": spelled}, version=1, **types
+    )
+    return outputs[0] if isinstance(results, Tensor) else tuple(outputs)
+
+
+def _with_nested_placeholders(exported: ExportedProgram) -> ExportedProgram:
+    """A function mode does not reach into the body of a cond or a scan, and a decomposition does."""
+    bodies = [part for part in exported.graph_module.modules() if part is not exported.graph_module]
+    called = {node.target for body in bodies if isinstance(body, fx.GraphModule) for node in body.graph.nodes}
+    typing = False
+
+    def decomposed(name: str, *args: Any, **kwargs: Any) -> Any:
+        nonlocal typing
+        if typing:
+            return NotImplemented
+        typing = True
+        results = _OPS[name](*args, **kwargs)  # only for their types
+        typing = False
+        return _placeholder(name, args, kwargs, results)
+
+    table: Any = {op: partial(decomposed, name) for name, op in _OPS.items() if op in called}
+    return exported.run_decompositions(table) if table else exported
 
 
 def _graphs(graph: GraphProto) -> Iterator[GraphProto]:
@@ -119,12 +144,20 @@ def _expand(model: ModelProto, opset: int) -> None:
         name for graph in graphs for node in graph.node for name in (node.name, *node.input, *node.output)
     ]
     w = Writer(opset, [*taken, *stored, *(info.name for info in main.input)])
+
+    @cache
+    def weight(name: str) -> Constant | None:
+        if name not in stored:
+            return None
+        tensor = from_numpy(numpy_helper.to_array(stored[name]))
+        return Constant(tensor, name, Kind.WEIGHT if tensor.is_floating_point() else Kind.STORED)
+
     for graph in graphs:
         w.nodes = []
         for node in graph.node:
             del node.metadata_props[:]  # stack traces, with the paths of this computer
             if node.domain == _DOMAIN:
-                _write_placeholder(w, node, stored)
+                _write_placeholder(w, node, weight)
             else:
                 w.nodes.append(node)
         nodes, read = live_nodes(w.nodes, {info.name for info in graph.output} | w.kept)
@@ -141,21 +174,19 @@ def _expand(model: ModelProto, opset: int) -> None:
     add_initializers(main, w.tensors, read)
 
 
-def _write_placeholder(w: Writer, node: NodeProto, stored: dict[str, onnx.TensorProto]) -> None:
+def _write_placeholder(w: Writer, node: NodeProto, weight: Callable[[str], Constant | None]) -> None:
     names, params = iter(node.input), {}
 
     def restore(entry: dict[str, Any]) -> Any:
         if "dtype" not in entry:
             return entry
-        if (name := next(names)) in stored:
-            tensor = from_numpy(numpy_helper.to_array(stored[name]))
-            return Constant(tensor, name, Kind.WEIGHT if tensor.is_floating_point() else Kind.STORED)
-        params[value := Value(Type(getattr(torch, entry["dtype"].removeprefix("torch.")), entry["dims"]))] = (
-            name
-        )
+        if (constant := weight(name := next(names))) is not None:
+            return constant
+        value = Value(Type(getattr(torch, entry["dtype"].removeprefix("torch.")), entry["dims"]))
+        params[value] = name
         return value
 
-    with scope.program_scope(), scope.labelled(node.name):
+    with scope.nested_scope(), scope.labelled(node.name):
         args, kwargs = json.loads(node.attribute[0].s, object_hook=restore)
         results = call(_OPS[node.op_type], *args, **kwargs)
         block = Block(list(params), [results] if isinstance(results, Value) else results)
