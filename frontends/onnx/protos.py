@@ -5,7 +5,8 @@ import math
 import os
 import sys
 import warnings
-from collections.abc import Container, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -185,6 +186,19 @@ def needed(
         return [nodes[i] for i in graphlib.TopologicalSorter(before).static_order()], read
     except graphlib.CycleError as error:
         raise BridgeError(f"its graph has a cycle through {node_name(nodes[error.args[1][0]])!r}") from error
+
+
+def joined_axes(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> dict[str, int]:
+    """The sequences whose only use is to be concatenated, each with the axis."""
+    if all(node.op_type != "ConcatFromSequence" for node in nodes):
+        return {}
+    uses: defaultdict[str, set[int | None]] = defaultdict(set, {name: {None} for name in outputs})
+    for node in nodes:
+        options = {entry.name: entry.i for entry in node.attribute}
+        joins = full_name(node) == "ConcatFromSequence" and not options.get("new_axis")
+        for name in names_read(node):
+            uses[name].add(options.get("axis") if joins else None)
+    return {name: axis for name, (axis, *others) in uses.items() if axis is not None and not others}
 
 
 def node_name(node: NodeProto) -> str:

@@ -50,6 +50,7 @@ class Translator:
         self._branch_depth = self._forks = 0
         self._tensors: dict[int, tuple[Any, Any]] = {}  # bodies are translated repeatedly
         self._slots: dict[str, str] = {}  # a name for each tensor, after the node that first reads it
+        self._joined: dict[str, int] = {}  # of the graph being translated
 
     def main_graph(
         self, graph: GraphProto, names: Names, outputs: Sequence[str], cut: bool
@@ -79,7 +80,11 @@ class Translator:
                 except Unsupported as error:
                     names[name] = None
                     self.problems.add("initializer", str(error), name)
-        return self._nodes(nodes, names, outputs)
+        outer, self._joined = self._joined, protos.joined_axes(nodes, outputs)
+        try:
+            return self._nodes(nodes, names, outputs)
+        finally:
+            self._joined = outer
 
     def _nodes(self, nodes: Sequence[NodeProto], names: Names, outputs: Sequence[str]) -> Sequence[Value]:
         for i, node in enumerate(nodes):
@@ -164,6 +169,7 @@ class Translator:
             name=_layer_name(node),
             opset=self.opsets.get(protos.domain(node.domain), 1),
             outputs=len(node.output),
+            joined=list(map(self._joined.get, node.output)),
             compute=self.compute,
             expand=lambda: self._expanded(node, inputs),
         )

@@ -48,6 +48,18 @@ class Stacked:
 
 
 @dataclass(frozen=True)
+class Sliced:
+    """A sequence of dynamic length: the parts of `value` along `axis`, between neighbouring `bounds`."""
+
+    value: Value
+    axis: int
+    bounds: Value
+
+    def __str__(self) -> str:
+        return "a sequence of dynamic length whose tensors may differ in shape"
+
+
+@dataclass(frozen=True)
 class Growing:
     """A sequence inside the loop that builds it, of which only this step's additions are known."""
 

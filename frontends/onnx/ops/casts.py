@@ -12,7 +12,7 @@ from bridge._builder.onnx_types import FLOAT8_DTYPES, NARROW_TYPES, ONNX_DTYPES
 from bridge._builder.tensors import cast
 from bridge._errors import Invalid
 from bridge.frontends.onnx import protos
-from bridge.frontends.onnx.ops.table import op
+from bridge.frontends.onnx.ops.table import geometric, op
 from bridge.frontends.onnx.values import Narrow, plain
 
 RoundMode = Literal["up", "down", "nearest"]
@@ -64,7 +64,8 @@ def Cast(x: Value | Narrow, *, to: int, saturate: int = 1, round_mode: RoundMode
     """Not to or from strings."""
     y, holder = plain(x), protos.holder(to)
     if to not in NARROW_TYPES:
-        return cast(y, holder)
+        is_size = y.dtype.is_floating_point and holder in (torch.int32, torch.int64) and y.op is not None
+        return cast(geometric(y) if is_size else y, holder)
     if to in FLOAT8_DTYPES:
         y = _to_float8(call(Tensor.to, y, torch.float32), holder, saturate)
     elif to in _MINIFLOATS:

@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from bridge._builder import Constant, T, Value, control
+import torch
+
+from bridge._builder import Constant, T, Value, control, scope
 from bridge._builder.constants import literal, number_in
 from bridge._builder.control import Body, is_true
-from bridge._builder.tensors import move_axis, to_sizes
+from bridge._builder.nodes import Type
+from bridge._builder.tensors import cast, from_sizes, move_axis, require, to_sizes
 from bridge._errors import Unsupported
+from bridge.frontends.onnx.ops.sequences import ConcatFromSequence
 from bridge.frontends.onnx.ops.table import op
 from bridge.frontends.onnx.values import Growing, Listed, Stacked, tensors_only
 from bridge.frontends.registry import Ints
@@ -26,14 +30,20 @@ def If(condition: Value, *, then_branch: Body, else_branch: Body) -> Sequence[Va
 
 @op
 def Loop(
-    count: Value | None = None, condition: Value | None = None, *carried: Any, body: Body
+    count: Value | None = None,
+    condition: Value | None = None,
+    *carried: Any,
+    body: Body,
+    _joined: Sequence[int | None],
 ) -> Sequence[Any]:
     """It may append to sequences. For more than that, it must run a constant count of at most 256."""
     if all(isinstance(x, Value) for x in carried):
         return _loop(count, condition, carried, tensors_only(body))
     steps = number_in(count)
     counted = steps in range(1, _MOST_UNROLLED + 1) and (condition is None or is_true(condition))
-    return (counted and _unrolled(steps, carried, body)) or _appending(count, condition, carried, body)
+    return (counted and _unrolled(steps, carried, body)) or _appending(
+        count, condition, carried, body, [*_joined, *[None] * len(carried)]
+    )
 
 
 def _unrolled(steps: int, carried: Sequence[Any], body: Body) -> Sequence[Any] | None:
@@ -48,41 +58,82 @@ def _unrolled(steps: int, carried: Sequence[Any], body: Body) -> Sequence[Any] |
 
 
 def _appending(
-    count: Value | None, condition: Value | None, carried: Sequence[Any], body: Body
+    count: Value | None,
+    condition: Value | None,
+    carried: Sequence[Any],
+    body: Body,
+    joined: Sequence[int | None],
 ) -> Sequence[Any]:
-    """What each step appends to a sequence becomes one more value that the loop stacks."""
+    """What each step appends to a sequence becomes one more value that the loop stacks.
+
+    Pieces of varying size cannot be stacked. If they are only `joined` along an axis afterwards, the loop
+    carries their elements in a growing vector, and stacks their shapes.
+    """
     sequences = [i for i, x in enumerate(carried) if not isinstance(x, Value)]
     if not all(isinstance(carried[i], Listed | Stacked) for i in sequences):
         raise Unsupported(
             "a loop of dynamic length can carry only tensors, and sequences that it alone appends to"
         )
+    tensors = [x for x in carried if isinstance(x, Value)]
+    ragged: dict[int, tuple[int, Type]] = {}  # each one's axis, and its pieces' type with that axis first
 
-    def step(number: Value, go: Value, *tensors: Value) -> Sequence[Value]:
-        rest = iter(tensors)
-        results: Any = body(
-            number, go, *(Growing(i) if i in sequences else next(rest) for i in range(len(carried)))
-        )
-        grown = [results[1 + i] for i in sequences]
-        if not all(
-            isinstance(x, Growing) and x.origin == i and x.added
-            for i, x in zip(sequences, grown, strict=True)
-        ):
-            raise Unsupported("a loop of dynamic length must append to each sequence that it carries")
-        return *(x for i, x in enumerate(results, -1) if i not in sequences), *(
-            T.stack(x.added) for x in grown
-        )
+    def run(growing: Sequence[int]) -> list[Any]:
+        def step(number: Value, go: Value, *state: Value) -> Sequence[Value]:
+            rest, here = iter(state[len(growing) :]), scope.current.get()
+            results: Any = body(
+                number, go, *(Growing(i) if i in sequences else next(rest) for i in range(len(carried)))
+            )
+            vectors, stacks = dict(zip(growing, state, strict=False)), []
+            for i in sequences:
+                if not (isinstance(x := results[1 + i], Growing) and x.origin == i and x.added):
+                    raise Unsupported("a loop of dynamic length must append to each sequence that it carries")
+                if (axis := joined[i]) is None:
+                    stacks.append(T.stack(x.added))
+                    continue
+                piece = T.cat(x.added, axis)
+                if i in vectors or getattr(piece.shape[axis], "scope", None) is here:
+                    first = move_axis(piece, axis, 0)
+                    steady = [None if getattr(n, "scope", None) is here else n for n in first.shape]
+                    ragged[i] = axis, Type(piece.dtype, steady)
+                    if i in vectors:
+                        vectors[i] = T.cat([vectors[i], T.reshape(first, [-1])])
+                        piece = from_sizes(first.shape)
+                stacks.append(piece[None])
+            again, *others = (x for i, x in enumerate(results, -1) if i not in sequences)
+            return again, *vectors.values(), *others, *stacks
 
-    results: list[Any] = list(
-        _loop(count, condition, [x for x in carried if isinstance(x, Value)], tensors_only(step))
-    )
-    results, stacks = results[: -len(sequences)], results[-len(sequences) :]
+        empties = [literal([], ragged[i][1].dtype) for i in growing]
+        return list(_loop(count, condition, [*empties, *tensors], tensors_only(step)))
+
+    results = run([])
+    if growing := sorted(ragged):
+        results = run(growing)
+    vectors = dict(zip(growing, results, strict=False))
+    results, stacks = results[len(growing) : -len(sequences)], results[-len(sequences) :]
     for i, stack in zip(sequences, stacks, strict=True):
-        before = (
-            [carried[i].value] if isinstance(carried[i], Stacked) else [x[None] for x in carried[i].items]
-        )
+        before = carried[i]
         added = T.reshape(stack, [stack.shape[0] * stack.shape[1], *stack.shape[2:]])
-        results.insert(i, Stacked(T.cat([*before, added])))
+        if i in vectors:
+            added = _from_elements(vectors[i], added, *ragged[i])
+        elif (axis := joined[i]) is not None:
+            added = ConcatFromSequence(Stacked(added), axis=axis)
+        if (axis := joined[i]) is not None:  # one tensor is as good as its pieces to their only reader
+            firsts = [ConcatFromSequence(before, axis=axis)] if isinstance(before, Stacked) else before.items
+            results.insert(i, Listed((*firsts, added)))
+        else:
+            firsts = [before.value] if isinstance(before, Stacked) else [x[None] for x in before.items]
+            results.insert(i, Stacked(T.cat([*firsts, added])))
     return results
+
+
+def _from_elements(elements: Value, shapes: Value, axis: int, piece: Type) -> Value:
+    """The concatenation of pieces, from their elements and shapes with `axis` moved first."""
+    differing = T.sum(cast(T.ne(shapes[:, 1:], shapes[:1, 1:]), torch.int64), [0, 1])
+    require(T.eq(differing, 0), f"tensors that are concatenated may differ only along axis {axis}")
+    first = T.sum(shapes[:1], [0])  # zeros if there were no steps
+    shape = to_sizes(T.sum(shapes[:, 0], [0]))
+    shape += [to_sizes(first[i])[0] if n is None else n for i, n in enumerate(piece.dims or ()) if i]
+    return move_axis(T.reshape(elements, shape), 0, axis)
 
 
 def _loop(

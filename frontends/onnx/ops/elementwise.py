@@ -6,16 +6,17 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from bridge._builder import F, T, Value, call
+from bridge._builder import F, T, Value, call, vocabulary
 from bridge._builder.constants import as_weight, number_in
+from bridge._builder.nodes import Results
 from bridge._builder.tensors import cast, full
 from bridge._errors import Unsupported
 from bridge._runtime import training
 from bridge.frontends.onnx.ops.reductions import log_softmax
 from bridge.frontends.onnx.ops.table import in_float32, op
 
-_SAME_NAME = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg Reciprocal"
-_SAME_NAME += " Relu Round Sigmoid Sign Sin Sinh Sqrt Tan Tanh IsNaN"
+_SAME_NAME = "Abs Acos Acosh Asin Asinh Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg Reciprocal"
+_SAME_NAME += " Relu Round Sigmoid Sin Sinh Sqrt Tan Tanh IsNaN"
 _UNARY = {name: getattr(T, name.lower()) for name in _SAME_NAME.split()}
 _UNARY |= {"Not": T.logical_not, "BitwiseNot": T.bitwise_not}
 _UNARY |= {"Softplus": F.softplus, "Softsign": F.softsign, "Mish": F.mish, "HardSwish": F.hardswish}
@@ -50,6 +51,28 @@ def Sub(a: Value, b: Value) -> Value:
         if terms.op is torch.exp and terms.args[0] is a and keepdim and len(axes) == 1:
             return log_softmax(a, axes[0])
     return a - b
+
+
+@op
+def Sign(x: Value) -> Value:
+    return T.where(T.isnan(x), x, T.sign(x)) if x.dtype.is_floating_point else T.sign(x)  # torch's drops NaN
+
+
+@op
+def Atan(x: Value) -> Value:
+    """The phase of an empty bin of a DFT is zero."""
+    # Exporters spell a phase atan(imag / real). Where an FFT cancels exactly, another leaves rounding noise,
+    # so whether that is NaN depends on the runtime, and published vocoders count on the noise.
+    if x.op is torch.div and all(map(_is_spectrum, x.args)):
+        imag, real = x.args
+        return T.atan(imag / T.where(T.eq(imag, 0.0) & T.eq(real, 0.0), 1.0, real))
+    return T.atan(x)
+
+
+def _is_spectrum(x: Value) -> bool:
+    while x.op in (*vocabulary.VIEWS, *vocabulary.CASTS, torch.stack) and not isinstance(x.args[0], Results):
+        x = x.args[0][0] if x.op is torch.stack else x.args[0]
+    return x.op in (torch.real, torch.imag)
 
 
 @op

@@ -13,7 +13,7 @@ from bridge._builder.tensors import along, cast, is_weight, reduce, to_sizes
 from bridge._errors import Invalid, Unsupported
 from bridge._runtime import training
 from bridge.frontends.onnx import protos
-from bridge.frontends.onnx.ops.table import in_float32, op, widened
+from bridge.frontends.onnx.ops.table import geometric, in_float32, op, widened
 from bridge.frontends.registry import Floats, Ints, Sizes
 
 AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
@@ -371,6 +371,7 @@ def Resize(
     """`antialias` needs fixed sizes or scales."""
     if _opset < 11:
         return Upsample(x, roi, mode=mode)
+    roi, scales = geometric(roi), geometric(scales)
     axes = [axis_of(axis, x.ndim) for axis in axes or range(x.ndim)]
     if (len(sizes) if sizes else None if scales is None else scales.static_numel) != len(axes):
         raise Invalid("it needs either a scale or a size for each axis")
@@ -403,6 +404,7 @@ def Upsample(
     mode: Literal["nearest", "linear", "bilinear", "cubic"] = "nearest",
 ) -> Value:
     factors = tensors.as_value(torch.tensor(scales) if isinstance(scales, list) else scales, torch.float32)  # type: ignore[arg-type]
+    factors = geometric(factors)
     for axis in range(x.ndim):
         scale = factors[axis]
         if mode == "nearest" and not isinstance(scale, Constant):

@@ -120,12 +120,26 @@ def Split(
     return indexing.split(x, axis, split)
 
 
+def _bounds(given: Value | Ints, count: int, default: int) -> Sizes:
+    """A slice's starts or ends. If their number is known only at run time, `default` fills it to `count`."""
+    if not isinstance(given, Value):
+        return given
+    if given.static_numel is None:
+        given = T.reshape(T.cat([cast(given, torch.int64), literal([default] * count)])[:count], [count])
+    return to_sizes(given)
+
+
 @op
-def Slice(x: Value, starts: Sizes, ends: Sizes, axes: Ints | None = None, steps: Ints | None = None) -> Value:
-    key = [slice(None)] * x.ndim
-    for axis, start, end, step in zip(
-        axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True
-    ):
+def Slice(
+    x: Value, starts: Value | Ints, ends: Value | Ints, axes: Ints | None = None, steps: Ints | None = None
+) -> Value:
+    known = (getattr(bounds, "static_numel", None) for bounds in (starts, ends))
+    count = len(axes or steps or ()) or next(filter(None, known), x.ndim)
+    key, firsts, lasts = [slice(None)] * x.ndim, _bounds(starts, count, 0), _bounds(ends, count, 2**63 - 1)
+    axes, steps = axes or range(len(firsts)), steps or [1] * len(firsts)
+    if not len(firsts) == len(lasts) == len(axes) == len(steps):
+        raise Invalid("its starts, ends, axes and steps differ in number")
+    for axis, start, end, step in zip(axes, firsts, lasts, steps, strict=True):
         axis = axis_of(axis, x.ndim)
         if step < 0 and start != -1:  # a start before the first element is clamped to it, unlike in Python
             start = sizes.largest(start, -x.shape[axis])

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from bridge._builder import Constant, T, Value, control, indexing
-from bridge._builder.constants import contents, literal
+from bridge._builder.constants import contents, literal, number_in
 from bridge._builder.control import Body
-from bridge._builder.sizes import agree, axis_of, product
-from bridge._builder.tensors import as_value, move_axis, to_sizes
+from bridge._builder.sizes import agree, axis_of, ceil_div, product
+from bridge._builder.tensors import as_value, cast, move_axis, require, to_sizes
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.onnx.ops.table import op
-from bridge.frontends.onnx.values import Absent, Growing, Listed, Stacked, tensors_only
+from bridge.frontends.onnx.values import Absent, Growing, Listed, Sliced, Stacked, tensors_only
 
 
 def _index(position: int, length: int, slack: int = 0) -> int:
@@ -35,7 +35,7 @@ def SequenceConstruct(*items: Value) -> Listed:
 def SequenceInsert(
     sequence: Listed | Stacked | Growing, x: Value, position: int | None = None
 ) -> Listed | Stacked | Growing:
-    """A loop of dynamic length may only append, and only tensors of one shape."""
+    """A loop of dynamic length may only append: tensors of one shape, unless they are just concatenated."""
     if isinstance(sequence, Growing):
         if position is not None:
             raise Unsupported(f"it can only append to {sequence}")
@@ -55,9 +55,13 @@ def SequenceErase(sequence: Listed | Stacked, position: int = -1) -> Listed:
 
 
 @op
-def SequenceAt(sequence: Listed | Stacked, position: Value) -> Value:
-    """A position that is known only at run time needs tensors of one shape."""
+def SequenceAt(sequence: Listed | Stacked | Sliced, position: Value) -> Value:
+    """A position that is known only at run time needs tensors of one shape, or a dynamic split."""
     position = T.reshape(position, [])
+    if isinstance(sequence, Sliced):
+        edges = sequence.bounds[:-1], sequence.bounds[1:]
+        (start,), (stop,) = (to_sizes(indexing.gather(x, 0, position)) for x in edges)
+        return indexing.slice_axis(sequence.value, sequence.axis, start, stop)
     if isinstance(sequence, Stacked):
         return indexing.gather(sequence.value, 0, position)
     if isinstance(position, Constant) or len({x.dims for x in sequence.items}) != 1:
@@ -66,7 +70,9 @@ def SequenceAt(sequence: Listed | Stacked, position: Value) -> Value:
 
 
 @op
-def SequenceLength(sequence: Listed | Stacked) -> Value:
+def SequenceLength(sequence: Listed | Stacked | Sliced) -> Value:
+    if isinstance(sequence, Sliced):
+        return as_value(sequence.bounds.shape[0] - 1, torch.int64)
     return as_value(
         sequence.value.shape[0] if isinstance(sequence, Stacked) else len(sequence.items), torch.int64
     )
@@ -75,17 +81,27 @@ def SequenceLength(sequence: Listed | Stacked) -> Value:
 @op
 def SplitToSequence(
     x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1
-) -> Listed | Stacked:
-    """A dynamic axis is split into ones, or into as many parts as `split` lists."""
+) -> Listed | Stacked | Sliced:
+    """A dynamic number of parts that may differ in size goes only to SequenceAt and SequenceLength."""
     axis = axis_of(axis, x.ndim)
+    size = x.shape[axis]
     if split is not None and split.ndim:
-        return Listed(tuple(indexing.split(x, axis, to_sizes(split))))
+        if split.static_numel is not None:
+            return Listed(tuple(indexing.split(x, axis, to_sizes(split))))
+        bounds = T.cumsum(T.cat([literal([0]), cast(split, torch.int64)]), 0)
+        require(T.eq(bounds[-1], size), "the parts of a split must add up to its axis")
+        if split.op is torch.broadcast_to and number_in(split.args[0]) == 1:
+            return Stacked(T.unsqueeze(move_axis(x, axis, 0), axis + 1))
+        return Sliced(x, axis, bounds)
     if (step := 1 if split is None else contents(split, "a scalar 'split'")) < 1:
         raise Invalid(f"it cannot make parts of size {step}")
     if step > 1:
-        return Listed(tuple(indexing.slice_axis(x, axis, i, i + step) for i in range(0, x.shape[axis], step)))
+        if isinstance(size, int):
+            return Listed(tuple(indexing.slice_axis(x, axis, i, i + step) for i in range(0, size, step)))
+        return Sliced(x, axis, T.arange(ceil_div(size, step) + 1) * step)
     rows = move_axis(x, axis, 0)
-    return Stacked(T.unsqueeze(rows, axis + 1) if keepdims or split is not None else rows)
+    # The specification ignores keepdims beside a split of 1. PyTorch's unbind and onnxruntime do not.
+    return Stacked(T.unsqueeze(rows, axis + 1) if keepdims else rows)
 
 
 @op

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from bridge._builder import Value
+from bridge._builder import Constant, Kind, Size, Value
 from bridge._builder.tensors import cast
 from bridge.frontends.registry import OpTable
 
@@ -14,6 +14,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 op = OpTable()
 HALVES = (torch.float16, torch.bfloat16)
+_MOST_GEOMETRIC, _MOST_STEPS = 10, 64  # a region has two numbers for each of five axes
 
 
 def op_in(domain: str) -> Callable[[_Function], _Function]:
@@ -22,6 +23,26 @@ def op_in(domain: str) -> Callable[[_Function], _Function]:
         return function
 
     return register
+
+
+def geometric(x: Value | None) -> Any:
+    """`x`, which is a scale or a size. If only sizes and constants make it, none of those is a weight."""
+    seen: set[Value] = set()
+    pending = [] if x is None else [x]
+    while pending:
+        value = pending.pop()
+        given = value.op is None and not isinstance(value, Constant)
+        if given or value.static_numel not in range(_MOST_GEOMETRIC + 1) or len(seen) > _MOST_STEPS:
+            return x
+        seen.add(value)
+        sources = [node for node in value.inputs if not isinstance(node, Size)]
+        if not all(isinstance(node, Value) for node in sources):
+            return x
+        pending += [node for node in sources if isinstance(node, Value) and node not in seen]
+    for value in seen:
+        if isinstance(value, Constant):
+            value.kind = Kind.LITERAL
+    return x
 
 
 def widened(x: Value) -> Value:
