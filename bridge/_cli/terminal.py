@@ -70,7 +70,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 def with_flags(message: str) -> str:
     """The API's messages name its keywords."""
     message = message.replace("inputs of your own", "inputs of your own (--data)")
-    message = re.sub(r"\b(state|compute)='(\w+)'", r"--\1 \2", message)
+    message = re.sub(r"\b(state|compute|lstm)='(\w+)'", r"--\1 \2", message)
     message = re.sub(r"\b(input|output)s=\[('[^']*'(?:, '[^']*')*)\]", _repeated_flag, message)
     return re.sub(rf"\b({'|'.join(_FLAGS)})=(?![\w'\"\[])", lambda match: f"--{_FLAGS[match[1]]}", message)
 

@@ -41,6 +41,8 @@ from tests.tflite.models import (
     unpacked,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore:LiteRT zeroes")
+
 FUSED = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 VARIANTS = [Variant(*flags) for flags in itertools.product([False, True], repeat=3)]
 FULL = Variant(peephole=True, projection=True)
@@ -260,6 +262,14 @@ def test_state_that_a_later_op_overwrites():
     y = graph.op("LSTM", [graph.input(shape=(2, INPUTS)), *variant.tensors(graph), h, c], table)
     graph.op("NEG", [y], out=c)
     check_both_ways(graph.returns(y).pack(), *calls(2, INPUTS))
+
+
+def test_state_survives_a_change_of_length_only_in_a_loop():
+    module, x = bridge.to_torch(content := sequence_lstm(FULL)), normal(2, 5, INPUTS)
+    with pytest.warns(UserWarning, match="lstm='loop'"):
+        bridge.to_tflite(module)
+    (y,) = LiteRT(content)(x)
+    check_export(bridge.to_tflite(module, lstm="loop"), [[x[:, :2]], [x[:, 2:]]], [[y[:, :2]], [y[:, 2:]]])
 
 
 def test_exported_state_resets_as_the_source_does():

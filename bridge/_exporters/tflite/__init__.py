@@ -1,5 +1,6 @@
 """Writes TFLite flatbuffers, with builtin ops only."""
 
+import warnings
 from collections.abc import Sequence
 
 from bridge._builder import Value, scope
@@ -45,6 +46,12 @@ def _write_body(w: Writer, program: Program, output_count: int) -> None:
     body, slots = program.body, dict(enumerate(program.state if program.keeps_state else ()))
     params, following = body.params[len(program.inputs) :], body.results[output_count:]
     owned = state.owned_by_lstms(program) if slots and w.model.fuses_lstm else {}
+    if owned and any(x.static_numel is None for x in program.inputs):
+        warnings.warn(
+            "LiteRT zeroes a fused LSTM's state when an input is resized; "
+            "to keep it across calls of different lengths, use lstm='loop'",
+            stacklevel=1,
+        )
     for place, i in owned.items():
         w.model.own_state[place] = slots.pop(i).name
         w.written[params[i]] = w.declare(params[i].type)  # only ops that end up unread take it
