@@ -84,9 +84,17 @@ def _write(job: Job, module: Any, inputs: Any, draft: Path) -> None:
         module.to_folder(draft, torch_files.CLASS_NAME)
 
 
+class _Seeded(Torch):
+    """A module that draws random numbers cannot be checked, but it can be written."""
+
+    def reset(self) -> None:
+        super().reset()
+        torch.default_generator.manual_seed(0)
+
+
 def _example(module: Any, inputs: Any) -> list[Tensor]:
     """Inputs that the module runs on, and then any explicit state."""
-    with Torch(module) as runner:
+    with torch.random.fork_rng([]), _Seeded(module) as runner:
         first = trials_on(runner, program := to_program(module), inputs)[0].calls[0]
         with suppress(Refused):
             runner.run([doubled := list(map(_without_ones, program.signature.inputs, first))])

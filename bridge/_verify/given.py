@@ -9,7 +9,7 @@ from torch import Tensor
 from bridge._errors import BridgeError
 from bridge._runtime.signature import Port
 from bridge._verify.runner import CannotCheck, Refused, Runner, numpy_dtype
-from bridge._verify.samples import CALLS, Trial
+from bridge._verify.samples import CALLS, Trial, is_random
 from bridge._verify.torch_runner import to_array
 
 
@@ -17,7 +17,9 @@ def given_trial(source: Runner, ports: Sequence[Port], inputs: Any) -> Trial:
     """Every call gets the same."""
     calls = [given_arrays(ports, inputs)] * CALLS
     try:
-        return Trial(calls, source.run(calls))
+        if is_random(source, trial := Trial(calls, source.run(calls))):
+            raise CannotCheck("the source's results are random")
+        return trial
     except Refused as error:
         raise CannotCheck(f"{source.runtime} cannot run the source on these inputs: {error}") from error
 

@@ -41,12 +41,18 @@ def generated_trials(source: Runner, program: Program) -> list[Trial]:
     causes: dict[Shapes, Refused] = {}
 
     def first_accepted(candidates: Sequence[Shapes]) -> Trial | None:
+        """Audio that is shorter than one frame is accepted too, but its results are empty."""
+        empty = None
         for shapes in candidates:
             try:
-                return _accepted(source, program, uses, shapes)
+                trial = _accepted(source, program, uses, shapes)
             except Refused as error:
                 causes[shapes] = error
-        return None
+                continue
+            if any(x.size for outputs in trial.expected for x in outputs):
+                return trial
+            empty = empty or trial
+        return empty
 
     if (first := first_accepted(_candidates(ports, batch=2))) is None:
         shapes, cause = next(iter(causes.items()))
@@ -105,10 +111,14 @@ def _repeatable(source: Runner, calls: Calls) -> Trial:
     expected = source.run(calls)
     if any(x.dtype.kind in "fc" and np.isnan(x).any() for outputs in expected for x in outputs):
         raise Refused("the results hold NaN")
-    for x, again in zip(expected[0], source.run(calls[:1])[0], strict=True):
-        if x.shape != again.shape or not np.allclose(x, again, rtol=1e-3, atol=1e-5):
-            raise Refused("the results are random")
-    return Trial(calls, expected)
+    if is_random(source, trial := Trial(calls, expected)):
+        raise Refused("the results are random")
+    return trial
+
+
+def is_random(source: Runner, trial: Trial) -> bool:
+    pairs = zip(trial.expected[0], source.run(trial.calls[:1])[0], strict=True)
+    return any(a.shape != b.shape or not np.allclose(a, b, 1e-3, 1e-5, equal_nan=True) for a, b in pairs)
 
 
 def _generated(program: Program, uses: Sequence[Uses], shapes: Shapes, tame: bool) -> Calls:

@@ -152,6 +152,14 @@ def test_convert_says_when_it_cannot_check(source, monkeypatch):
     assert "pip install" in run("verify", source, target, code=3)
 
 
+def test_a_random_model_is_written_unchecked(source):
+    saved(parse("g (float[n, 2] x) => (y) { noise = RandomNormalLike(x) y = Add(x, noise) }"), source)
+    np.savez(data := source.with_name("data.npz"), x=normal(3, 2))
+    for flags in ([], ["--data", data]):
+        result = run("convert", source, source.with_name("out.pt2"), *flags, "--json")
+        assert result["written"] and "random" in result["not_checked"]
+
+
 def test_verify_with_data(source):
     np.savez(data := source.with_name("data.npz"), x=normal(9, 1, 3))
     assert "[9, 1, 3]" in run("verify", source, source, "--data", data)

@@ -116,6 +116,12 @@ def test_generated_inputs_avoid_nan_and_grow_until_they_fit():
     assert report.ok and "[2, 1, 128]" in report.notes[0] and "NaN" not in str(report)
 
 
+def test_generated_inputs_grow_until_the_results_are_not_empty():
+    text = "g (float[n, t] x) => (y) { y = Slice(x, start, end, axis) }"
+    source = parse(text, start=np.int64([100]), end=np.int64([1 << 30]), axis=np.int64([1]))
+    assert not bridge.verify(source, altered(source, lambda y: y + 1)).ok
+
+
 def test_given_inputs():
     module, x = bridge.to_torch(tagger()), normal(5, 1, 3)
     for inputs in (x, [torch.tensor(x)], {"x": x.astype(np.float64)}):
