@@ -117,12 +117,12 @@ def _promoted(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if isinstance(b, Value) and b.dtype != a.dtype and b.dtype.is_floating_point:
         dtype = torch.result_type(*(torch.empty(() if x.dims == () else 1, dtype=x.dtype) for x in (a, b)))
         a, b = (x if x.dtype == dtype else call(Tensor.to, x, dtype) for x in (a, b))
-    elif isinstance(b, float) and a.dtype == torch.float16 and _is_beyond_float16(b):
+    elif isinstance(b, float) and a.dtype.itemsize == 2 and _is_beyond(b, a.dtype):
         y = call(op, *front, call(Tensor.to, a, torch.float32), b, **kwargs)  # torch keeps a number wide
         return y if y.dtype == torch.bool else call(Tensor.to, y, a.dtype)
     return call(op, *front, a, b, **kwargs)
 
 
-def _is_beyond_float16(number: float) -> bool:
-    limits = torch.finfo(torch.float16)
+def _is_beyond(number: float, dtype: torch.dtype) -> bool:
+    limits = torch.finfo(dtype)
     return 0 < abs(number) < math.inf and not limits.smallest_normal <= abs(number) <= limits.max
