@@ -100,6 +100,18 @@ def test_a_while_that_needs_gradients_is_refused_as_a_full_graph():
         compiled(torch.from_numpy(INPUTS[0]))
 
 
+def test_a_loop_that_slices_at_its_counter_runs_as_python():
+    text = """g (float[n, 3] x) => (y) {
+        y = Loop(count, "", start) <body = b (int64 i, bool go, h) => (bool on, next) {
+        on = Identity(go) first = Unsqueeze(i, axes) end = Add(first, two) window = Slice(x, first, end)
+        sum = ReduceSum<keepdims = 0>(window, axes) next = Add(h, sum) }> }"""
+    model, x = parse(text, count=3, start=normal(3), axes=[0], two=[2]), normal(6, 3)
+    module, tensor = bridge.to_torch(model), torch.from_numpy(x)
+    with pytest.raises(Exception, match="takes sizes from the values"):
+        torch.compile(module, backend="aot_eager", fullgraph=True)(tensor)
+    assert_same(outputs_of(torch.compile(module, backend="aot_eager"), x), run_onnx(model, x))
+
+
 def test_inductor_with_an_lstm_control_flow_and_kept_state():
     models = [model_of(name) for name in ("if", "scan", "lstm")]
     whole = torch.nn.Sequential(*map(bridge.to_torch, models), torch.nn.Flatten(0, 1), running_sum([8, 10]))

@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 Tensors = tuple[Tensor, ...]
 Empties = Sequence[tuple[Tensor, Sequence[int]]]  # each stack's dtype and shape after no steps
 _SCAN_DIFFERENTIATES = torch.__version__ >= "2.13"  # 2.11 fails on any carry that has no gradient
+_READS_SIZES = "a loop that takes sizes from the values of tensors cannot be in a full graph"
 _STAYS_PYTHON = "a loop with a data-dependent end cannot be differentiated in a full graph, or stack results"
 
 
@@ -31,11 +32,28 @@ class If(nn.Module):
         )
 
 
-class Scan(nn.Module):
+class _Loop(nn.Module):
+    reads_sizes = False
+
     def __init__(self, body: fx.GraphModule) -> None:
         super().__init__()
+        graphs = (part.graph for part in body.modules() if isinstance(part, fx.GraphModule))
         self.body = body
+        self.reads_sizes = any(
+            node.target in ("item", torch.nonzero) for graph in graphs for node in graph.nodes
+        )
 
+    def __call__(self, *arguments: Any) -> Tensors:
+        if self.reads_sizes and torch.compiler.is_compiling() and not torch.compiler._is_exporting_flag:
+            return self._in_python(*arguments)
+        return super().__call__(*arguments)
+
+    def _in_python(self, *arguments: Any) -> Tensors:
+        torch._dynamo.graph_break(msg=_READS_SIZES)
+        return torch.compiler.disable(self.forward)(*arguments)
+
+
+class Scan(_Loop):
     def forward(
         self, carried: Tensors, sequences: Tensors, empties: Empties, captures: Sequence[Any]
     ) -> Tensors:
@@ -71,11 +89,7 @@ class Scan(nn.Module):
         return *_restored(last[1:], dtypes), *_restored(stacks, [like.dtype for like, _ in empties])
 
 
-class While(nn.Module):
-    def __init__(self, body: fx.GraphModule) -> None:
-        super().__init__()
-        self.body = body
-
+class While(_Loop):
     def forward(
         self, condition: Tensor, carried: Tensors, empties: Empties, captures: Sequence[Any]
     ) -> Tensors:
