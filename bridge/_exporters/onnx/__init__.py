@@ -12,7 +12,6 @@ from onnx.external_data_helper import set_external_data
 from bridge._builder import Constant, Node, Size, scope
 from bridge._builder.program import Program
 from bridge._errors import BridgeError
-from bridge._exporters.files import staged
 from bridge._exporters.onnx import (  # noqa: F401  (they register rules)
     control,
     layers,
@@ -23,6 +22,7 @@ from bridge._exporters.onnx import (  # noqa: F401  (they register rules)
     spectral,
 )
 from bridge._exporters.onnx.writer import NeedsOpset, Writer, add_initializers, live_nodes, value_info
+from bridge._files import staged
 
 OLDEST_OPSET, DEFAULT_OPSET, _BFLOAT16_OPSET = 13, 18, 22
 _MOST_BYTES = 2**31 - 2**20  # protobuf's limit, less room for the graph
@@ -32,7 +32,8 @@ _SMALLEST_EXTERNAL = 1024  # runtimes need shapes and axes inside the model
 def checked_opset(opset: int | None, dtypes: set[torch.dtype]) -> int:
     if opset is None:
         return _BFLOAT16_OPSET if torch.bfloat16 in dtypes else DEFAULT_OPSET
-    if not OLDEST_OPSET <= opset <= (newest := onnx.defs.onnx_opset_version()):
+    newest = onnx.defs.onnx_opset_version()
+    if not OLDEST_OPSET <= opset <= newest:
         raise BridgeError(f"opset must be from {OLDEST_OPSET} to {newest}, not {opset}")
     return opset
 

@@ -4,7 +4,7 @@ import json
 import logging
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Any
 
@@ -23,7 +23,8 @@ from bridge._builder.constants import from_numpy
 from bridge._builder.nodes import Type
 from bridge._errors import BridgeError
 from bridge._exporters.examples import as_call
-from bridge._exporters.onnx import checked_opset, stamped
+from bridge._exporters.onnx import assumptions, checked_opset, stamped
+from bridge._exporters.onnx.respelled import SPELLINGS
 from bridge._exporters.onnx.writer import Writer, add_initializers, live_nodes
 from bridge._runtime import int8, recurrent_ops
 
@@ -50,15 +51,22 @@ def from_module(
                 with _Placeholders():
                     exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
                 exported = _with_nested_placeholders(exported)
+            assumptions.warn_of_branches(guards := assumptions.guards_of(exported))
+            traced_guards = len(guards)
             result: Any = torch.onnx.export(
                 exported, dynamic_shapes=dynamic_shapes, opset_version=opset, optimize=False, verbose=False
             )
     except (RuntimeError, ValueError, TypeError) as error:
-        raise BridgeError(f"torch cannot export the module: {error}") from error
+        # The ONNX exporter's own message is boilerplate, in colour.
+        cause = error.__cause__ if isinstance(error, torch.onnx.OnnxExporterError) else None
+        raise BridgeError(f"torch cannot export the module: {cause or error}") from error
+    assumptions.check_lowering(guards[traced_guards:])
+    assumptions.check_stateless(result.exported_program)
     # Folding only: the optimiser's rewrites drop small constants, and folding a Cast would undo int8.
-    onnxscript.optimizer.fold_constants(
-        result.model, should_fold=lambda node: False if _dequantizes(node) else None
-    )
+    with suppress(RuntimeError):  # it fails on chunks of a dynamic axis, and leaves a valid model
+        onnxscript.optimizer.fold_constants(
+            result.model, should_fold=lambda node: False if _dequantizes(node) else None
+        )
     onnxscript.optimizer.remove_unused_nodes(result.model)
     model = result.model_proto
     if expand:
@@ -86,6 +94,8 @@ def _quiet() -> Iterator[None]:
 
 class _Placeholders(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in SPELLINGS and (spelled := SPELLINGS[function](*args, **(kwargs or {}))) is not None:
+            return spelled
         results = function(*args, **(kwargs or {}))
         spellings = {name: (op, getattr(op, "overloadpacket", op)) for name, op in _OPS.items()}
         name = next((name for name, ops in spellings.items() if function in ops), None)
