@@ -97,7 +97,7 @@ def to_tflite(
     The file stores the example's shapes. `lstm="loop"` is for runtimes that refuse variable tensors.
     """
     from bridge import _conversion
-    from bridge._exporters.files import staged
+    from bridge._files import staged
 
     _check_choice("lstm", lstm, ("fused", "loop"))
     content = _conversion.export_tflite(module, example_inputs, dynamic_shapes, lstm)

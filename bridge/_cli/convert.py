@@ -17,7 +17,7 @@ from bridge._cli.data import read_inputs
 from bridge._cli.terminal import Exit, Outcome, progress, with_flags
 from bridge._cli.verify import as_data
 from bridge._errors import BridgeError
-from bridge._exporters.files import staged
+from bridge._files import staged
 from bridge._runtime.signature import Port
 from bridge._verify import Report
 from bridge._verify.comparison import compare, trials_on
@@ -135,8 +135,8 @@ class _Checks:
             self.lines += ["With int8 weights, against the source:"]
             self.lines += [f"  {name!r}: error {error:.2g}" for name, error in errors.items()]
         except CannotCheck as error:
-            self.data["not_checked"] = str(error)
-            self.lines.append(f"Not checked: {with_flags(str(error))}")
+            self.data["not_checked"] = cause = str(error).replace(repr(str(draft)), repr(str(job.target)))
+            self.lines.append(f"Not checked: {with_flags(cause)}")
 
     def _against_source(self, converted: Any, atol: float | None) -> Report:
         job = self._job

@@ -8,7 +8,7 @@ import bridge
 from bridge._builder.lift import to_program
 from bridge._cli.drawing import drawn
 from bridge._cli.terminal import Exit, Outcome, with_flags
-from bridge._exporters.files import staged
+from bridge._files import staged
 from bridge._runtime.signature import Port
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from bridge._files import staged
 from bridge._runtime import storage
 from bridge._runtime.state import State
 
@@ -29,9 +30,11 @@ def write_folder(module: fx.GraphModule, folder: Path, class_name: str) -> None:
     imports = "\n".join(f"import {name}" for name in sorted(writer.imports))
     text = "\n\n".join([_HEADER.format(imports=imports), *writer.classes])
     folder.mkdir(parents=True, exist_ok=True)
-    torch.save(writer.tensors, folder / _TENSORS)
-    (folder / "module.py").write_text(text, encoding="utf-8")
-    (folder / "__init__.py").write_text(f"from .module import {class_name}\n", encoding="utf-8")
+    with staged(folder.resolve()) as draft:
+        draft.mkdir()
+        torch.save(writer.tensors, draft / _TENSORS)
+        (draft / "module.py").write_text(text, encoding="utf-8")
+        (draft / "__init__.py").write_text(f"from .module import {class_name}\n", encoding="utf-8")
 
 
 class _Writer:

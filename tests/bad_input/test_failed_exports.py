@@ -2,6 +2,7 @@
 
 import errno
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -32,6 +33,16 @@ def test_a_write_that_stops_half_way(exporter, failure, raised, tmp_path, monkey
         getattr(bridge, exporter)(module, path=path)
     assert path.read_bytes() == old
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_source_that_stops_half_way(tmp_path, monkeypatch):
+    write_onnx(path := tmp_path / "model")
+    (module := bridge.to_torch(path)).to_folder(folder := tmp_path / "source")
+    old = {file: file.read_bytes() for file in folder.iterdir()}
+    monkeypatch.setattr(Path, "write_text", Mock(side_effect=OSError(errno.ENOSPC, "No space left")))
+    with pytest.raises(bridge.BridgeError, match="No space left"):
+        module.double().to_folder(folder)
+    assert {file: file.read_bytes() for file in folder.iterdir()} == old
 
 
 def test_a_folder_that_does_not_exist(tmp_path):

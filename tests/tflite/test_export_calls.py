@@ -386,4 +386,6 @@ def test_refusal_leaves_the_file_alone(function, message, tmp_path):
 
 def test_only_these_calls_have_no_rule():
     refused = {torch.det, functional.grid_sample}
-    assert set(vocabulary.RULES) - {*RULES, *REWRITTEN, *vocabulary.TRAINING} == refused
+    from bridge._compile.cells import opaque  # which no module holds
+
+    assert set(vocabulary.RULES) - {opaque, *RULES, *REWRITTEN, *vocabulary.TRAINING} == refused
