@@ -104,42 +104,40 @@ def _layer_arguments(call: LstmCall | GruCall) -> dict[str, Any]:
 def _launch_loop(
     kernel: Any, call: LstmCall | GruCall, arguments: dict[str, Any], tiling: Tiling, mailbox_size: int
 ) -> None:
-    """Covers every direction and tile, in as few launches as the device can hold."""
+    """One launch, or one for each direction if the device cannot hold both."""
     x, limits = call.x, devices.limits(call.x.device)
     cells = [cell_of(call, direction) for direction in range(len(call.w_hh))]
     sequence = {"lengths": _dense(call.lengths), "mask": _dense(call.mask), "reverse": int(call.reverse)}
     swaps, room, tiles = tiling.swaps(limits), tiling.tiles_per_launch(limits), -(-x.shape[1] // tiling.tile)
     directions = len(cells) if cells[0] == cells[-1] and len(cells) * tiles <= room else 1
+    count = min(room, tiles)
     for first_direction in range(0, len(cells), directions):
-        for first_tile in range(0, tiles, room):
-            count = min(room, tiles - first_tile)
-            mailboxes = counters = timed_out = None
-            if swaps:
-                mailboxes = x.new_empty(count * directions, 2, mailbox_size, dtype=torch.float32)
-                counters = x.new_zeros(count * directions + 1, COUNTER_STRIDE.value, dtype=torch.int64)
-                timed_out = counters[-1, 0]
-            kernel[tiling.slices, count, directions](
-                **arguments,
-                **sequence,
-                steps=x.shape[0],
-                batch=x.shape[1],
-                mailboxes=mailboxes,
-                counters=counters,
-                timed_out=timed_out,
-                patience=PATIENCE,
-                first_tile=first_tile,
-                first_direction=first_direction,
-                CELL=cells[first_direction],
-                TILING=tiling,
-                num_warps=tiling.warps,
-                num_stages=1,
-                maxnreg=255,  # without it, ptxas saves registers by loading h in several trips
-                enable_fp_fusion=True,
-                launch_cooperative_grid=swaps,
-            )
-            if timed_out is not None:
-                # Checked on the device and in stream order: reading the flag here would stall the host.
-                torch._assert_async(timed_out == 0, _TIMED_OUT)
+        mailboxes = counters = timed_out = None
+        if swaps:
+            mailboxes = x.new_empty(count * directions, 2, mailbox_size, dtype=torch.float32)
+            counters = x.new_zeros(count * directions + 1, COUNTER_STRIDE.value, dtype=torch.int64)
+            timed_out = counters[-1, 0]
+        kernel[tiling.slices, count, directions](
+            **arguments,
+            **sequence,
+            steps=x.shape[0],
+            batch=x.shape[1],
+            mailboxes=mailboxes,
+            counters=counters,
+            timed_out=timed_out,
+            patience=PATIENCE,
+            first_direction=first_direction,
+            CELL=cells[first_direction],
+            TILING=tiling,
+            num_warps=tiling.warps,
+            num_stages=1,
+            maxnreg=255,  # without it, ptxas saves registers by loading h in several trips
+            enable_fp_fusion=True,
+            launch_cooperative_grid=swaps,
+        )
+        if timed_out is not None:
+            # Checked on the device and in stream order: reading the flag here would stall the host.
+            torch._assert_async(timed_out == 0, _TIMED_OUT)
 
 
 def _project_inputs(call: LstmCall | GruCall, bias: Tensors, precision: str) -> Tensor:

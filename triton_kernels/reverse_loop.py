@@ -14,7 +14,7 @@ from bridge.triton_kernels.recurrence import hold_transposed, hold_vector, multi
 from bridge.triton_kernels.weights import load_floats, load_gates, store_gates
 
 
-@triton.jit(do_not_specialize=["steps", "batch", "reverse", "first_tile", "first_direction", "patience"])
+@triton.jit(do_not_specialize=["steps", "batch", "reverse", "first_direction", "patience"])
 def reverse_loop(
     # `LstmCall.tape_widths` and `Gradients` describe these. All are float32.
     tape: tl.tensor,
@@ -30,9 +30,8 @@ def reverse_loop(
     steps: tl.int64,
     batch: tl.int64,
     reverse: tl.int32,
-    first_tile: tl.int64,
     first_direction: tl.int64,
-    mailboxes: tl.tensor | None,  # float32 [tiles * directions, 2, slices, tile, width]
+    mailboxes: tl.tensor | None,  # float32 [tiles in the grid * directions, 2, slices, tile, width]
     counters: tl.tensor | None,
     timed_out: tl.tensor | None,
     patience: tl.int32,
@@ -53,11 +52,7 @@ def reverse_loop(
     MAILBOX: tl.constexpr = TILING.slices * TILE * TILING.width
 
     d = first_direction + tl.program_id(2).to(tl.int64)
-    first_row = (first_tile + tl.program_id(1).to(tl.int64)) * TILE
     row, unit = tl.arange(0, TILE)[:, None], own_units(TILING)
-    row_exists = row < batch - first_row
-    c_exists, h_exists = row_exists & (unit < H), row_exists & (unit < OUT)
-    state_row = d * batch + first_row + row
     tape += d * steps * batch * TAPE_STRIDE + OUT  # h is there only for the GEMMs
     dsteps += d * steps * batch * STEP_STRIDE
     dy += d * OUT
@@ -66,63 +61,75 @@ def reverse_loop(
     weights = hold_transposed(weight, d, GATES, H, OUT, TILING)
     projection = None if w_proj is None else hold_transposed(w_proj, d, 1, OUT, H, TILING)
     peepholes = None if peephole is None else hold_vector(peephole, 1, d, GATES - 1, H, TILING)
-    length = None if lengths is None else tl.load(lengths + first_row + row, row_exists, 0)
-    post = None if mailboxes is None else open_post(mailboxes, counters, patience, row_exists, MAILBOX)
 
-    left, turn = steps.to(tl.int64), tl.zeros((), tl.int64)
-    dt = tl.where(d + reverse > 0, 1, -1)
-    t = tl.where(dt < 0, left - 1, 0)
-    token = t * batch + first_row
-    kept = load_gates(tape + token * TAPE_STRIDE + in_tape, c_exists, H, GATES + 1)  # the sums, then c
-    doutput = load_floats(dy + token * Y_STRIDE + in_y, h_exists)
-    dh = load_floats(dh_state + state_row * OUT + unit, h_exists)
-    dc = load_floats(dc_state + state_row * H + unit, c_exists)
-    bias_totals, peephole_totals = _zeros_like(dc, GATES), _zeros_like(dc, GATES - 1)
+    first_row, turn = tl.program_id(1).to(tl.int64) * TILE, tl.zeros((), tl.int64)
+    while first_row < batch:
+        row_exists = row < batch - first_row
+        c_exists, h_exists = row_exists & (unit < H), row_exists & (unit < OUT)
+        state_row = d * batch + first_row + row
+        length = None if lengths is None else tl.load(lengths + first_row + row, row_exists, 0)
+        post = None if mailboxes is None else open_post(mailboxes, counters, patience, row_exists, MAILBOX)
 
-    while left > 0:
-        # The next step's inputs come from far memory, so ask for them now.
-        next_token = token + tl.where(left > 1, dt * batch, 0)
-        next_kept = load_gates(tape + next_token * TAPE_STRIDE + in_tape, c_exists, H, GATES + 1)
-        next_doutput = load_floats(dy + next_token * Y_STRIDE + in_y, h_exists)
-        runs = row_exists
-        if lengths is not None:
-            runs = runs & (t < length)
-        if mask is not None:
-            runs = runs & (tl.load(mask + token + row, row_exists, 0) != 0)
-        c_runs, h_runs = c_exists & runs, h_exists & runs
-        dstep = dsteps + token * STEP_STRIDE + in_steps
+        left = steps.to(tl.int64)
+        dt = tl.where(d + reverse > 0, 1, -1)
+        t = tl.where(dt < 0, left - 1, 0)
+        token = t * batch + first_row
+        kept = load_gates(tape + token * TAPE_STRIDE + in_tape, c_exists, H, GATES + 1)  # the sums, then c
+        doutput = load_floats(dy + token * Y_STRIDE + in_y, h_exists)
+        dh = load_floats(dh_state + state_row * OUT + unit, h_exists)
+        dc = load_floats(dc_state + state_row * H + unit, c_exists)
+        bias_totals, peephole_totals = _zeros_like(dc, GATES), _zeros_like(dc, GATES - 1)
 
-        dnew = dh + doutput
-        if w_proj is not None:
-            if CELL.proj_clip > 0:
-                unclipped = load_floats(tape + token * TAPE_STRIDE + (ROWS + H) + in_tape, h_runs)
-                dnew = unless_clipped(dnew, unclipped, CELL.proj_clip)
-            tl.store(dstep + (ROWS + H), dnew, h_runs)
-            dnew, turn = add_shares(
-                multiply_transposed(projection, (dnew,), h_runs, TILING), post, turn, TILING
+        while left > 0:
+            # The next step's inputs come from far memory, so ask for them now.
+            next_token = token + tl.where(left > 1, dt * batch, 0)
+            next_kept = load_gates(tape + next_token * TAPE_STRIDE + in_tape, c_exists, H, GATES + 1)
+            next_doutput = load_floats(dy + next_token * Y_STRIDE + in_y, h_exists)
+            runs = row_exists
+            if lengths is not None:
+                runs = runs & (t < length)
+            if mask is not None:
+                runs = runs & (tl.load(mask + token + row, row_exists, 0) != 0)
+            c_runs, h_runs = c_exists & runs, h_exists & runs
+            dstep = dsteps + token * STEP_STRIDE + in_steps
+
+            dnew = dh + doutput
+            if w_proj is not None:
+                if CELL.proj_clip > 0:
+                    unclipped = load_floats(tape + token * TAPE_STRIDE + (ROWS + H) + in_tape, h_runs)
+                    dnew = unless_clipped(dnew, unclipped, CELL.proj_clip)
+                tl.store(dstep + (ROWS + H), dnew, h_runs)
+                dnew, turn = add_shares(
+                    multiply_transposed(projection, (dnew,), h_runs, TILING), post, turn, TILING
+                )
+            dsums, earlier_dc, unprojected, next_c = unwind_cell(kept, kept[GATES], dnew, dc, peepholes, CELL)
+            earlier_dh, turn = add_shares(
+                multiply_transposed(weights, dsums, c_runs, TILING), post, turn, TILING
             )
-        dsums, earlier_dc, unprojected, next_c = unwind_cell(kept, kept[GATES], dnew, dc, peepholes, CELL)
-        earlier_dh, turn = add_shares(multiply_transposed(weights, dsums, c_runs, TILING), post, turn, TILING)
-        dh = unless_timed_out(tl.where(runs, earlier_dh, dh), turn)
-        dc = unless_timed_out(tl.where(runs, earlier_dc, dc), turn)
+            dh = unless_timed_out(tl.where(runs, earlier_dh, dh), turn)
+            dc = unless_timed_out(tl.where(runs, earlier_dc, dc), turn)
 
-        store_gates(dstep, dsums, c_runs, H)
-        if w_proj is not None:
-            tl.store(dstep + ROWS, unprojected, c_runs)
+            store_gates(dstep, dsums, c_runs, H)
+            if w_proj is not None:
+                tl.store(dstep + ROWS, unprojected, c_runs)
+            if dbias is not None:
+                bias_totals = _accumulate(bias_totals, dsums, runs)
+            if dpeephole is not None:
+                peephole_totals = _accumulate(
+                    peephole_totals, _peephole_shares(dsums, kept[GATES], next_c), runs
+                )
+            if CELL.repeat_output:  # a skipped step's output belongs to the step that ran before it
+                next_doutput += tl.where(runs, 0.0, doutput)
+            kept, doutput, token, t, left = next_kept, next_doutput, next_token, t + dt, left - 1
+
+        tl.store(dh_state + state_row * OUT + unit, dh, h_exists)
+        tl.store(dc_state + state_row * H + unit, dc, c_exists)
         if dbias is not None:
-            bias_totals = _accumulate(bias_totals, dsums, runs)
+            store_gates(dbias + state_row * ROWS + unit, bias_totals, c_exists, H)
         if dpeephole is not None:
-            peephole_totals = _accumulate(peephole_totals, _peephole_shares(dsums, kept[GATES], next_c), runs)
-        if CELL.repeat_output:  # a skipped step's output belongs to the step that ran before it
-            next_doutput += tl.where(runs, 0.0, doutput)
-        kept, doutput, token, t, left = next_kept, next_doutput, next_token, t + dt, left - 1
+            store_gates(dpeephole + state_row * (ROWS - H) + unit, peephole_totals, c_exists, H)
+        first_row += tl.num_programs(1) * TILE
 
-    tl.store(dh_state + state_row * OUT + unit, dh, h_exists)
-    tl.store(dc_state + state_row * H + unit, dc, c_exists)
-    if dbias is not None:
-        store_gates(dbias + state_row * ROWS + unit, bias_totals, c_exists, H)
-    if dpeephole is not None:
-        store_gates(dpeephole + state_row * (ROWS - H) + unit, peephole_totals, c_exists, H)
     if mailboxes is not None and turn < 0:
         tl.store(timed_out, 1)
 

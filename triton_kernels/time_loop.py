@@ -1,8 +1,9 @@
 """The persistent kernel: a program loads its recurrent weights once, then runs every step.
 
-The grid is (slices of the hidden units, tiles of the batch, directions).
+The grid is (slices of the hidden units, tiles of the batch, directions). Where the batch has more tiles
+than the grid, a program keeps its weights and goes on to further tiles.
 
-The loop is a `while` on purpose. Triton then leaves the weights in registers, where a `for` reads
+Each loop is a `while` on purpose. Triton then leaves the weights in registers, where a `for` reads
 them from shared memory at every step, and it never pipelines a load ahead of the barrier.
 """
 
@@ -16,7 +17,7 @@ from bridge.triton_kernels.recurrence import all_units, hold_vector, hold_weight
 from bridge.triton_kernels.weights import load_floats, load_gates
 
 _INTEGERS = """
-    steps batch reverse start stop first_tile first_direction patience
+    steps batch reverse start stop first_direction patience
     scale_stride zero_stride proj_scale_stride
 """
 
@@ -34,15 +35,14 @@ def time_loop(
     # This launch's share of the call.
     start: tl.int64,
     stop: tl.int64,
-    first_tile: tl.int64,
     first_direction: tl.int64,
     h0: tl.tensor | None,  # the state before step `start`
     c0: tl.tensor | None,
     h_n: tl.tensor,  # the state before step `stop`
     c_n: tl.tensor | None,
     # Slices without mailboxes read all of h from h0, and so run one step per launch.
-    mailboxes: tl.tensor | None,  # float32 [tiles * directions, 2, tile, width]
-    counters: tl.tensor | None,  # [tiles * directions, COUNTER_STRIDE], zeroed
+    mailboxes: tl.tensor | None,  # float32 [tiles in the grid * directions, 2, tile, width]
+    counters: tl.tensor | None,  # [tiles in the grid * directions, COUNTER_STRIDE], zeroed
     timed_out: tl.tensor | None,
     patience: tl.int32,
     # A tuple holds one tensor per direction.
@@ -72,11 +72,7 @@ def time_loop(
 
     # Scalar offsets are 64-bit. Offsets within a tile are small, and stay 32-bit to save registers.
     d = first_direction + tl.program_id(2).to(tl.int64)
-    first_row = (first_tile + tl.program_id(1).to(tl.int64)) * TILE
     row, unit = tl.arange(0, TILE)[:, None], own_units(TILING)
-    row_exists = row < batch - first_row
-    c_exists, h_exists = row_exists & (unit < H), row_exists & (unit < OUT)
-    state_row = d * batch + first_row + row
     projected += d * steps * batch * (GATES * H)
     y += d * OUT
     in_projected, in_y = row * (GATES * H) + unit, row * Y_STRIDE + unit
@@ -91,68 +87,76 @@ def time_loop(
         None if proj_scale is None else hold_vector(proj_scale, proj_scale_stride, d, 1, OUT, TILING)
     )
     proj_biases = None if proj_bias is None else hold_vector(proj_bias, 1, d, 1, OUT, TILING)
-    length = None if lengths is None else tl.load(lengths + first_row + row, row_exists, 0)
-    post = None if mailboxes is None else open_post(mailboxes, counters, patience, row_exists, MAILBOX)
 
-    step, turn = start.to(tl.int64), tl.zeros((), tl.int64)
-    dt = tl.where(d + reverse > 0, -1, 1)
-    t = tl.where(dt < 0, steps - 1 - step, step)
-    token = t * batch + first_row
-    inputs = load_gates(projected + token * (GATES * H) + in_projected, c_exists, H, GATES)
-    h = _load_state(h0, state_row * OUT + unit, h_exists)
-    c = _load_state(c0, state_row * H + unit, c_exists)
-    output = tl.zeros_like(h)
-    if CELL.repeat_output and step > 0:
-        output = load_floats(y + (token - dt * batch) * Y_STRIDE + in_y, h_exists)
+    first_row, turn = tl.program_id(1).to(tl.int64) * TILE, tl.zeros((), tl.int64)
+    while first_row < batch:
+        row_exists = row < batch - first_row
+        c_exists, h_exists = row_exists & (unit < H), row_exists & (unit < OUT)
+        state_row = d * batch + first_row + row
+        length = None if lengths is None else tl.load(lengths + first_row + row, row_exists, 0)
+        post = None if mailboxes is None else open_post(mailboxes, counters, patience, row_exists, MAILBOX)
 
-    while step < stop:
-        if TILING.slices > 1 and mailboxes is None:
-            column = all_units(TILING)
-            whole = to_operand(
-                _load_state(h0, state_row * OUT + column, row_exists & (column < OUT)), PRECISION
-            )
-        else:
-            whole, turn = swap_operand(h, post, turn, OUT, TILING)
+        step = start.to(tl.int64)
+        dt = tl.where(d + reverse > 0, -1, 1)
+        t = tl.where(dt < 0, steps - 1 - step, step)
+        token = t * batch + first_row
+        inputs = load_gates(projected + token * (GATES * H) + in_projected, c_exists, H, GATES)
+        h = _load_state(h0, state_row * OUT + unit, h_exists)
+        c = _load_state(c0, state_row * H + unit, c_exists)
+        output = tl.zeros_like(h)
+        if CELL.repeat_output and step > 0:
+            output = load_floats(y + (token - dt * batch) * Y_STRIDE + in_y, h_exists)
 
-        # The next step's inputs come from far memory, so ask for them now.
-        next_token = token + tl.where(step + 1 < stop, dt * batch, 0)
-        next_inputs = load_gates(projected + next_token * (GATES * H) + in_projected, c_exists, H, GATES)
-        runs = row_exists
-        if lengths is not None:
-            runs = runs & (t < length)
-        if mask is not None:
-            runs = runs & (tl.load(mask + token + row, row_exists, 0) != 0)
+        while step < stop:
+            if TILING.slices > 1 and mailboxes is None:
+                column = all_units(TILING)
+                whole = to_operand(
+                    _load_state(h0, state_row * OUT + column, row_exists & (column < OUT)), PRECISION
+                )
+            else:
+                whole, turn = swap_operand(h, post, turn, OUT, TILING)
 
-        sums = multiply(weights, scales, whole, GATES, TILING)
-        if tape is not None:
-            kept = tape + (d * steps * batch + token) * TAPE_STRIDE + (row * TAPE_STRIDE + unit)
-            tl.store(kept, h, h_exists & runs)
-            for gate in tl.static_range(GATES):
-                tl.store(kept + (OUT + gate * H), inputs[gate] + sums[gate], c_exists & runs)
-            tl.store(kept + (OUT + GATES * H), c, c_exists & runs)
-        if CELL.gates == "rzn":
-            next_h, turn = gru_cell(inputs, sums, h, weights, scales, biases, post, turn, CELL, TILING)
-        else:
-            next_h, next_c, turn = lstm_cell(
-                inputs, sums, c, peepholes, gains, biases, post, turn, CELL, TILING
-            )
-            c = unless_timed_out(tl.where(runs, next_c, c), turn)
-        if w_proj is not None:
-            whole, turn = swap_operand(next_h, post, turn, H, TILING)
-            sums = multiply(projection, proj_scales, whole, 1, TILING)
-            next_h = biased(sums, proj_biases, 0)
+            # The next step's inputs come from far memory, so ask for them now.
+            next_token = token + tl.where(step + 1 < stop, dt * batch, 0)
+            next_inputs = load_gates(projected + next_token * (GATES * H) + in_projected, c_exists, H, GATES)
+            runs = row_exists
+            if lengths is not None:
+                runs = runs & (t < length)
+            if mask is not None:
+                runs = runs & (tl.load(mask + token + row, row_exists, 0) != 0)
+
+            sums = multiply(weights, scales, whole, GATES, TILING)
             if tape is not None:
-                tl.store(kept + (TAPE_STRIDE - OUT), next_h, h_exists & runs)
-            next_h = clip(next_h, CELL.proj_clip)
-        h = unless_timed_out(tl.where(runs, next_h, h), turn)
+                kept = tape + (d * steps * batch + token) * TAPE_STRIDE + (row * TAPE_STRIDE + unit)
+                tl.store(kept, h, h_exists & runs)
+                for gate in tl.static_range(GATES):
+                    tl.store(kept + (OUT + gate * H), inputs[gate] + sums[gate], c_exists & runs)
+                tl.store(kept + (OUT + GATES * H), c, c_exists & runs)
+            if CELL.gates == "rzn":
+                next_h, turn = gru_cell(inputs, sums, h, weights, scales, biases, post, turn, CELL, TILING)
+            else:
+                next_h, next_c, turn = lstm_cell(
+                    inputs, sums, c, peepholes, gains, biases, post, turn, CELL, TILING
+                )
+                c = unless_timed_out(tl.where(runs, next_c, c), turn)
+            if w_proj is not None:
+                whole, turn = swap_operand(next_h, post, turn, H, TILING)
+                sums = multiply(projection, proj_scales, whole, 1, TILING)
+                next_h = biased(sums, proj_biases, 0)
+                if tape is not None:
+                    tl.store(kept + (TAPE_STRIDE - OUT), next_h, h_exists & runs)
+                next_h = clip(next_h, CELL.proj_clip)
+            h = unless_timed_out(tl.where(runs, next_h, h), turn)
 
-        output = tl.where(runs, h, output if CELL.repeat_output else 0.0)
-        tl.store(y + token * Y_STRIDE + in_y, output, h_exists)
-        inputs, token, t, step = next_inputs, next_token, t + dt, step + 1
+            output = tl.where(runs, h, output if CELL.repeat_output else 0.0)
+            tl.store(y + token * Y_STRIDE + in_y, output, h_exists)
+            inputs, token, t, step = next_inputs, next_token, t + dt, step + 1
 
-    tl.store(h_n + state_row * OUT + unit, h, h_exists)
-    if c_n is not None:
-        tl.store(c_n + state_row * H + unit, c, c_exists)
+        tl.store(h_n + state_row * OUT + unit, h, h_exists)
+        if c_n is not None:
+            tl.store(c_n + state_row * H + unit, c, c_exists)
+        first_row += tl.num_programs(1) * TILE
+
     if mailboxes is not None and turn < 0:
         tl.store(timed_out, 1)
 

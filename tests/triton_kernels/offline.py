@@ -54,7 +54,7 @@ def launches(case, capability, name="time_loop", compile=True, training=False):
 
 
 def spills_in_loops(kernel):
-    """The instructions that move a register to or from local memory and lie before a jump back."""
+    """The instructions that move a register to or from local memory at every time step."""
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
@@ -62,5 +62,7 @@ def spills_in_loops(kernel):
         sass = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     jumps = re.finditer(r"BRA.*`\((\.L\w+)\)", sass)
     loops = [sass[sass.index(f"{jump[1]}:") : jump.start()] for jump in jumps]
-    assert any("MMA" in loop or "FFMA" in loop for loop in loops), "the main loop was not found"
-    return {line for loop in loops for line in re.findall(r".*\b(?:LDL|STL)\b.*", loop)}
+    working = [loop for loop in loops if "MMA" in loop or "FFMA" in loop]
+    innermost = [loop for loop in working if not any(other in loop for other in working if other != loop)]
+    assert innermost, "the main loop was not found"
+    return {line for loop in innermost for line in re.findall(r".*\b(?:LDL|STL)\b.*", loop)}

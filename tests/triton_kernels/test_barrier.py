@@ -36,7 +36,7 @@ def check_in_processes(case, processors):
     [
         (Case(65, steps=4), 9, [(9, 1, 1)]),
         (Case(67).with_everything(), 10, [(5, 1, 2)]),
-        (Case(70, "tf32", batch=67, steps=2, tensors=""), 10, [(5, 2, 1), (5, 1, 1)]),
+        (Case(70, "tf32", batch=67, steps=2, tensors=""), 10, [(5, 2, 1)]),
         (Case(130, "bf16", steps=2).with_everything(int8=""), 9, [(9, 1, 1)] * 2),
     ],
     ids=["one tile", "two directions", "more tiles than fit", "a direction at a time"],

@@ -64,7 +64,7 @@ def unwinding_alone(processors, kernel=None):
     ("case", "processors", "grids"),
     [
         (Case(67).with_everything(), 10, [(5, 1, 2)]),
-        (Case(70, "fp16", batch=35, steps=2), 5, [(5, 1, 1)] * 2),
+        (Case(70, "fp16", batch=35, steps=2), 5, [(5, 1, 1)]),
         (Case(66, steps=2, projection=21, options={"proj_clip": 0.2}), 5, [(5, 1, 1)]),
     ],
     ids=["two directions", "more tiles than fit", "projection"],
