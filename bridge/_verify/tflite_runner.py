@@ -1,9 +1,7 @@
 """Runs TFLite in LiteRT."""
 
 import copy
-import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +10,12 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from bridge._builder.tflite_schema import schema
+from bridge._native_logs import without_native_logs
 from bridge._runtime.signature import Signature
 from bridge._verify import tflite_floats
 from bridge._verify.runner import Arrays, Calls, Inner, Names, Runner
 from bridge.frontends.request import Request
 from bridge.frontends.tflite.flatbuffer import ints
-
-_STDERR = 2
 
 
 def as_converted(model: Path | bytes, signature: str | None) -> Runner:
@@ -62,7 +59,7 @@ class _Lite(Runner):
 
     def reset(self) -> None:
         """A new interpreter, because `reset_all_variables` leaves resources alone."""
-        with _without_native_logs():
+        with without_native_logs():
             self._interpreter = Interpreter(
                 model_content=self._content, experimental_op_resolver_type=self._kernels
             )
@@ -74,7 +71,7 @@ class _Lite(Runner):
             for detail, shape in zip(interpreter.get_input_details(), shapes, strict=True):
                 if tuple(detail["shape"]) != shape:
                     interpreter.resize_tensor_input(detail["index"], shape, strict=self._strict)
-            with _without_native_logs():
+            with without_native_logs():
                 interpreter.allocate_tensors()
             self._shapes = shapes
         for index, x in zip(self._inputs, inputs, strict=True):
@@ -88,9 +85,8 @@ class _Lite(Runner):
     def other_kernels(self) -> Sequence[Runner]:
         others = (OpResolverType.AUTO, OpResolverType.BUILTIN_REF)
         runners = [_Lite(self._content, kernels, self._strict) for kernels in others]
-        if tflite_floats.dequantize_lstms(
-            model := _unpacked(self._content)
-        ):  # all three share one integer LSTM kernel
+        model = _unpacked(self._content)
+        if tflite_floats.dequantize_lstms(model):  # all three share one integer LSTM kernel
             runners.append(_Lite(_packed(model), self._kernels, self._strict))
         return runners
 
@@ -101,19 +97,6 @@ class _Lite(Runner):
         values = _Lite(_packed(model), self._kernels, self._strict).run(calls)[-1]
         names = _names(graph)
         return [Inner(names[i], names[makers[i]], x) for i, x in zip(graph.outputs, values, strict=True)]
-
-
-@contextmanager
-def _without_native_logs() -> Iterator[None]:
-    """LiteRT has no switch for its remarks on standard error. Its errors are raised."""
-    stderr = os.dup(_STDERR)
-    try:
-        with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), _STDERR)
-        yield
-    finally:
-        os.dup2(stderr, _STDERR)
-        os.close(stderr)
 
 
 def _unpacked(content: bytes) -> Any:

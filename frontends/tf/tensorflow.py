@@ -7,29 +7,25 @@ import sys
 import warnings
 from collections.abc import Iterator
 
-_STDERR = 2
+from bridge._native_logs import without_native_logs
 
 
 @contextlib.contextmanager
-def _without_native_logs() -> Iterator[None]:
+def _quiet_import() -> Iterator[None]:
     """The level is read once, during the import. Some start-up lines ignore it."""
     chosen = "TF_CPP_MIN_LOG_LEVEL" in os.environ
     if chosen or "tensorflow" in sys.modules:
         yield
         return
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
-    stderr = os.dup(_STDERR)
     try:
-        with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), _STDERR)
-        yield
+        with without_native_logs():
+            yield
     finally:
-        os.dup2(stderr, _STDERR)
-        os.close(stderr)
         del os.environ["TF_CPP_MIN_LOG_LEVEL"]
 
 
-with _without_native_logs():
+with _quiet_import():
     import tensorflow as tf
 
 
