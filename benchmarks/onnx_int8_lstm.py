@@ -4,7 +4,6 @@ python -m benchmarks.onnx_int8_lstm
 """
 
 import tempfile
-import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ import torch
 from onnxruntime.quantization import quantize_dynamic
 
 import bridge
+from benchmarks.timing import best_seconds
 from tests.helpers import onnxruntime_session, outputs_of
 from tests.onnx_models import Stored, normal, one_node
 
@@ -44,11 +44,11 @@ def main() -> None:
         "onnxruntime, the float file": in_onnxruntime(source, x),
     }
     results = {name: run()[0] for name, run in runs.items()}
-    rounds = [{name: timeit.timeit(run, number=1) for name, run in runs.items()} for _ in range(200)]
+    times = best_seconds(runs, seconds=2)
     print("| Run | ms | Largest difference from the first row |\n|---|---:|---:|")
     for name, result in results.items():
         error = np.abs(result - next(iter(results.values()))).max()
-        print(f"| {name} | {min(times[name] for times in rounds) * 1e3:.2f} | {error:.1g} |")
+        print(f"| {name} | {times[name] * 1e3:.2f} | {error:.1g} |")
 
 
 if __name__ == "__main__":

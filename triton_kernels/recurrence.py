@@ -26,6 +26,14 @@ def all_units(TILING: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _own_rows(slots: tl.tensor, SLOTS: tl.constexpr, GATES: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
+    """The matrix row for each of this program's `slots`, and whether there is one."""
+    slot = tl.program_id(0) * SLOTS + slots
+    unit, gate = slot // 4, slot % 4
+    return gate * SIZE + unit, (gate < GATES) & (unit < SIZE)
+
+
+@triton.jit
 def hold_weights(
     weight: tl.tuple,
     zero: tl.tuple | None,
@@ -42,9 +50,7 @@ def hold_weights(
     """
     PRECISION: tl.constexpr = "int8" if TILING.keeps_int8 else TILING.precision
     SLOTS: tl.constexpr = 4 * TILING.units
-    slot = tl.program_id(0) * SLOTS + tl.arange(0, SLOTS)[:, None]
-    unit, gate = slot // 4, slot % 4
-    row, exists = gate * SIZE + unit, (gate < GATES) & (unit < SIZE)
+    row, exists = _own_rows(tl.arange(0, SLOTS)[:, None], SLOTS, GATES, SIZE)
     return load_block(
         weight, zero, zero_stride, direction, row, exists, all_units(TILING), COLUMNS, PRECISION
     )
@@ -107,9 +113,7 @@ def hold_transposed(
     PRECISION: tl.constexpr = TILING.precision
     SLOTS: tl.constexpr = 4 * TILING.units
     WIDTH: tl.constexpr = TILING.width
-    slot = tl.program_id(0) * SLOTS + tl.arange(0, SLOTS)[None, :]
-    unit, gate = slot // 4, slot % 4
-    row, exists = gate * SIZE + unit, (gate < GATES) & (unit < SIZE)
+    row, exists = _own_rows(tl.arange(0, SLOTS)[None, :], SLOTS, GATES, SIZE)
     return load_block(
         weight, None, 0, direction, row, exists, tl.arange(0, WIDTH)[:, None], COLUMNS, PRECISION
     )

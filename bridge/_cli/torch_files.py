@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 
 from bridge._errors import BridgeError
 from bridge._runtime.module import ConvertedModule
+from bridge._runtime.source import TENSORS
 from bridge._verify.torch_runner import Torch
 
 CLASS_NAME = "Model"
@@ -63,7 +64,7 @@ def opened(path: Path) -> Torch:
 def check_replaceable(folder: Path) -> None:
     """A source folder's files have common names, and must not replace a package of the user's own."""
     for name in ("__init__.py", "module.py"):
-        if (folder / name).exists() and not (folder / "tensors.pt").exists():
+        if (folder / name).exists() and not (folder / TENSORS).exists():
             raise BridgeError(f"{str(folder / name)!r} would be overwritten; name a new folder")
 
 

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from bridge._runtime.tracing import is_exporting
+
 Tensors = tuple[Tensor, ...]
 Empties = Sequence[tuple[Tensor, Sequence[int]]]  # each stack's dtype and shape after no steps
 _SCAN_DIFFERENTIATES = torch.__version__ >= "2.13"  # 2.11 fails on any carry that has no gradient
@@ -44,7 +46,7 @@ class _Loop(nn.Module):
         )
 
     def __call__(self, *arguments: Any) -> Tensors:
-        if self.reads_sizes and torch.compiler.is_compiling() and not torch.compiler._is_exporting_flag:
+        if self.reads_sizes and torch.compiler.is_compiling() and not is_exporting():
             return self._in_python(*arguments)
         return super().__call__(*arguments)
 
@@ -59,9 +61,7 @@ class Scan(_Loop):
     ) -> Tensors:
         count = len(carried)
         if torch.compiler.is_compiling() and (
-            _SCAN_DIFFERENTIATES
-            or torch.compiler._is_exporting_flag
-            or not _needs_gradient((*carried, *sequences, *captures))
+            _SCAN_DIFFERENTIATES or is_exporting() or not _needs_gradient((*carried, *sequences, *captures))
         ):
             return self._higher_order(carried, sequences, empties, _unaliased(captures))
         rows = []

@@ -12,9 +12,9 @@ from bridge._files import staged
 from bridge._runtime import storage
 from bridge._runtime.state import State
 
-_TENSORS = "tensors.pt"
+TENSORS = "tensors.pt"
 _INFIX = {operator.add: "+", operator.sub: "-", operator.mul: "*", operator.floordiv: "//", operator.mod: "%"}
-_HEADER = f'''"""A model converted by bridge. Its tensors are in {_TENSORS}, beside this file."""
+_HEADER = f'''"""A model converted by bridge. Its tensors are in {TENSORS}, beside this file."""
 
 from pathlib import Path
 
@@ -32,7 +32,7 @@ def write_folder(module: fx.GraphModule, folder: Path, class_name: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with staged(folder.resolve()) as draft:
         draft.mkdir()
-        torch.save(writer.tensors, draft / _TENSORS)
+        torch.save(writer.tensors, draft / TENSORS)
         (draft / "module.py").write_text(text, encoding="utf-8")
         (draft / "__init__.py").write_text(f"from .module import {class_name}\n", encoding="utf-8")
 
@@ -46,7 +46,7 @@ class _Writer:
     def add_class(self, module: fx.GraphModule, name: str, path: str) -> None:
         """`path` is the module's place in the outermost one, which loads the tensors for all."""
         init = ["super().__init__()"]
-        init += [] if path else [f"tensors = torch.load(Path(__file__).with_name({_TENSORS!r}))"]
+        init += [] if path else [f"tensors = torch.load(Path(__file__).with_name({TENSORS!r}))"]
         used = {node.target for node in module.graph.find_nodes(op="get_attr")}
         for key, parameter in module.named_parameters(recurse=False):
             frozen = "" if parameter.requires_grad else ", requires_grad=False"

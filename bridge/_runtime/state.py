@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from bridge._errors import BridgeError
+from bridge._runtime.tracing import is_exporting
 
 
 class State(nn.Module):
@@ -30,7 +31,7 @@ class State(nn.Module):
         """The state at the start of this call."""
         if given is not None:
             return given
-        if _is_exporting() or not self.kept:
+        if is_exporting() or not self.kept:
             return torch.broadcast_to(self.exported, shape).clone()
         if self.value.shape != shape and not self.fresh:
             raise BridgeError(
@@ -42,7 +43,7 @@ class State(nn.Module):
         return value if value.shape == shape else torch.broadcast_to(value, shape)
 
     def store(self, value: Tensor) -> None:
-        if not _is_exporting():
+        if not is_exporting():
             self.value, self.fresh = value.detach().to(self.value.dtype, copy=True), False
         elif value.shape == self.exported.shape:
             self.exported.copy_(value.detach())
@@ -52,11 +53,6 @@ class State(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
         self.value = fn(self.value)
         return super()._apply(fn, *args, **kwargs)
-
-
-def _is_exporting() -> bool:
-    """In torch 2.11, `is_exporting()` is true under `torch.compile` too."""
-    return torch.compiler._is_exporting_flag
 
 
 def reset_state(module: nn.Module) -> None:

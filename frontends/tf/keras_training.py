@@ -73,6 +73,7 @@ class _Marker:
     def __init__(self, model: Any, request: Request, is_keras_3: bool) -> None:
         self.is_marking = False
         self._model, self._is_keras_3, self._is_cut = model, is_keras_3, request.inputs is not None
+        self._weight_names = keras_layers.weight_names(model)
         self._modes: dict[int, list[Any]] = defaultdict(list)  # by layer: each call's `training` at inference
         self._marks: list[Dropout | BatchNorm] = []
         self._cells: dict[int, CellDropout] = {}
@@ -168,7 +169,7 @@ class _Marker:
             return infer()
         if not isinstance(x, tf.Tensor):
             raise Unsupported
-        is_short = 0 < len(mark.noise_shape) < len(x.shape) if mark.noise_shape else False
+        is_short = 0 < len(mark.noise_shape) < len(x.shape)
         if is_short and None in mark.noise_shape:  # Keras then reads sizes from the wrong end
             raise Unsupported
         if id(layer) in self._in_steps and (is_short or mark.noise_shape[:1] == (1,)):
@@ -194,7 +195,7 @@ class _Marker:
     def _recurrent(self, layer: Any, given: dict[str, Any], infer: Callable[[], Any]) -> Any:
         drops_ahead = getattr(layer, "_could_use_gpu_kernel", False)
         for cell in filter(_may_train, _cells_of(layer)):
-            kernel = keras_layers.weight_names(self._model)[id(cell.recurrent_kernel)]
+            kernel = self._weight_names[id(cell.recurrent_kernel)]
             found = keras_layers.cell_dropout(layer.name, kernel, _options(cell), drops_ahead)
             earlier = self._cells.get(id(cell))
             self._cells[id(cell)] = found._replace(calls=earlier.calls + 1) if earlier else found
