@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from bridge._builder.layout import cancel_transposes
-from bridge._builder.lift import to_program
-from bridge._builder.nodes import Foreign
-from bridge._builder.program import Program
+from bridge._builder.graph.nodes import Foreign
+from bridge._builder.programs.layout import cancel_transposes
+from bridge._builder.programs.lift import to_program
+from bridge._builder.programs.program import Program
 from bridge._errors import BridgeError, Unsupported, import_with_extras
 from bridge._exporters.examples import example_shapes, flattened, specialised
 from bridge._passes.batch import IsTime, free_batch

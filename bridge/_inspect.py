@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from bridge import _conversion
 from bridge._builder import Constant, Dim, Kind
-from bridge._builder.program import Program
+from bridge._builder.programs.program import Program
 from bridge._passes.recognition import Finding
 from bridge._runtime.signature import Port
 from bridge.frontends import formats

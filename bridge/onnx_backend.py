@@ -15,7 +15,7 @@ from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 from onnx.backend import base
 
 from bridge._api import to_torch
-from bridge._builder.onnx_types import FLOAT8_DTYPES, NARROW_TYPES, ONNX_DTYPES
+from bridge._builder.formats.onnx_types import FLOAT8_DTYPES, NARROW_TYPES, ONNX_DTYPES
 from bridge._errors import BridgeError
 from bridge.frontends.onnx import protos
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from bridge._builder.program import Program
+from bridge._builder.programs.program import Program
 from bridge._errors import BridgeError, import_with_extras
 from bridge.frontends.request import Request
 

@@ -18,9 +18,9 @@ from functools import cached_property
 from typing import Any, Literal, TypeVar
 
 from bridge._builder import Dim, Value
-from bridge._builder.constants import contents
-from bridge._builder.record import T
-from bridge._builder.tensors import to_sizes
+from bridge._builder.graph.constants import contents
+from bridge._builder.operations.tensors import to_sizes
+from bridge._builder.recorder.record import T
 from bridge._errors import Invalid, Unsupported
 
 Ints = Sequence[int]

@@ -7,8 +7,8 @@ import torch
 
 import bridge
 from bridge._builder import Size, Value
-from bridge._builder.lift import to_program
-from bridge._builder.nodes import map_nodes
+from bridge._builder.graph.nodes import map_nodes
+from bridge._builder.programs.lift import to_program
 from bridge._runtime.training import dropout_mask
 
 

@@ -2,9 +2,10 @@
 
 import torch
 
-from bridge._builder import Block, Constant, Kind, Value, scope
-from bridge._builder.emit import to_module
-from bridge._builder.program import Program, State, placeholder
+from bridge._builder import Block, Constant, Kind, Value
+from bridge._builder.graph import scope
+from bridge._builder.programs.emit import to_module
+from bridge._builder.programs.program import Program, State, placeholder
 from bridge._passes.state import with_state_mode
 from bridge._runtime.signature import Port, Signature
 

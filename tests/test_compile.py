@@ -8,7 +8,7 @@ from torch.export import Dim
 
 import bridge
 from bridge._builder import Constant, F, Kind, T
-from bridge._builder.emit import to_module
+from bridge._builder.programs.emit import to_module
 from tests.helpers import assert_same, outputs_of, run_onnx
 from tests.onnx_models import normal, parse
 from tests.programs import program_of, running_sum

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import bridge
-from bridge._builder.emit import to_module
+from bridge._builder.programs.emit import to_module
 from tests.helpers import assert_same, exported_onnx, run_onnx
 from tests.programs import program_of
 

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from bridge._builder import Value
-from bridge._builder.emit import to_module
-from bridge._builder.layout import cancel_transposes
+from bridge._builder.programs.emit import to_module
+from bridge._builder.programs.layout import cancel_transposes
 from tests.helpers import count_calls
 from tests.programs import program_of, weight
 

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 import bridge
-from bridge._builder import Constant, Kind, call, recurrent
-from bridge._builder.emit import to_module
+from bridge._builder import Constant, Kind, call
+from bridge._builder.operations import recurrent
+from bridge._builder.programs.emit import to_module
 from bridge._runtime import training
 from tests.helpers import assert_same, exported_onnx, outputs_of, run_onnx
 from tests.onnx_models import normal, parse

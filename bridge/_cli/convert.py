@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import bridge
-from bridge._builder.lift import to_program
+from bridge._builder.programs.lift import to_program
 from bridge._cli import torch_files
 from bridge._cli.data import read_inputs
 from bridge._cli.terminal import Exit, Outcome, progress, with_flags

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from bridge._builder import Block, Constant, Node, Size, Value
-from bridge._builder.nodes import Results
-from bridge._builder.program import Program
+from bridge._builder.graph.nodes import Results
+from bridge._builder.programs.program import Program
 from bridge._cli.terminal import printable
 from bridge._runtime import recurrent_ops
 

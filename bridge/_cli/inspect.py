@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import bridge
-from bridge._builder.lift import to_program
+from bridge._builder.programs.lift import to_program
 from bridge._cli.drawing import drawn
 from bridge._cli.terminal import Exit, Outcome, with_flags
 from bridge._files import staged

@@ -14,10 +14,11 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.utils import _pytree as pytree
 
-from bridge._builder import Block, Dim, T, Value, call, scope, vocabulary
-from bridge._builder.emit import to_module
-from bridge._builder.nodes import Type, map_nodes, nodes_in
-from bridge._builder.program import Program, placeholder
+from bridge._builder import Block, Dim, T, Value, call, vocabulary
+from bridge._builder.graph import scope
+from bridge._builder.graph.nodes import Type, map_nodes, nodes_in
+from bridge._builder.programs.emit import to_module
+from bridge._builder.programs.program import Program, placeholder
 from bridge._compile.spellings import SPELLINGS
 from bridge._errors import Unsupported
 from bridge._passes.recognition import fuse_recurrences

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from bridge._builder import F, Size, T, Value, indexing, tensors
+from bridge._builder import F, Size, T, Value
+from bridge._builder.operations import indexing, tensors
 
 
 def _dims(*dims: Any) -> Sequence[Any]:

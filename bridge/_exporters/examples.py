@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from bridge._builder.program import Program, rewrite
+from bridge._builder.programs.program import Program, rewrite
 from bridge._errors import BridgeError
 from bridge._runtime.signature import Port
 

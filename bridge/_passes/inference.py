@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from bridge._builder import F, Node, recurrent, vocabulary
-from bridge._builder.program import Program, Rewriter, rewrite
+from bridge._builder import F, Node, vocabulary
+from bridge._builder.operations import recurrent
+from bridge._builder.programs.program import Program, Rewriter, rewrite
 from bridge._runtime import training
 
 

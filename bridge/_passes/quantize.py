@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bridge._builder import Constant, Kind, Node, T, call, recurrent, vocabulary
-from bridge._builder.emit import to_module
-from bridge._builder.lift import to_program
-from bridge._builder.program import Rewriter, rewrite
-from bridge._builder.tensors import dequantize, quantized_parts
+from bridge._builder import Constant, Kind, Node, T, call, vocabulary
+from bridge._builder.operations import recurrent
+from bridge._builder.operations.tensors import dequantize, quantized_parts
+from bridge._builder.programs.emit import to_module
+from bridge._builder.programs.lift import to_program
+from bridge._builder.programs.program import Rewriter, rewrite
 from bridge._errors import BridgeError
 from bridge._passes.modules import with_bridge_layers
 from bridge._runtime import int8, int8_layers

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from bridge._builder import Node, T, Value, call, vocabulary
-from bridge._builder.constants import is_zero
-from bridge._builder.nodes import map_nodes
-from bridge._builder.program import Program, Rewriter, rewrite
-from bridge._builder.tensors import cast, full
+from bridge._builder.graph.constants import is_zero
+from bridge._builder.graph.nodes import map_nodes
+from bridge._builder.operations.tensors import cast, full
+from bridge._builder.programs.program import Program, Rewriter, rewrite
 from bridge._errors import BridgeError
 
 Pair = tuple[Value, Value]

@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from bridge._builder import Block, Node, T, Value, scope
-from bridge._builder.constants import literal
-from bridge._builder.names import Namer
-from bridge._builder.nodes import Type
-from bridge._builder.program import Program, Rewriter, placeholder
+from bridge._builder import Block, Node, T, Value
+from bridge._builder.graph import scope
+from bridge._builder.graph.constants import literal
+from bridge._builder.graph.nodes import Type
+from bridge._builder.programs.names import Namer
+from bridge._builder.programs.program import Program, Rewriter, placeholder
 
 
 def with_state_mode(program: Program, mode: str) -> Program:

@@ -7,8 +7,10 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-from bridge._builder import Block, Constant, Dim, Node, call, recurrent, scope
-from bridge._builder.program import CellDropout, Program, Rewriter, rewrite
+from bridge._builder import Block, Constant, Dim, Node, call
+from bridge._builder.graph import scope
+from bridge._builder.operations import recurrent
+from bridge._builder.programs.program import CellDropout, Program, Rewriter, rewrite
 from bridge._runtime import training
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bridge._api import to_torch
-from bridge._builder.program import Program
+from bridge._builder.programs.program import Program
 from bridge._errors import BridgeError
 from bridge._verify.divergence import first_divergence
 from bridge._verify.given import given_trial

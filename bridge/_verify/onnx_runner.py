@@ -9,7 +9,7 @@ import onnx
 import onnxruntime
 from onnx import helper
 
-from bridge._builder.onnx_types import ONNX_DTYPES
+from bridge._builder.formats.onnx_types import ONNX_DTYPES
 from bridge._errors import BridgeError
 from bridge._runtime.signature import Port, Signature
 from bridge._verify.runner import Arrays, Calls, Inner, Runner

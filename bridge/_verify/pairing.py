@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from bridge._builder.emit import to_module
-from bridge._builder.lift import to_program
-from bridge._builder.program import Program
+from bridge._builder.programs.emit import to_module
+from bridge._builder.programs.lift import to_program
+from bridge._builder.programs.program import Program
 from bridge._conversion import convert
 from bridge._errors import BridgeError, import_with_extras
 from bridge._runtime.module import ConvertedModule

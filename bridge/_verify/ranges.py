@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import torch
 
 from bridge._builder import Block, Constant, Dim, Node, Value, vocabulary
-from bridge._builder.nodes import nodes_in
-from bridge._builder.program import Program
+from bridge._builder.graph.nodes import nodes_in
+from bridge._builder.programs.program import Program
 from bridge._runtime import recurrent_ops
 from bridge._runtime.control_flow import Scan
 

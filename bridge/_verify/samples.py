@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from bridge._builder import Dim, Value, limits
-from bridge._builder.program import Program
+from bridge._builder import Dim, Value
+from bridge._builder.graph import limits
+from bridge._builder.programs.program import Program
 from bridge._runtime.signature import Port
 from bridge._verify.ranges import Uses, uses_of_inputs
 from bridge._verify.runner import Arrays, Calls, CannotCheck, Refused, Runner, numpy_dtype

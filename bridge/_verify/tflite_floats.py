@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bridge._builder.tflite_schema import schema
+from bridge._builder.formats.tflite_schema import schema
 from bridge.frontends.tflite.flatbuffer import ints
 
 _TYPES, _OPS = schema.TensorType, schema.BuiltinOperator

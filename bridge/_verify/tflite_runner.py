@@ -9,7 +9,7 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from bridge._builder.tflite_schema import schema
+from bridge._builder.formats.tflite_schema import schema
 from bridge._native_logs import without_native_logs
 from bridge._runtime.signature import Signature
 from bridge._verify import tflite_floats

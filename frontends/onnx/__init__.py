@@ -8,10 +8,11 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError
 
-from bridge._builder import Block, Value, scope
-from bridge._builder.nodes import Type
-from bridge._builder.onnx_types import NARROW_TYPES
-from bridge._builder.program import Program, placeholder
+from bridge._builder import Block, Value
+from bridge._builder.formats.onnx_types import NARROW_TYPES
+from bridge._builder.graph import scope
+from bridge._builder.graph.nodes import Type
+from bridge._builder.programs.program import Program, placeholder
 from bridge._errors import BridgeError, Unsupported
 from bridge._runtime.signature import Port, Signature
 from bridge.frontends.onnx import protos, state

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from onnx import ModelProto, NodeProto
 
-from bridge._builder import limits
+from bridge._builder.graph import limits
 from bridge.frontends.onnx import protos
 
 

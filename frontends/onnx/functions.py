@@ -7,7 +7,7 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TypeProto, helper
 
 from bridge._builder import Value
-from bridge._builder.onnx_types import ONNX_DTYPES
+from bridge._builder.formats.onnx_types import ONNX_DTYPES
 from bridge._errors import Unsupported
 from bridge.frontends.onnx import protos
 

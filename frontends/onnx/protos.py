@@ -16,9 +16,9 @@ import torch
 from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, numpy_helper
 from torch import Tensor
 
-from bridge._builder import limits
-from bridge._builder.constants import from_numpy
-from bridge._builder.onnx_types import NARROW_TYPES, TORCH_DTYPES
+from bridge._builder.formats.onnx_types import NARROW_TYPES, TORCH_DTYPES
+from bridge._builder.graph import limits
+from bridge._builder.graph.constants import from_numpy
 from bridge._errors import BridgeError, Unsupported
 from bridge._runtime.signature import Port
 

@@ -6,8 +6,8 @@ from typing import Any
 from onnx import GraphProto
 
 from bridge._builder import Constant
-from bridge._builder.program import State
-from bridge._builder.tensors import to_sizes
+from bridge._builder.operations.tensors import to_sizes
+from bridge._builder.programs.program import State
 from bridge._errors import BridgeError
 from bridge.frontends.onnx import protos
 from bridge.frontends.onnx.translator import Names, Translator

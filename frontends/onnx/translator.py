@@ -10,10 +10,12 @@ from typing import Any
 import onnx
 from onnx import FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
 
-from bridge._builder import Constant, Kind, T, Value, control, scope
-from bridge._builder.constants import from_source, literal
-from bridge._builder.onnx_types import NARROW_TYPES
-from bridge._builder.tensors import require
+from bridge._builder import Constant, Kind, T, Value
+from bridge._builder.formats.onnx_types import NARROW_TYPES
+from bridge._builder.graph import scope
+from bridge._builder.graph.constants import from_source, literal
+from bridge._builder.operations import control
+from bridge._builder.operations.tensors import require
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.onnx import functions, protos
 from bridge.frontends.onnx.ops import op

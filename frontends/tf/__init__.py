@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from bridge._builder import Block, Constant, Value, scope
-from bridge._builder.program import Program, State, placeholder
+from bridge._builder import Block, Constant, Value
+from bridge._builder.graph import scope
+from bridge._builder.programs.program import Program, State, placeholder
 from bridge._errors import BridgeError
 from bridge.frontends.request import Request
 from bridge.frontends.tf import cuts, sources

@@ -5,7 +5,7 @@ import re
 import torch
 
 from bridge._builder import Constant, Kind
-from bridge._builder.constants import from_source, literal
+from bridge._builder.graph.constants import from_source, literal
 from bridge._errors import Unsupported
 from bridge.frontends.tf import protos
 from bridge.frontends.tf.graph import Graph, Node

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from bridge._builder import Value, scope
-from bridge._builder.program import placeholder
+from bridge._builder import Value
+from bridge._builder.graph import scope
+from bridge._builder.programs.program import placeholder
 from bridge._errors import BridgeError, Unsupported
 from bridge._runtime.signature import Port, Signature
 from bridge.frontends.request import Problems, Request, check_names

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from bridge._builder import limits
+from bridge._builder.graph import limits
 from bridge._errors import BridgeError
 from bridge.frontends.tf import frames, protos
 from bridge.frontends.tf.graph import BRANCHES, WHILES, Graph, Node, Nodes, Ref, reachable

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
-from bridge._builder.names import Namer
-from bridge._builder.program import CellDropout
+from bridge._builder.programs.names import Namer
+from bridge._builder.programs.program import CellDropout
 from bridge._errors import Unsupported
 from bridge.frontends.tf.marks import BatchNorm, Dropout
 

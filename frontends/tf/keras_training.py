@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from bridge._builder.program import CellDropout
+from bridge._builder.programs.program import CellDropout
 from bridge._errors import Unsupported
 from bridge.frontends.request import Request
 from bridge.frontends.tf import differences, keras_layers

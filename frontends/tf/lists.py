@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from bridge._builder import Dim, T, Value, windows
-from bridge._builder.indexing import gather
-from bridge._builder.sizes import largest
-from bridge._builder.tensors import cast, full, to_sizes
+from bridge._builder import Dim, T, Value
+from bridge._builder.graph.sizes import largest
+from bridge._builder.operations import windows
+from bridge._builder.operations.indexing import gather
+from bridge._builder.operations.tensors import cast, full, to_sizes
 from bridge._errors import Unsupported
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from bridge._builder.constants import from_numpy
-from bridge._builder.names import Namer
+from bridge._builder.graph.constants import from_numpy
+from bridge._builder.programs.names import Namer
 from bridge._errors import BridgeError
 from bridge.frontends.request import Request
 from bridge.frontends.tf import saved_training

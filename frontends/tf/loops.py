@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from bridge._builder import Dim, Node, Size, T, Value, control, scope, vocabulary
-from bridge._builder.constants import number_in
-from bridge._builder.nodes import Type
-from bridge._builder.sizes import ceil_div, largest, smallest
-from bridge._builder.tensors import as_value, cast, to_sizes
+from bridge._builder import Dim, Node, Size, T, Value, vocabulary
+from bridge._builder.graph import scope
+from bridge._builder.graph.constants import number_in
+from bridge._builder.graph.nodes import Type
+from bridge._builder.graph.sizes import ceil_div, largest, smallest
+from bridge._builder.operations import control
+from bridge._builder.operations.tensors import as_value, cast, to_sizes
 from bridge._errors import Unsupported
 from bridge.frontends.tf import graph as graphs
 from bridge.frontends.tf import protos

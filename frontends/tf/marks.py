@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bridge._builder import Constant, T, Value, call
-from bridge._builder.program import CellDropout, Program
+from bridge._builder.programs.program import CellDropout, Program
 from bridge._errors import Unsupported
 from bridge._runtime import training
 from bridge.frontends.tf.graph import MARK, Node

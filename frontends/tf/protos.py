@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bridge._builder.constants import from_numpy
+from bridge._builder.graph.constants import from_numpy
 from bridge._errors import Unsupported
 from bridge.frontends.tf.tensorflow import tf
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from bridge._builder.constants import from_numpy
+from bridge._builder.graph.constants import from_numpy
 from bridge._errors import BridgeError
 from bridge.frontends.request import check_names
 from bridge.frontends.tf import saved_training

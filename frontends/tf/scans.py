@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bridge._builder import Block, Dim, Node, Size, T, Value, call, control
-from bridge._builder.nodes import Type
-from bridge._builder.program import Rewriter
-from bridge._builder.sizes import nonnegative
-from bridge._builder.tensors import move_axis
+from bridge._builder import Block, Dim, Node, Size, T, Value, call
+from bridge._builder.graph.nodes import Type
+from bridge._builder.graph.sizes import nonnegative
+from bridge._builder.operations import control
+from bridge._builder.operations.tensors import move_axis
+from bridge._builder.programs.program import Rewriter
 
 
 def scan_steps(body: control.Body, steps: Dim, carried: Sequence[Value]) -> Sequence[Value]:

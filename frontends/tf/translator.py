@@ -4,7 +4,8 @@ import inspect
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from bridge._builder import Value, scope
+from bridge._builder import Value
+from bridge._builder.graph import scope
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.registry import Op
 from bridge.frontends.request import Problems

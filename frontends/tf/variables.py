@@ -9,7 +9,7 @@ from functools import cached_property
 from torch import Tensor
 
 from bridge._builder import Constant, Kind, T, Value
-from bridge._builder.sizes import agree
+from bridge._builder.graph.sizes import agree
 from bridge._errors import Invalid, Unsupported
 
 _STATISTIC = re.compile(r"(^|/)(moving_mean|moving_variance|mean|variance)(_\d+)?$")

@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from bridge._builder import Block, T, Value, scope
-from bridge._builder.names import Namer
-from bridge._builder.program import Program, placeholder
-from bridge._builder.sizes import agree
+from bridge._builder import Block, T, Value
+from bridge._builder.graph import scope
+from bridge._builder.graph.sizes import agree
+from bridge._builder.programs.names import Namer
+from bridge._builder.programs.program import Program, placeholder
 from bridge._errors import BridgeError, Unsupported
 from bridge._runtime.signature import Port, Signature
 from bridge.frontends.request import Problems, Request, check_names

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from bridge._builder import limits
-from bridge._builder.tflite_schema import OP_NAMES, names_of, schema
+from bridge._builder.formats.tflite_schema import OP_NAMES, names_of, schema
+from bridge._builder.graph import limits
 from bridge._errors import BridgeError
 
 _ACTIVATIONS = names_of(schema.ActivationFunctionType)

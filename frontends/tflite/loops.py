@@ -13,13 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bridge._builder import Block, Dim, Node, Size, T, Value, call, control, scope
-from bridge._builder.control import Body
-from bridge._builder.indexing import gather
-from bridge._builder.nodes import Type
-from bridge._builder.program import Rewriter
-from bridge._builder.sizes import largest, smallest
-from bridge._builder.tensors import as_value, move_axis, to_sizes
+from bridge._builder import Block, Dim, Node, Size, T, Value, call
+from bridge._builder.graph import scope
+from bridge._builder.graph.nodes import Type
+from bridge._builder.graph.sizes import largest, smallest
+from bridge._builder.operations import control
+from bridge._builder.operations.control import Body
+from bridge._builder.operations.indexing import gather
+from bridge._builder.operations.tensors import as_value, move_axis, to_sizes
+from bridge._builder.programs.program import Rewriter
 
 
 def while_loop(

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from bridge._builder import Constant, Kind, Value, scope
-from bridge._builder.tensors import dequantize, full
-from bridge._builder.tflite_quantization import QUANTIZED_DTYPES, dequantized, quantized
+from bridge._builder import Constant, Kind, Value
+from bridge._builder.graph import scope
+from bridge._builder.operations.tensors import dequantize, full
+from bridge._builder.operations.tflite_quantization import QUANTIZED_DTYPES, dequantized, quantized
 from bridge._errors import Invalid
 from bridge.frontends.tflite.storage import Quantization, dtype_of, grid_of, has_zero_scale, quantization_of
 

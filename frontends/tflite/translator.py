@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from bridge._builder import Constant, Dim, Size, Value, limits, scope
-from bridge._builder.constants import from_source, literal
-from bridge._builder.nodes import Type
-from bridge._builder.program import State
-from bridge._builder.tflite_quantization import Grid, dequantized, quantized
+from bridge._builder import Constant, Dim, Size, Value
+from bridge._builder.graph import limits, scope
+from bridge._builder.graph.constants import from_source, literal
+from bridge._builder.graph.nodes import Type
+from bridge._builder.operations.tflite_quantization import Grid, dequantized, quantized
+from bridge._builder.programs.program import State
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.request import Problems
 from bridge.frontends.tflite import storage

@@ -81,7 +81,7 @@ def test_a_cycle_in_a_graph_def(tmp_path):
 )
 def test_a_missing_extra_comes_with_its_install_command(content, library, extra, tmp_path, monkeypatch):
     for name in list(sys.modules):
-        if f"{name}.".startswith((f"bridge.frontends.{extra}.", "bridge._builder.tflite_schema.")):
+        if f"{name}.".startswith((f"bridge.frontends.{extra}.", "bridge._builder.formats.tflite_schema.")):
             monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, library, None)
     (path := tmp_path / "model").write_bytes(content)

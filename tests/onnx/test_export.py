@@ -8,9 +8,11 @@ from torch import nn
 from torch.export import Dim
 
 import bridge
-from bridge._builder import Block, Constant, Kind, recurrent, scope
-from bridge._builder.emit import to_module
-from bridge._builder.program import Program, placeholder
+from bridge._builder import Block, Constant, Kind
+from bridge._builder.graph import scope
+from bridge._builder.operations import recurrent
+from bridge._builder.programs.emit import to_module
+from bridge._builder.programs.program import Program, placeholder
 from bridge._runtime.signature import Port, Signature
 from tests.helpers import assert_same, exported_onnx, outputs_of, run_onnx
 from tests.onnx_models import normal, parse

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import bridge
-from bridge._builder.lift import to_program
+from bridge._builder.programs.lift import to_program
 from tests.helpers import count_calls
 from tests.onnx_models import check_model, normal, parse
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import bridge
-from bridge._builder.lift import to_program
+from bridge._builder.programs.lift import to_program
 from bridge._runtime.control_flow import If, Scan, While
 from tests.helpers import assert_same, count_calls, outputs_of
 from tests.tf.models import check_calls, check_graph, floats, graph_of, ints, normal, tf, traced, v1

@@ -9,11 +9,13 @@ import torch
 from torch.nn import functional
 
 import bridge
-from bridge._builder import FFT, Block, F, T, call, control, indexing, scope, special_calls, vocabulary  # noqa: F401
-from bridge._builder.constants import from_source, literal
-from bridge._builder.emit import to_module
-from bridge._builder.program import Program, placeholder
-from bridge._builder.tensors import cast, einsum, full, require
+from bridge._builder import FFT, Block, F, T, call, vocabulary
+from bridge._builder.graph import scope
+from bridge._builder.graph.constants import from_source, literal
+from bridge._builder.operations import control, indexing, special_calls  # noqa: F401
+from bridge._builder.operations.tensors import cast, einsum, full, require
+from bridge._builder.programs.emit import to_module
+from bridge._builder.programs.program import Program, placeholder
 from bridge._exporters.tflite.legalise import REWRITTEN
 from bridge._exporters.tflite.writer import RULES
 from bridge._runtime import int8, integer

@@ -7,9 +7,10 @@ from ai_edge_litert import schema_py_generated as schema
 from torch import nn
 
 import bridge
-from bridge._builder import T, control, recurrent
-from bridge._builder.constants import literal
-from bridge._builder.tensors import cast
+from bridge._builder import T
+from bridge._builder.graph.constants import literal
+from bridge._builder.operations import control, recurrent
+from bridge._builder.operations.tensors import cast
 from tests.helpers import assert_same, outputs_of
 from tests.onnx_models import parse
 from tests.tflite.models import LiteRT, check_export, check_import, normal, op_counts, unpacked

@@ -9,8 +9,9 @@ import torch
 from onnx import GraphProto, ModelProto, helper
 from onnx.external_data_helper import set_external_data
 
-from bridge._builder import Constant, Node, Size, scope
-from bridge._builder.program import Program
+from bridge._builder import Constant, Node, Size
+from bridge._builder.graph import scope
+from bridge._builder.programs.program import Program
 from bridge._errors import BridgeError
 from bridge._exporters.onnx import (  # noqa: F401  (they register rules)
     control,

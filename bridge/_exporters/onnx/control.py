@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from bridge._builder import Block, Value
-from bridge._builder.constants import literal
+from bridge._builder.graph.constants import literal
 from bridge._exporters.onnx.writer import Writer, value_info, writes
 from bridge._runtime.control_flow import If, Scan, While
 

@@ -7,8 +7,8 @@ import torch
 from torch.nn import functional
 
 from bridge._builder import Dim, F, T, Value, call, vocabulary
-from bridge._builder.sizes import product
-from bridge._builder.tensors import along, dequantize, full
+from bridge._builder.graph.sizes import product
+from bridge._builder.operations.tensors import along, dequantize, full
 from bridge._exporters.onnx.writer import RULES, UnknownCall, Writer, writes
 from bridge._runtime import int8
 

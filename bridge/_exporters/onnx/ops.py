@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bridge._builder import Dim, T, Value, call, sizes, vocabulary, windows
-from bridge._builder.constants import literal
-from bridge._builder.indexing import gather
-from bridge._builder.onnx_types import FLOAT8_DTYPES
-from bridge._builder.spellings import SPELLINGS
-from bridge._builder.tensors import cast
+from bridge._builder import Dim, T, Value, call, vocabulary
+from bridge._builder.formats.onnx_types import FLOAT8_DTYPES
+from bridge._builder.graph import sizes
+from bridge._builder.graph.constants import literal
+from bridge._builder.lowering.spellings import SPELLINGS
+from bridge._builder.operations import windows
+from bridge._builder.operations.indexing import gather
+from bridge._builder.operations.tensors import cast
 from bridge._errors import Unsupported
 from bridge._exporters.onnx.writer import RULES, Writer, onnx_dtype, writes
 

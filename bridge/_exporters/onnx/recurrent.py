@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from bridge._builder import Constant, Kind, T, Value
-from bridge._builder.constants import renamed
-from bridge._builder.indexing import chunk
-from bridge._builder.recurrent import arguments_of, reorder_gates
-from bridge._builder.recurrent_loops import as_loops
-from bridge._builder.tensors import cast, dequantize, full
+from bridge._builder.graph.constants import renamed
+from bridge._builder.lowering.recurrent_loops import as_loops
+from bridge._builder.operations.indexing import chunk
+from bridge._builder.operations.recurrent import arguments_of, reorder_gates
+from bridge._builder.operations.tensors import cast, dequantize, full
 from bridge._calls import ACTIVATION_ARITY, Activation
 from bridge._exporters.onnx.writer import Writer, writes
 from bridge._runtime import recurrent_ops

@@ -1,4 +1,4 @@
-"""ONNX for the calls of `_builder/special_calls.py`."""
+"""ONNX for the calls of `_builder/operations/special_calls.py`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bridge._builder import Value, call, special_calls
-from bridge._builder.constants import is_zero, literal
-from bridge._builder.tensors import along, cast, full
+from bridge._builder import Value, call
+from bridge._builder.graph.constants import is_zero, literal
+from bridge._builder.operations import special_calls
+from bridge._builder.operations.tensors import along, cast, full
 from bridge._exporters.onnx.writer import RULES, Writer, onnx_dtype, writes
 from bridge._runtime import integer
 

@@ -4,11 +4,12 @@ import math
 
 import torch
 
-from bridge._builder import Dim, T, Value, vocabulary, windows
-from bridge._builder.constants import literal
-from bridge._builder.indexing import gather, slice_axis
-from bridge._builder.sizes import largest, smallest
-from bridge._builder.tensors import cast
+from bridge._builder import Dim, T, Value, vocabulary
+from bridge._builder.graph.constants import literal
+from bridge._builder.graph.sizes import largest, smallest
+from bridge._builder.operations import windows
+from bridge._builder.operations.indexing import gather, slice_axis
+from bridge._builder.operations.tensors import cast
 from bridge._exporters.onnx.writer import RULES, Writer, writes
 
 RULES[torch.complex] = lambda w, real, imag: T.stack([real, imag], -1)

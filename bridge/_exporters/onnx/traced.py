@@ -18,9 +18,10 @@ from torch.fx.experimental import _config as shape_config
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from bridge._builder import Block, Constant, Kind, Value, call, scope
-from bridge._builder.constants import from_numpy
-from bridge._builder.nodes import Type
+from bridge._builder import Block, Constant, Kind, Value, call
+from bridge._builder.graph import scope
+from bridge._builder.graph.constants import from_numpy
+from bridge._builder.graph.nodes import Type
 from bridge._errors import BridgeError
 from bridge._exporters.examples import as_call
 from bridge._exporters.onnx import assumptions, checked_opset, stamped

@@ -12,11 +12,12 @@ import torch
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
 from torch import Tensor
 
-from bridge._builder import Block, Constant, Dim, Node, Size, Value, scope
-from bridge._builder.constants import literal
-from bridge._builder.names import Namer
-from bridge._builder.nodes import Foreign, Results
-from bridge._builder.onnx_types import FLOAT8_DTYPES, ONNX_DTYPES
+from bridge._builder import Block, Constant, Dim, Node, Size, Value
+from bridge._builder.formats.onnx_types import FLOAT8_DTYPES, ONNX_DTYPES
+from bridge._builder.graph import scope
+from bridge._builder.graph.constants import literal
+from bridge._builder.graph.nodes import Foreign, Results
+from bridge._builder.programs.names import Namer
 from bridge._errors import BridgeError, Unsupported
 
 # rule(writer, *args, **kwargs) returns the result's name, or a Value that spells it in other ops.

@@ -3,8 +3,9 @@
 import warnings
 from collections.abc import Sequence
 
-from bridge._builder import Value, scope
-from bridge._builder.program import Program
+from bridge._builder import Value
+from bridge._builder.graph import scope
+from bridge._builder.programs.program import Program
 from bridge._errors import BridgeError, Unsupported
 from bridge._exporters.tflite import control, idioms, reductions, state, tidy  # noqa: F401  (rules)
 from bridge._exporters.tflite.flatbuffer import pack

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
-from bridge._builder import Block, Dim, Size, T, Value, scope
-from bridge._builder.constants import literal
-from bridge._builder.nodes import Type
-from bridge._builder.program import Rewriter
-from bridge._builder.sizes import largest
-from bridge._builder.tensors import from_sizes, full, to_sizes
+from bridge._builder import Block, Dim, Size, T, Value
+from bridge._builder.graph import scope
+from bridge._builder.graph.constants import literal
+from bridge._builder.graph.nodes import Type
+from bridge._builder.graph.sizes import largest
+from bridge._builder.operations.tensors import from_sizes, full, to_sizes
+from bridge._builder.programs.program import Rewriter
 from bridge._exporters.tflite.graph import Graph, Tensor
 from bridge._exporters.tflite.writer import SIZE, Writer, writes
 from bridge._runtime.control_flow import If, Scan, While

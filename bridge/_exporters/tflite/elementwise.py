@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bridge._builder import Constant, Dim, F, T, Value, call, sizes, tensors
-from bridge._builder.constants import literal, number_in
-from bridge._builder.indexing import gather
-from bridge._builder.nodes import Type
-from bridge._builder.spellings import SPELLINGS
-from bridge._builder.tensors import cast
+from bridge._builder import Constant, Dim, F, T, Value, call
+from bridge._builder.graph import sizes
+from bridge._builder.graph.constants import literal, number_in
+from bridge._builder.graph.nodes import Type
+from bridge._builder.lowering.spellings import SPELLINGS
+from bridge._builder.operations import tensors
+from bridge._builder.operations.indexing import gather
+from bridge._builder.operations.tensors import cast
 from bridge._errors import Unsupported
 from bridge._exporters.tflite.writer import RULES, SIZE, Writer, spelled, writes
 

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from bridge._builder import Dim, Node, Size, Value, sizes, vocabulary
-from bridge._builder.nodes import Type, map_nodes
+from bridge._builder import Dim, Node, Size, Value, vocabulary
+from bridge._builder.graph import sizes
+from bridge._builder.graph.nodes import Type, map_nodes
 from bridge._errors import Unsupported
 
 

@@ -6,8 +6,8 @@ import flatbuffers
 import numpy as np
 import torch
 
-from bridge._builder.names import Namer
-from bridge._builder.tflite_schema import DTYPES, schema
+from bridge._builder.formats.tflite_schema import DTYPES, schema
+from bridge._builder.programs.names import Namer
 from bridge._errors import BridgeError
 from bridge._exporters.tflite.graph import Graph, Operator, Tensor
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from bridge._builder.tflite_quantization import Grid
+from bridge._builder.operations.tflite_quantization import Grid
 
 
 @dataclass(eq=False)

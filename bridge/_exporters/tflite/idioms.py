@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from bridge._builder import Constant, Value, windows
-from bridge._builder.constants import number_in
+from bridge._builder import Constant, Value
+from bridge._builder.graph.constants import number_in
+from bridge._builder.operations import windows
 from bridge._exporters.tflite import layers
 from bridge._exporters.tflite.elementwise import BROADCAST_RANK, elementwise
 from bridge._exporters.tflite.legalise import channels_last

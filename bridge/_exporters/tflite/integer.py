@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from bridge._builder.tflite_quantization import Grid
+from bridge._builder.operations.tflite_quantization import Grid
 from bridge._exporters.tflite.graph import Graph, Operator, Tensor
 from bridge._exporters.tflite.tidy import COPYING
 

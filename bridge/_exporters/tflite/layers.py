@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from bridge._builder import Dim, T, Value, windows
-from bridge._builder.constants import literal
-from bridge._builder.nodes import Type
-from bridge._builder.sizes import product
-from bridge._builder.tensors import along, move_axis
+from bridge._builder import Dim, T, Value
+from bridge._builder.graph.constants import literal
+from bridge._builder.graph.nodes import Type
+from bridge._builder.graph.sizes import product
+from bridge._builder.operations import windows
+from bridge._builder.operations.tensors import along, move_axis
 from bridge._builder.vocabulary import AVERAGE_POOLS, CONVS, MAX_POOLS, TRANSPOSED_CONVS
 from bridge._exporters.tflite import weights
 from bridge._exporters.tflite.legalise import channels_last

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from bridge._builder import Block, Constant, Node, T, Value, call, vocabulary, windows
-from bridge._builder.layout import cancel_transposes
-from bridge._builder.nodes import Type
-from bridge._builder.program import Program, Rewriter, rewrite
-from bridge._builder.sizes import product
-from bridge._builder.tensors import along, cast, full, move_axis, reduce
+from bridge._builder import Block, Constant, Node, T, Value, call, vocabulary
+from bridge._builder.graph.nodes import Type
+from bridge._builder.graph.sizes import product
+from bridge._builder.operations import windows
+from bridge._builder.operations.tensors import along, cast, full, move_axis, reduce
+from bridge._builder.programs.layout import cancel_transposes
+from bridge._builder.programs.program import Program, Rewriter, rewrite
 from bridge._builder.vocabulary import AVERAGE_POOLS, CONVS, MAX_POOLS, TRANSPOSED_CONVS
 from bridge._errors import BridgeError, Unsupported
 from bridge._exporters.tflite.products import ROUNDINGS, centred, sums_exactly

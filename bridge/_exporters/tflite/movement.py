@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bridge._builder import Constant, Dim, Size, T, Value, call, windows
-from bridge._builder.constants import literal
-from bridge._builder.indexing import gather, slice_axis, wrap_negative
-from bridge._builder.nodes import Type
-from bridge._builder.sizes import largest, nonnegative, product
-from bridge._builder.tensors import along, cast
+from bridge._builder import Constant, Dim, Size, T, Value, call
+from bridge._builder.graph.constants import literal
+from bridge._builder.graph.nodes import Type
+from bridge._builder.graph.sizes import largest, nonnegative, product
+from bridge._builder.operations import windows
+from bridge._builder.operations.indexing import gather, slice_axis, wrap_negative
+from bridge._builder.operations.tensors import along, cast
 from bridge._errors import Unsupported
 from bridge._exporters.tflite.elementwise import common_shape, widened
 from bridge._exporters.tflite.writer import RULES, SIZE, Writer, spelled, writes

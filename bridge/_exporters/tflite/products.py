@@ -8,12 +8,12 @@ import torch
 from torch.nn import functional
 
 from bridge._builder import Constant, Dim, F, T, Value, call
-from bridge._builder.constants import as_stored
-from bridge._builder.indexing import slice_axis
-from bridge._builder.nodes import Type
-from bridge._builder.sizes import product
-from bridge._builder.special_calls import plain_attention
-from bridge._builder.tensors import along, cast, dequantize, full, move_axis, reduce
+from bridge._builder.graph.constants import as_stored
+from bridge._builder.graph.nodes import Type
+from bridge._builder.graph.sizes import product
+from bridge._builder.operations.indexing import slice_axis
+from bridge._builder.operations.special_calls import plain_attention
+from bridge._builder.operations.tensors import along, cast, dequantize, full, move_axis, reduce
 from bridge._exporters.tflite import weights
 from bridge._exporters.tflite.elementwise import common_shape
 from bridge._exporters.tflite.writer import RULES, Writer, spelled, writes

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from bridge._builder import Dim, T, Value
-from bridge._builder.constants import is_zero, literal
-from bridge._builder.indexing import chunk
-from bridge._builder.nodes import Type
-from bridge._builder.recurrent import arguments_of, float_weight
-from bridge._builder.recurrent_loops import as_loops
-from bridge._builder.tflite_schema import schema
+from bridge._builder.formats.tflite_schema import schema
+from bridge._builder.graph.constants import is_zero, literal
+from bridge._builder.graph.nodes import Type
+from bridge._builder.lowering.recurrent_loops import as_loops
+from bridge._builder.operations.indexing import chunk
+from bridge._builder.operations.recurrent import arguments_of, float_weight
 from bridge._exporters.tflite import weights
 from bridge._exporters.tflite.writer import RULES, Writer, writes
 from bridge._runtime import recurrent_ops

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from bridge._builder import Dim, F, T, Value, control, vocabulary, windows
-from bridge._builder.constants import literal
-from bridge._builder.nodes import Type
-from bridge._builder.sizes import product
-from bridge._builder.tensors import cast, full, move_axis
+from bridge._builder import Dim, F, T, Value, vocabulary
+from bridge._builder.graph.constants import literal
+from bridge._builder.graph.nodes import Type
+from bridge._builder.graph.sizes import product
+from bridge._builder.operations import control, windows
+from bridge._builder.operations.tensors import cast, full, move_axis
 from bridge._errors import Unsupported
 from bridge._exporters.tflite.elementwise import widened
 from bridge._exporters.tflite.writer import RULES, Writer, spelled, writes

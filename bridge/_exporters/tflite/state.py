@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from bridge._builder import Node, Size, T, Value, call
-from bridge._builder.constants import literal
-from bridge._builder.nodes import Type
-from bridge._builder.program import Program, State
-from bridge._builder.recurrent import arguments_of
-from bridge._builder.tensors import cast
-from bridge._builder.tflite_quantization import as_dequantized, as_quantized
+from bridge._builder.graph.constants import literal
+from bridge._builder.graph.nodes import Type
+from bridge._builder.operations.recurrent import arguments_of
+from bridge._builder.operations.tensors import cast
+from bridge._builder.operations.tflite_quantization import as_dequantized, as_quantized
+from bridge._builder.programs.program import Program, State
 from bridge._exporters.tflite.graph import Graph, Operator, Tensor
 from bridge._exporters.tflite.recurrent import fused_weights
 from bridge._exporters.tflite.writer import Writer

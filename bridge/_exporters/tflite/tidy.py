@@ -2,8 +2,8 @@
 
 import torch
 
-from bridge._builder.tflite_quantization import QUANTIZED_DTYPES
-from bridge._builder.tflite_schema import schema
+from bridge._builder.formats.tflite_schema import schema
+from bridge._builder.operations.tflite_quantization import QUANTIZED_DTYPES
 from bridge._exporters.tflite.graph import Graph, Operator, Tensor
 
 _ACTIVATED = {

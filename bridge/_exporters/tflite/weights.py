@@ -6,7 +6,7 @@ from weakref import WeakSet
 import torch
 
 from bridge._builder import Constant, Value, vocabulary
-from bridge._builder.nodes import map_nodes, nodes_in
+from bridge._builder.graph.nodes import map_nodes, nodes_in
 from bridge._exporters.tflite.graph import Tensor
 
 _MOVES = (*vocabulary.VIEWS, torch.flip, torch.cat, torch.stack)

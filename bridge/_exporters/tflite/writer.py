@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from bridge._builder import Block, Constant, Dim, Node, Size, Value, scope, vocabulary
-from bridge._builder.constants import literal
-from bridge._builder.nodes import Results, Type
-from bridge._builder.tflite_quantization import as_dequantized, as_quantized
+from bridge._builder import Block, Constant, Dim, Node, Size, Value, vocabulary
+from bridge._builder.graph import scope
+from bridge._builder.graph.constants import literal
+from bridge._builder.graph.nodes import Results, Type
+from bridge._builder.operations.tflite_quantization import as_dequantized, as_quantized
 from bridge._errors import BridgeError, Unsupported
 from bridge._exporters.tflite import weights
 from bridge._exporters.tflite.examples import Examples

@@ -9,9 +9,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from bridge._builder import Block, Constant, Dim, Node, T, Value, control, scope
-from bridge._builder.nodes import Results, Type, map_nodes
-from bridge._builder.program import Program, Rewriter, State, placeholder
+from bridge._builder import Block, Constant, Dim, Node, T, Value
+from bridge._builder.graph import scope
+from bridge._builder.graph.nodes import Results, Type, map_nodes
+from bridge._builder.operations import control
+from bridge._builder.programs.program import Program, Rewriter, State, placeholder
 from bridge._errors import BridgeError, Unsupported
 from bridge._passes.batch.ops import RULES
 from bridge._passes.batch.rows import Batch, IsTime, Place, Rows

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bridge._builder import Dim, T, call, recurrent, vocabulary
-from bridge._builder.sizes import with_rank
+from bridge._builder import Dim, T, call, vocabulary
+from bridge._builder.graph.sizes import with_rank
+from bridge._builder.operations import recurrent
 from bridge._errors import Unsupported
 from bridge._passes.batch.rows import MIXES, Batch, IsTime, Place, Rows
 from bridge._runtime import int8, training

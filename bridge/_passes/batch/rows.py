@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from bridge._builder import Constant, Dim, T, Value
-from bridge._builder.sizes import exact_quotient
+from bridge._builder.graph.sizes import exact_quotient
 from bridge._errors import Unsupported
 
 MIXES = "it mixes the rows of a batch"

@@ -3,7 +3,7 @@
 Cells are matched by what they compute, so one pass serves every format. docs/recognition.md has the steps.
 """
 
-from bridge._builder.program import Program
+from bridge._builder.programs.program import Program
 from bridge._passes.recognition.directions import with_directions_joined
 from bridge._passes.recognition.early_exits import without_early_exits
 from bridge._passes.recognition.findings import Finding

@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from bridge._builder import Constant, Value
-from bridge._builder.tensors import quantized_parts
+from bridge._builder.operations.tensors import quantized_parts
 from bridge._passes.recognition.contents import number
 from bridge._passes.recognition.findings import Refusal
 from bridge._passes.recognition.graph import is_local

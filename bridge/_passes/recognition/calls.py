@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from bridge._builder import Dim, T, Value, recurrent
-from bridge._builder.indexing import reverse_sequence
-from bridge._builder.sizes import largest, product
+from bridge._builder import Dim, T, Value
+from bridge._builder.graph.sizes import largest, product
+from bridge._builder.operations import recurrent
+from bridge._builder.operations.indexing import reverse_sequence
 from bridge._passes.recognition import weights
 from bridge._passes.recognition.contents import is_all_zero
 from bridge._passes.recognition.naming import layer_name

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from bridge._builder import Block, Node, T, Value, recurrent, scope
-from bridge._builder.program import Program
-from bridge._builder.tensors import full
+from bridge._builder import Block, Node, T, Value
+from bridge._builder.graph import scope
+from bridge._builder.operations import recurrent
+from bridge._builder.operations.tensors import full
+from bridge._builder.programs.program import Program
 from bridge._passes.recognition.graph import blocks_of
 from bridge._passes.recognition.plan import Plan, PlannedRewriter, Replacement
 

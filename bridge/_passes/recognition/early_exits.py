@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bridge._builder import Block, Dim, Node, Size, T, Value, control, scope, vocabulary
-from bridge._builder.nodes import Results
-from bridge._builder.program import Program, Rewriter, rewrite
-from bridge._builder.shape_values import items_of
-from bridge._builder.sizes import largest
-from bridge._builder.tensors import cast
+from bridge._builder import Block, Dim, Node, Size, T, Value, vocabulary
+from bridge._builder.graph import scope
+from bridge._builder.graph.nodes import Results
+from bridge._builder.graph.sizes import largest
+from bridge._builder.operations import control
+from bridge._builder.operations.tensors import cast
+from bridge._builder.programs.program import Program, Rewriter, rewrite
+from bridge._builder.recorder.shape_values import items_of
 from bridge._passes.recognition.contents import counts_steps, is_all_zero
 from bridge._passes.recognition.graph import blocks_of, effects
 from bridge._passes.recognition.masks import as_less, select_by_length

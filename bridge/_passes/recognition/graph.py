@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 
-from bridge._builder import Block, Node, scope
-from bridge._builder.program import Program
+from bridge._builder import Block, Node
+from bridge._builder.graph import scope
+from bridge._builder.programs.program import Program
 
 Inputs = Callable[[Node], Iterable[Node]]
 Users = dict[Node, list[Node]]

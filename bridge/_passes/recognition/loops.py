@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from bridge._builder import Block, Node, Size, Value, vocabulary
-from bridge._builder.nodes import Foreign
+from bridge._builder.graph.nodes import Foreign
 from bridge._passes.recognition.candidates import Candidates
 from bridge._passes.recognition.contents import is_all_zero
 from bridge._passes.recognition.findings import Refusal

@@ -4,8 +4,10 @@ from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 
-from bridge._builder import Block, Node, Value, recurrent, scope
-from bridge._builder.nodes import Results
+from bridge._builder import Block, Node, Value
+from bridge._builder.graph import scope
+from bridge._builder.graph.nodes import Results
+from bridge._builder.operations import recurrent
 from bridge._passes.recognition.affine import is_product
 from bridge._passes.recognition.candidates import Candidates, find_candidates
 from bridge._passes.recognition.findings import Finding, Refusal

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from bridge._builder import Block, Dim, Node, T, Value, control, vocabulary
-from bridge._builder.control import is_true
-from bridge._builder.program import Program, Rewriter, rewrite
-from bridge._builder.sizes import largest, smallest
-from bridge._builder.tensors import cast, to_sizes
+from bridge._builder import Block, Dim, Node, T, Value, vocabulary
+from bridge._builder.graph.sizes import largest, smallest
+from bridge._builder.operations import control
+from bridge._builder.operations.control import is_true
+from bridge._builder.operations.tensors import cast, to_sizes
+from bridge._builder.programs.program import Program, Rewriter, rewrite
 from bridge._passes.recognition.affine import is_product
 from bridge._passes.recognition.contents import number
 from bridge._runtime.control_flow import Scan, While

@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from bridge._builder import Block, Node, Value
-from bridge._builder.program import Rewriter
+from bridge._builder.programs.program import Rewriter
 from bridge._passes.recognition.graph import effects, in_order
 from bridge._passes.recognition.tidying import tidied
 

@@ -9,8 +9,9 @@ import operator
 import torch
 from torch.nn import functional
 
-from bridge._builder import Node, T, Value, call, scope
-from bridge._builder.nodes import Type
+from bridge._builder import Node, T, Value, call
+from bridge._builder.graph import scope
+from bridge._builder.graph.nodes import Type
 from bridge._passes.recognition.contents import is_all_zero
 from bridge._passes.recognition.graph import is_local
 from bridge._passes.recognition.spans import static_rows, width_of

@@ -8,10 +8,10 @@ import torch
 from torch.nn import functional
 
 from bridge._builder import Constant, Dim, Node, T, Value, call, vocabulary
-from bridge._builder.indexing import gather
-from bridge._builder.nodes import nodes_in
-from bridge._builder.sizes import exact_quotient
-from bridge._builder.tensors import move_axis
+from bridge._builder.graph.nodes import nodes_in
+from bridge._builder.graph.sizes import exact_quotient
+from bridge._builder.operations.indexing import gather
+from bridge._builder.operations.tensors import move_axis
 from bridge._passes.recognition.affine import is_product
 from bridge._passes.recognition.contents import counts_steps
 from bridge._passes.recognition.reversals import flipped

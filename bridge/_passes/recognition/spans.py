@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from bridge._builder import Dim, T, Value, vocabulary
-from bridge._builder.indexing import slice_axis
-from bridge._builder.sizes import with_rank
+from bridge._builder.graph.sizes import with_rank
+from bridge._builder.operations.indexing import slice_axis
 from bridge._passes.recognition.findings import Refusal
 from bridge._passes.recognition.graph import is_local
 

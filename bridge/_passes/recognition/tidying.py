@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from bridge._builder import Node, T, Value
-from bridge._builder.program import Rewriter
-from bridge._builder.tensors import move_axis
+from bridge._builder.operations.tensors import move_axis
+from bridge._builder.programs.program import Rewriter
 from bridge._passes.recognition.reversals import row_reversal, unflipped, unreversed_rows
 from bridge._passes.recognition.sequences import restack, stack_parts
 from bridge._passes.recognition.spans import joined, slices_columns

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bridge._builder import Constant, Dim, Node, Size, T, Value, call, control, scope, vocabulary
-from bridge._builder.indexing import gather
-from bridge._builder.nodes import map_nodes
-from bridge._builder.sizes import agree
-from bridge._builder.tensors import as_value, cast, move_axis
+from bridge._builder import Constant, Dim, Node, Size, T, Value, call, vocabulary
+from bridge._builder.graph import scope
+from bridge._builder.graph.nodes import map_nodes
+from bridge._builder.graph.sizes import agree
+from bridge._builder.operations import control
+from bridge._builder.operations.indexing import gather
+from bridge._builder.operations.tensors import as_value, cast, move_axis
 from bridge._passes.recognition.contents import is_all_zero
 from bridge._passes.recognition.graph import in_order
 from bridge._passes.recognition.loops import Loop, is_impure

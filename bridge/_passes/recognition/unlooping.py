@@ -7,8 +7,9 @@ from collections import defaultdict
 
 import torch
 
-from bridge._builder import T, Value, scope
-from bridge._builder.tensors import cast, require
+from bridge._builder import T, Value
+from bridge._builder.graph import scope
+from bridge._builder.operations.tensors import cast, require
 from bridge._passes.recognition.calls import Run, Skipping, record_layer
 from bridge._passes.recognition.contents import counts_steps, is_all_zero
 from bridge._passes.recognition.graph import effects

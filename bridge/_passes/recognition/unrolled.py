@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 
-from bridge._builder import Block, Node, Size, T, Value, scope
+from bridge._builder import Block, Node, Size, T, Value
+from bridge._builder.graph import scope
 from bridge._passes.recognition.calls import Run, Skipping, record_layer
 from bridge._passes.recognition.candidates import Candidates
 from bridge._passes.recognition.cells import Cell

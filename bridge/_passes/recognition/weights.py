@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from bridge._builder import Constant, Kind, T, Value, scope
-from bridge._builder.constants import literal
-from bridge._builder.tensors import dequantize, quantized_parts
+from bridge._builder import Constant, Kind, T, Value
+from bridge._builder.graph import scope
+from bridge._builder.graph.constants import literal
+from bridge._builder.operations.tensors import dequantize, quantized_parts
 from bridge._passes.recognition.affine import Matrix, Vector
 from bridge._passes.recognition.steps import Blocks, Layer
 

@@ -5,12 +5,13 @@ from typing import Literal
 
 import torch
 
-from bridge._builder import Dim, F, T, Value, windows
-from bridge._builder.constants import as_weight, literal
-from bridge._builder.indexing import chunk, split
-from bridge._builder.onnx_types import ONNX_DTYPES
-from bridge._builder.sizes import largest, with_rank
-from bridge._builder.tensors import as_value, cast, require
+from bridge._builder import Dim, F, T, Value
+from bridge._builder.formats.onnx_types import ONNX_DTYPES
+from bridge._builder.graph.constants import as_weight, literal
+from bridge._builder.graph.sizes import largest, with_rank
+from bridge._builder.operations import windows
+from bridge._builder.operations.indexing import chunk, split
+from bridge._builder.operations.tensors import as_value, cast, require
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.onnx.ops.quantized import MatMulIntegerToFloat
 from bridge.frontends.onnx.ops.table import op, op_in

@@ -7,9 +7,9 @@ from onnx import TensorProto
 from torch import Tensor
 
 from bridge._builder import T, Value, call
-from bridge._builder.constants import literal
-from bridge._builder.onnx_types import FLOAT8_DTYPES, NARROW_TYPES, ONNX_DTYPES
-from bridge._builder.tensors import cast
+from bridge._builder.formats.onnx_types import FLOAT8_DTYPES, NARROW_TYPES, ONNX_DTYPES
+from bridge._builder.graph.constants import literal
+from bridge._builder.operations.tensors import cast
 from bridge._errors import Invalid
 from bridge.frontends.onnx import protos
 from bridge.frontends.onnx.ops.table import geometric, op

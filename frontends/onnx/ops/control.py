@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 
-from bridge._builder import Constant, T, Value, control, scope
-from bridge._builder.constants import literal, number_in
-from bridge._builder.control import Body, is_true
-from bridge._builder.nodes import Type
-from bridge._builder.tensors import cast, from_sizes, move_axis, require, to_sizes
+from bridge._builder import Constant, T, Value
+from bridge._builder.graph import scope
+from bridge._builder.graph.constants import literal, number_in
+from bridge._builder.graph.nodes import Type
+from bridge._builder.operations import control
+from bridge._builder.operations.control import Body, is_true
+from bridge._builder.operations.tensors import cast, from_sizes, move_axis, require, to_sizes
 from bridge._errors import Unsupported
 from bridge.frontends.onnx.ops.sequences import ConcatFromSequence
 from bridge.frontends.onnx.ops.table import op

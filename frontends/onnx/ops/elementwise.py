@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from bridge._builder import F, T, Value, call, vocabulary
-from bridge._builder.constants import as_weight, number_in
-from bridge._builder.nodes import Results
-from bridge._builder.tensors import cast, full
+from bridge._builder.graph.constants import as_weight, number_in
+from bridge._builder.graph.nodes import Results
+from bridge._builder.operations.tensors import cast, full
 from bridge._errors import Unsupported
 from bridge._runtime import training
 from bridge.frontends.onnx.ops.reductions import log_softmax

@@ -5,10 +5,10 @@ from typing import Literal
 import torch
 
 from bridge._builder import T, Value
-from bridge._builder.constants import literal
-from bridge._builder.indexing import gather
-from bridge._builder.sizes import largest, product
-from bridge._builder.tensors import as_value, cast, full, move_axis
+from bridge._builder.graph.constants import literal
+from bridge._builder.graph.sizes import largest, product
+from bridge._builder.operations.indexing import gather
+from bridge._builder.operations.tensors import as_value, cast, full, move_axis
 from bridge.frontends.onnx.ops.table import op, op_in
 from bridge.frontends.registry import Floats, Ints
 

@@ -7,9 +7,9 @@ from typing import Any, Literal
 import torch
 
 from bridge._builder import F, T, Value
-from bridge._builder.constants import as_weight
-from bridge._builder.indexing import gather
-from bridge._builder.tensors import cast, full, move_axis
+from bridge._builder.graph.constants import as_weight
+from bridge._builder.operations.indexing import gather
+from bridge._builder.operations.tensors import cast, full, move_axis
 from bridge._errors import Invalid
 from bridge.frontends.onnx.ops import elementwise, layers
 from bridge.frontends.onnx.ops.layers import delegated

@@ -5,11 +5,12 @@ from typing import Any, Literal
 
 import torch
 
-from bridge._builder import Constant, Dim, F, T, Value, call, resize, tensors, windows
-from bridge._builder.constants import as_stored, as_weight
-from bridge._builder.resize import float32
-from bridge._builder.sizes import axis_of, product
-from bridge._builder.tensors import along, cast, is_weight, reduce, to_sizes
+from bridge._builder import Constant, Dim, F, T, Value, call
+from bridge._builder.graph.constants import as_stored, as_weight
+from bridge._builder.graph.sizes import axis_of, product
+from bridge._builder.operations import resize, tensors, windows
+from bridge._builder.operations.resize import float32
+from bridge._builder.operations.tensors import along, cast, is_weight, reduce, to_sizes
 from bridge._errors import Invalid, Unsupported
 from bridge._runtime import training
 from bridge.frontends.onnx import protos

@@ -5,10 +5,12 @@ from typing import Literal
 
 import torch
 
-from bridge._builder import Dim, Size, T, Value, indexing, sizes, tensors, windows
-from bridge._builder.constants import from_source, literal
-from bridge._builder.sizes import axis_of, product
-from bridge._builder.tensors import as_value, cast, to_sizes
+from bridge._builder import Dim, Size, T, Value
+from bridge._builder.graph import sizes
+from bridge._builder.graph.constants import from_source, literal
+from bridge._builder.graph.sizes import axis_of, product
+from bridge._builder.operations import indexing, tensors, windows
+from bridge._builder.operations.tensors import as_value, cast, to_sizes
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.onnx import protos
 from bridge.frontends.onnx.ops.table import op, widened

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from bridge._builder import T, Value, call
-from bridge._builder.constants import literal
-from bridge._builder.indexing import gather
-from bridge._builder.resize import float32
-from bridge._builder.sizes import product
-from bridge._builder.tensors import cast
+from bridge._builder.graph.constants import literal
+from bridge._builder.graph.sizes import product
+from bridge._builder.operations.indexing import gather
+from bridge._builder.operations.resize import float32
+from bridge._builder.operations.tensors import cast
 from bridge.frontends.onnx import protos
 from bridge.frontends.onnx.ops.table import op
 from bridge.frontends.registry import Ints

@@ -4,7 +4,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from bridge._builder import Value, record
+from bridge._builder import Value
+from bridge._builder.recorder import record
 from bridge._errors import Invalid
 from bridge._runtime import int8, recurrent_ops
 from bridge.frontends.onnx.ops.table import op

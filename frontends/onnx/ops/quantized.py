@@ -6,11 +6,12 @@ from typing import Any, Literal
 import torch
 from onnx import TensorProto
 
-from bridge._builder import Constant, F, Kind, T, Value, call, tensors, windows
-from bridge._builder.constants import as_stored, as_weight, is_zero, literal
-from bridge._builder.indexing import gather
-from bridge._builder.sizes import axis_of
-from bridge._builder.tensors import along, cast, move_axis
+from bridge._builder import Constant, F, Kind, T, Value, call
+from bridge._builder.graph.constants import as_stored, as_weight, is_zero, literal
+from bridge._builder.graph.sizes import axis_of
+from bridge._builder.operations import tensors, windows
+from bridge._builder.operations.indexing import gather
+from bridge._builder.operations.tensors import along, cast, move_axis
 from bridge._errors import Invalid, Unsupported
 from bridge._runtime import integer
 from bridge.frontends.onnx import protos

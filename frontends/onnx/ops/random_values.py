@@ -3,7 +3,7 @@
 import torch
 
 from bridge._builder import T, Value
-from bridge._builder.tensors import full
+from bridge._builder.operations.tensors import full
 from bridge.frontends.onnx import protos
 from bridge.frontends.onnx.ops.table import op
 from bridge.frontends.registry import Ints

@@ -6,12 +6,14 @@ from typing import Any, Literal
 
 import torch
 
-from bridge._builder import Constant, F, Kind, T, Value, recurrent, recurrent_loops
-from bridge._builder.constants import as_stored, as_weight, is_zero
-from bridge._builder.indexing import chunk
-from bridge._builder.recurrent import reorder_gates
-from bridge._builder.sizes import agree
-from bridge._builder.tensors import cast, dequantize, quantized_parts
+from bridge._builder import Constant, F, Kind, T, Value
+from bridge._builder.graph.constants import as_stored, as_weight, is_zero
+from bridge._builder.graph.sizes import agree
+from bridge._builder.lowering import recurrent_loops
+from bridge._builder.operations import recurrent
+from bridge._builder.operations.indexing import chunk
+from bridge._builder.operations.recurrent import reorder_gates
+from bridge._builder.operations.tensors import cast, dequantize, quantized_parts
 from bridge._calls import ACTIVATION_ARITY, Activation
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.onnx.ops.table import op, op_in

@@ -5,9 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from bridge._builder import T, Value, call, indexing
-from bridge._builder.constants import literal
-from bridge._builder.tensors import cast, reduce
+from bridge._builder import T, Value, call
+from bridge._builder.graph.constants import literal
+from bridge._builder.operations import indexing
+from bridge._builder.operations.tensors import cast, reduce
 from bridge.frontends.onnx.ops.movement import Flatten
 from bridge.frontends.onnx.ops.table import in_float32, op
 from bridge.frontends.registry import Ints, SizeArg

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from bridge._builder import Constant, T, Value, control, indexing
-from bridge._builder.constants import contents, literal, number_in
-from bridge._builder.control import Body
-from bridge._builder.sizes import agree, axis_of, ceil_div, product
-from bridge._builder.tensors import as_value, cast, move_axis, require, to_sizes
+from bridge._builder import Constant, T, Value
+from bridge._builder.graph.constants import contents, literal, number_in
+from bridge._builder.graph.sizes import agree, axis_of, ceil_div, product
+from bridge._builder.operations import control, indexing
+from bridge._builder.operations.control import Body
+from bridge._builder.operations.tensors import as_value, cast, move_axis, require, to_sizes
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.onnx.ops.table import op
 from bridge.frontends.onnx.values import Absent, Growing, Listed, Sliced, Stacked, tensors_only

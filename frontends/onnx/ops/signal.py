@@ -5,9 +5,9 @@ import math
 import torch
 
 from bridge._builder import FFT, Dim, T, Value
-from bridge._builder.indexing import gather
-from bridge._builder.sizes import axis_of
-from bridge._builder.tensors import cast
+from bridge._builder.graph.sizes import axis_of
+from bridge._builder.operations.indexing import gather
+from bridge._builder.operations.tensors import cast
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.onnx import protos
 from bridge.frontends.onnx.ops.movement import unlearned

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from bridge._builder import Constant, Kind, Size, Value
-from bridge._builder.tensors import cast
+from bridge._builder.operations.tensors import cast
 from bridge.frontends.registry import OpTable
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

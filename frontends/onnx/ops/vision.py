@@ -7,11 +7,12 @@ from typing import Literal
 
 import torch
 
-from bridge._builder import Dim, F, T, Value, control, windows
-from bridge._builder.constants import as_weight, literal
-from bridge._builder.indexing import gather, gather_nd
-from bridge._builder.sizes import largest, product
-from bridge._builder.tensors import along, cast, full, move_axis, to_sizes
+from bridge._builder import Dim, F, T, Value
+from bridge._builder.graph.constants import as_weight, literal
+from bridge._builder.graph.sizes import largest, product
+from bridge._builder.operations import control, windows
+from bridge._builder.operations.indexing import gather, gather_nd
+from bridge._builder.operations.tensors import along, cast, full, move_axis, to_sizes
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.onnx.ops.layers import geometry
 from bridge.frontends.onnx.ops.table import in_float32, op, widened

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from bridge._builder import Constant, T, Value, control
+from bridge._builder import Constant, T, Value
+from bridge._builder.operations import control
 from bridge._errors import Unsupported
 from bridge.frontends.tf.graph import Graph, Node
 from bridge.frontends.tf.lists import TensorList

@@ -6,11 +6,12 @@ from typing import Literal
 import numpy as np
 import torch
 
-from bridge._builder import Constant, F, Kind, T, Value, tf_semantics
-from bridge._builder.constants import as_stored, literal
-from bridge._builder.shape_values import items_of
-from bridge._builder.sizes import product
-from bridge._builder.tensors import cast, from_sizes, full
+from bridge._builder import Constant, F, Kind, T, Value
+from bridge._builder.formats import tf_semantics
+from bridge._builder.graph.constants import as_stored, literal
+from bridge._builder.graph.sizes import product
+from bridge._builder.operations.tensors import cast, from_sizes, full
+from bridge._builder.recorder.shape_values import items_of
 from bridge._errors import Unsupported
 from bridge.frontends.registry import Floats, Sizes
 from bridge.frontends.tf import protos

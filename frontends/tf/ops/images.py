@@ -4,9 +4,11 @@ from collections.abc import Callable
 
 import torch
 
-from bridge._builder import T, Value, call, indexing, tf_semantics
-from bridge._builder.resize import float32
-from bridge._builder.tensors import cast
+from bridge._builder import T, Value, call
+from bridge._builder.formats import tf_semantics
+from bridge._builder.operations import indexing
+from bridge._builder.operations.resize import float32
+from bridge._builder.operations.tensors import cast
 from bridge._errors import Invalid
 from bridge.frontends.registry import Sizes
 from bridge.frontends.tf.ops.table import op

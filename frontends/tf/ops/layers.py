@@ -5,11 +5,13 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from bridge._builder import Constant, F, T, Value, tensors, tf_semantics, windows
-from bridge._builder.constants import as_stored, as_weight, literal, number_in
-from bridge._builder.sizes import largest, product, with_rank
-from bridge._builder.tensors import along, cast, move_axis, reduce
-from bridge._builder.tf_semantics import channels_first, channels_last, pairs, ranked
+from bridge._builder import Constant, F, T, Value
+from bridge._builder.formats import tf_semantics
+from bridge._builder.formats.tf_semantics import channels_first, channels_last, pairs, ranked
+from bridge._builder.graph.constants import as_stored, as_weight, literal, number_in
+from bridge._builder.graph.sizes import largest, product, with_rank
+from bridge._builder.operations import tensors, windows
+from bridge._builder.operations.tensors import along, cast, move_axis, reduce
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.registry import Ints, Sizes
 from bridge.frontends.tf import protos

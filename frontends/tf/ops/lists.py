@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from bridge._builder import Constant, Dim, T, Value, indexing
-from bridge._builder.sizes import largest, nonnegative
-from bridge._builder.tensors import as_value, to_sizes
+from bridge._builder import Constant, Dim, T, Value
+from bridge._builder.graph.sizes import largest, nonnegative
+from bridge._builder.operations import indexing
+from bridge._builder.operations.tensors import as_value, to_sizes
 from bridge.frontends.registry import SizeArg
 from bridge.frontends.tf import protos
 from bridge.frontends.tf.graph import Node

@@ -5,11 +5,13 @@ from typing import Literal
 
 import torch
 
-from bridge._builder import Dim, T, Value, indexing, tensors, tf_semantics, windows
-from bridge._builder.constants import literal
-from bridge._builder.sizes import axis_of, largest, product, smallest, with_rank
-from bridge._builder.tensors import as_value, cast, from_sizes, full, to_sizes
-from bridge._builder.tf_semantics import pairs, ranked
+from bridge._builder import Dim, T, Value
+from bridge._builder.formats import tf_semantics
+from bridge._builder.formats.tf_semantics import pairs, ranked
+from bridge._builder.graph.constants import literal
+from bridge._builder.graph.sizes import axis_of, largest, product, smallest, with_rank
+from bridge._builder.operations import indexing, tensors, windows
+from bridge._builder.operations.tensors import as_value, cast, from_sizes, full, to_sizes
 from bridge._errors import Unsupported
 from bridge.frontends.registry import Ints, SizeArg, Sizes
 from bridge.frontends.tf import protos

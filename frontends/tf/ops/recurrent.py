@@ -3,11 +3,12 @@
 from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
-from bridge._builder import F, T, Value, control, recurrent
-from bridge._builder.constants import as_weight
-from bridge._builder.indexing import chunk, split
-from bridge._builder.tensors import to_sizes
-from bridge._builder.tf_semantics import ranked
+from bridge._builder import F, T, Value
+from bridge._builder.formats.tf_semantics import ranked
+from bridge._builder.graph.constants import as_weight
+from bridge._builder.operations import control, recurrent
+from bridge._builder.operations.indexing import chunk, split
+from bridge._builder.operations.tensors import to_sizes
 from bridge._errors import Unsupported
 from bridge.frontends.tf.graph import Node
 from bridge.frontends.tf.ops.table import op

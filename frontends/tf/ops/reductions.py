@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 
-from bridge._builder import T, Value, indexing, tf_semantics
-from bridge._builder.sizes import largest
-from bridge._builder.tensors import cast, full, reduce, to_sizes
+from bridge._builder import T, Value
+from bridge._builder.formats import tf_semantics
+from bridge._builder.graph.sizes import largest
+from bridge._builder.operations import indexing
+from bridge._builder.operations.tensors import cast, full, reduce, to_sizes
 from bridge.frontends.registry import Ints, SizeArg
 from bridge.frontends.tf import protos
 from bridge.frontends.tf.ops.table import op

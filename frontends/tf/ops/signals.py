@@ -6,11 +6,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from bridge._builder import FFT, T, Value, call, indexing
-from bridge._builder.constants import literal
-from bridge._builder.sizes import axis_of, largest
-from bridge._builder.tensors import as_value, cast
-from bridge._builder.tf_semantics import ranked
+from bridge._builder import FFT, T, Value, call
+from bridge._builder.formats.tf_semantics import ranked
+from bridge._builder.graph.constants import literal
+from bridge._builder.graph.sizes import axis_of, largest
+from bridge._builder.operations import indexing
+from bridge._builder.operations.tensors import as_value, cast
 from bridge._errors import Invalid
 from bridge.frontends.registry import Ints, Sizes
 from bridge.frontends.tf.ops.table import op

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from bridge._builder import T, Value, indexing, tf_semantics
-from bridge._builder.tensors import from_sizes
+from bridge._builder import T, Value
+from bridge._builder.formats import tf_semantics
+from bridge._builder.operations import indexing
+from bridge._builder.operations.tensors import from_sizes
 from bridge._errors import Unsupported
 from bridge.frontends.registry import Ints, Sizes
 from bridge.frontends.tf import protos

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from bridge._builder import F, T, Value
-from bridge._builder.constants import as_weight
+from bridge._builder.graph.constants import as_weight
 from bridge.frontends.tflite.ops.table import op
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from bridge._builder import Constant, Value, control
-from bridge._builder.constants import number_in
+from bridge._builder import Constant, Value
+from bridge._builder.graph.constants import number_in
+from bridge._builder.operations import control
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.tflite import loops
 from bridge.frontends.tflite.ops.table import op

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from bridge._builder import FFT, Constant, F, T, Value, call, indexing, windows
-from bridge._builder import tf_semantics as tf
-from bridge._builder.constants import as_weight
-from bridge._builder.sizes import largest, product
-from bridge._builder.tensors import dequantize, move_axis, quantized_parts
+from bridge._builder import FFT, Constant, F, T, Value, call
+from bridge._builder.formats import tf_semantics as tf
+from bridge._builder.graph.constants import as_weight
+from bridge._builder.graph.sizes import largest, product
+from bridge._builder.operations import indexing, windows
+from bridge._builder.operations.tensors import dequantize, move_axis, quantized_parts
 from bridge._errors import Invalid
 from bridge._runtime import int8
 from bridge.frontends.registry import Ints, Sizes

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 
-from bridge._builder import Constant, Dim, Kind, T, Value, recurrent
-from bridge._builder.constants import literal
-from bridge._builder.indexing import chunk, split
-from bridge._builder.tensors import dequantize, full, quantized_parts
-from bridge._builder.tflite_quantization import quantized
+from bridge._builder import Constant, Dim, Kind, T, Value
+from bridge._builder.graph.constants import literal
+from bridge._builder.operations import recurrent
+from bridge._builder.operations.indexing import chunk, split
+from bridge._builder.operations.tensors import dequantize, full, quantized_parts
+from bridge._builder.operations.tflite_quantization import quantized
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.tflite.ops.table import op
 from bridge.frontends.tflite.storage import grid_of

@@ -5,11 +5,13 @@ from typing import Any, Literal
 
 import torch
 
-from bridge._builder import Dim, T, Value, indexing, sizes, tensors, windows
-from bridge._builder import tf_semantics as tf
-from bridge._builder.constants import literal
-from bridge._builder.sizes import axis_of, largest, smallest
-from bridge._builder.tensors import cast, from_sizes, full, to_sizes
+from bridge._builder import Dim, T, Value
+from bridge._builder.formats import tf_semantics as tf
+from bridge._builder.graph import sizes
+from bridge._builder.graph.constants import literal
+from bridge._builder.graph.sizes import axis_of, largest, smallest
+from bridge._builder.operations import indexing, tensors, windows
+from bridge._builder.operations.tensors import cast, from_sizes, full, to_sizes
 from bridge._errors import Invalid
 from bridge.frontends.registry import Ints, SizeArg, Sizes
 from bridge.frontends.tflite.ops.table import op

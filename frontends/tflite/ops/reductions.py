@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from bridge._builder import T, Value, indexing
-from bridge._builder import tf_semantics as tf
-from bridge._builder.sizes import largest
-from bridge._builder.tensors import cast, reduce, to_sizes
+from bridge._builder import T, Value
+from bridge._builder.formats import tf_semantics as tf
+from bridge._builder.graph.sizes import largest
+from bridge._builder.operations import indexing
+from bridge._builder.operations.tensors import cast, reduce, to_sizes
 from bridge.frontends.registry import Ints, SizeArg
 from bridge.frontends.tflite.ops.table import op
 from bridge.frontends.tflite.storage import dtype_of

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from bridge._builder import T, Value, control
-from bridge._builder.constants import as_weight
+from bridge._builder import T, Value
+from bridge._builder.graph.constants import as_weight
+from bridge._builder.operations import control
 from bridge._errors import Unsupported
 from bridge.frontends.tflite.ops.activations import FUSED_ACTIVATIONS
 from bridge.frontends.tflite.ops.layers import linear

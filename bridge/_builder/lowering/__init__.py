@@ -1,0 +1,1 @@
+"""Calls taken apart into simpler ones, for the back ends that lack them."""

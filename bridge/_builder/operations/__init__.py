@@ -1,0 +1,1 @@
+"""Operations that several formats mean alike, recorded as calls of the vocabulary."""
