@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bridge._calls import Gradients, GruCall, LstmCall, Tensors
-from bridge.triton_kernels import devices
+from bridge.triton_kernels import devices, timeouts
 from bridge.triton_kernels.barrier import COUNTER_STRIDE
 from bridge.triton_kernels.cells import cell_of
 from bridge.triton_kernels.input_gemm import input_gemm
@@ -18,7 +18,6 @@ from bridge.triton_kernels.tiling import Tiling, backward_tiling_for, tiling_for
 from bridge.triton_kernels.time_loop import time_loop
 
 PATIENCE = 1 << 23  # polls of a barrier, each a trip to L2: a few seconds in all
-_TIMED_OUT = "bridge: a recurrent kernel timed out waiting for its other programs"
 
 
 def lstm(call: LstmCall, tape: Tensor | None = None) -> tuple[Tensor, ...]:
@@ -136,8 +135,7 @@ def _launch_loop(
             launch_cooperative_grid=swaps,
         )
         if timed_out is not None:
-            # Checked on the device and in stream order: reading the flag here would stall the host.
-            torch._assert_async(timed_out == 0, _TIMED_OUT)
+            timeouts.report(timed_out)
 
 
 def _project_inputs(call: LstmCall | GruCall, bias: Tensors, precision: str) -> Tensor:
