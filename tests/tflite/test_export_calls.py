@@ -12,7 +12,8 @@ import bridge
 from bridge._builder import FFT, Block, F, T, call, vocabulary
 from bridge._builder.graph import scope
 from bridge._builder.graph.constants import from_source, literal
-from bridge._builder.operations import control, indexing, special_calls  # noqa: F401
+from bridge._builder.lowering import DECOMPOSITIONS
+from bridge._builder.operations import control, indexing
 from bridge._builder.operations.tensors import cast, einsum, full, require
 from bridge._builder.programs.emit import to_module
 from bridge._builder.programs.program import Program, placeholder
@@ -390,4 +391,6 @@ def test_only_these_calls_have_no_rule():
     refused = {torch.det, functional.grid_sample}
     from bridge._compile.cells import opaque  # which no module holds
 
-    assert set(vocabulary.RULES) - {opaque, *RULES, *REWRITTEN, *vocabulary.TRAINING} == refused
+    assert (
+        set(vocabulary.RULES) - {opaque, *RULES, *REWRITTEN, *DECOMPOSITIONS, *vocabulary.TRAINING} == refused
+    )

@@ -201,9 +201,10 @@ RULES[torch.full] = lambda w, size, fill: (
 
 
 @writes(torch._assert_async)
-def _assert(w: Writer, condition: Value, message: str) -> None:
+def _assert(w: Writer, condition: Value, message: str) -> tuple[()]:
     """ONNX has no assertion, but an index out of range stops a runtime too."""
     w.kept.add(w.op("Gather", literal([0]), cast(~condition, torch.int64), doc_string=message))
+    return ()
 
 
 # Movement

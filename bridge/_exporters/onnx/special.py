@@ -1,4 +1,4 @@
-"""ONNX for the calls of `_builder/operations/special_calls.py`."""
+"""ONNX for the less common calls."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,16 +9,12 @@ from torch.nn import functional
 
 from bridge._builder import Value, call
 from bridge._builder.graph.constants import is_zero, literal
-from bridge._builder.operations import special_calls
 from bridge._builder.operations.tensors import along, cast, full
 from bridge._exporters.onnx.writer import RULES, Writer, onnx_dtype, writes
 from bridge._runtime import integer
 
 Ints = Sequence[int]
 
-RULES[functional.scaled_dot_product_attention] = lambda w, *args, **options: special_calls.plain_attention(
-    *args, **options
-)
 RULES[torch.det] = lambda w, x: w.op("Det", x)
 RULES[Tensor.view] = lambda w, x, dtype: w.op("BitCast", x, to=onnx_dtype(dtype))
 

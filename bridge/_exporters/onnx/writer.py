@@ -17,11 +17,12 @@ from bridge._builder.formats.onnx_types import FLOAT8_DTYPES, ONNX_DTYPES
 from bridge._builder.graph import scope
 from bridge._builder.graph.constants import literal
 from bridge._builder.graph.nodes import Foreign, Results
+from bridge._builder.lowering import decomposed
 from bridge._builder.programs.names import Namer
 from bridge._errors import BridgeError, Unsupported
 
 # rule(writer, *args, **kwargs) returns the result's name, or a Value that spells it in other ops.
-# A Size is an int64 tensor of shape [1].
+# None leaves the call to its decomposition. A Size is an int64 tensor of shape [1].
 RULES: dict[Any, Callable[..., Any]] = {}
 
 
@@ -71,13 +72,15 @@ class Writer:
     def _write(self, node: Node) -> Any:
         if node.op is operator.getitem and isinstance(node.args[0], Results):
             return self.name(node.args[0])[node.args[1]]
-        if node.op not in RULES:
-            function = node.op.function if isinstance(node.op, Foreign) else node.op
-            raise UnknownCall(f"{getattr(function, '__name__', function)} at {node.label!r} has no ONNX form")
         outer, self.node = self.node, node
         try:
             with scope.labelled(node.label):
-                return self.name(RULES[node.op](self, *node.args, **node.kwargs))
+                result = RULES[node.op](self, *node.args, **node.kwargs) if node.op in RULES else None
+                if result is None and (result := decomposed(node.op, *node.args, **node.kwargs)) is None:
+                    function = node.op.function if isinstance(node.op, Foreign) else node.op
+                    name = getattr(function, "__name__", function)
+                    raise UnknownCall(f"{name} at {node.label!r} has no ONNX form")
+                return self.name(result)
         except Unsupported as error:
             raise BridgeError(
                 f"cannot write {node.op.__name__} at {node.label!r} as ONNX: {error}"

@@ -12,6 +12,7 @@ from bridge._builder import Block, Constant, Dim, Node, Size, Value, vocabulary
 from bridge._builder.graph import scope
 from bridge._builder.graph.constants import literal
 from bridge._builder.graph.nodes import Results, Type
+from bridge._builder.lowering import decomposed
 from bridge._builder.operations.tflite_quantization import as_dequantized, as_quantized
 from bridge._errors import BridgeError, Unsupported
 from bridge._exporters.tflite import weights
@@ -19,6 +20,7 @@ from bridge._exporters.tflite.examples import Examples
 from bridge._exporters.tflite.graph import Graph, Operator, Tensor
 
 # rule(writer, *args, **kwargs) returns a Value: one that `Writer.op` made, or one spelled in other calls.
+# None leaves the call to its decomposition.
 # A Size is an int32 scalar, and a complex value is a pair of real ones.
 RULES: dict[Any, Callable[..., Any]] = {}
 SIZE = Type(torch.int32, ())
@@ -97,9 +99,10 @@ class Writer:
             return self.tensor(node.args[0])[node.args[1]]
         if isinstance(node, Value) and (step := self._integer_step(node)) is not None:
             return step
-        if node.op not in RULES:
+        result = RULES[node.op](self, *node.args, **node.kwargs) if node.op in RULES else None
+        if result is None and (result := decomposed(node.op, *node.args, **node.kwargs)) is None:
             raise Unsupported("it has no TFLite form")
-        return RULES[node.op](self, *node.args, **node.kwargs)
+        return result
 
     def _captured(self, outer: Any) -> Any:
         if isinstance(outer, tuple):
