@@ -33,7 +33,7 @@ def with_state_mode(program: Program, mode: str) -> Program:
         results = rewriter.inline(program.body, arguments)
         count = len(signature.outputs)
         body = Block(params, [*results[:count], *(results[count + i] for i in sorted(kept))])
-    return Program(signature, body, tuple(slots), keeps_state=mode == "keep")
+    return replace(program, body=body, state=tuple(slots), keeps_state=mode == "keep")
 
 
 def _live_state(program: Program) -> set[int]:

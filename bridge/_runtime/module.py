@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ from torch import Tensor, fx, nn
 
 from bridge._errors import BridgeError
 from bridge._runtime import source, storage
+from bridge._runtime.metadata import Metadata
 from bridge._runtime.signature import Port, Signature
 
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
@@ -51,9 +53,16 @@ class ConvertedModule(StoredGraph):
 
     _ports: tuple[tuple[Any, ...], ...]  # plain tuples, so that pickles name as few classes as possible
     _output_names: tuple[str, ...]
+    _source_metadata: Mapping[str, Any] = {}  # the fields of a Metadata
 
     @classmethod
-    def create(cls, root: nn.Module, graph: fx.Graph, signature: Signature | None = None) -> Self:
+    def create(
+        cls,
+        root: nn.Module,
+        graph: fx.Graph,
+        signature: Signature | None = None,
+        metadata: Metadata | None = None,
+    ) -> Self:
         assert signature is not None
         for i, port in enumerate(signature.inputs):
             # These follow .to(), so they tell each input's dtype and device.
@@ -61,10 +70,12 @@ class ConvertedModule(StoredGraph):
         module = super().create(root, graph)
         module._ports = tuple((port.name, port.dims, port.optional) for port in signature.inputs)
         module._output_names = signature.outputs
+        module._source_metadata = vars(metadata or Metadata())
         return module
 
     def _fields(self) -> dict[str, Any]:
-        return {**super()._fields(), "_ports": self._ports, "_output_names": self._output_names}
+        own = ("_ports", "_output_names", "_source_metadata")
+        return super()._fields() | {name: getattr(self, name) for name in own}
 
     def recompile(self) -> Any:
         code = super().recompile()
@@ -128,6 +139,11 @@ class ConvertedModule(StoredGraph):
             wanted, got = Port(name, like.dtype, dims), Port(name, x.dtype, tuple(x.shape))
             raise BridgeError(f"input {name!r} must be {wanted}, not {got}")
         return x
+
+
+def metadata_of(module: nn.Module) -> Metadata:
+    """A module round a converted one is a new model, of which the source's metadata may be untrue."""
+    return Metadata(**module._source_metadata) if isinstance(module, ConvertedModule) else Metadata()
 
 
 def _as_tensor(x: Any, name: str, like: Tensor, dims: tuple[Any, ...] | None) -> Tensor:

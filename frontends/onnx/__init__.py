@@ -9,6 +9,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from bridge._builder import Block, Value
+from bridge._builder.formats import onnx_metadata
 from bridge._builder.formats.onnx_types import NARROW_TYPES
 from bridge._builder.graph import scope
 from bridge._builder.graph.nodes import Type
@@ -52,7 +53,8 @@ def read(source: onnx.ModelProto | Path | bytes, request: Request) -> Program:
         named = list(_tensors(outputs + following, results, problems))
         problems.raise_any()
         signature = Signature(ports, tuple(name for name, _ in named[: len(named) - len(slots)]))
-        return Program(signature, Block(params, [x for _, x in named]), slots)
+        body = Block(params, [x for _, x in named])
+        return Program(signature, body, slots, metadata=onnx_metadata.read(model, cut))
 
 
 def op_counts(source: onnx.ModelProto | Path | bytes) -> Counter[str]:

@@ -5,17 +5,25 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from bridge._builder import Block, T, Value
+from bridge._builder.formats.tflite_metadata import refitted
 from bridge._builder.graph import scope
 from bridge._builder.graph.sizes import agree
 from bridge._builder.programs.names import Namer
 from bridge._builder.programs.program import Program, placeholder
 from bridge._errors import BridgeError, Unsupported
+from bridge._runtime.metadata import Metadata
 from bridge._runtime.signature import Port, Signature
 from bridge.frontends.request import Problems, Request, check_names
 from bridge.frontends.tflite import storage
 from bridge.frontends.tflite.flatbuffer import Entry, File, Graph, Operator, unpack
 from bridge.frontends.tflite.translator import Abandoned, Frame, Translator
 from bridge.frontends.tflite.variables import Handle, state_tensors
+
+_CONVERTERS = (
+    "MLIR Converted.",
+    "TOCO Converted.",
+    "bridge",
+)  # descriptions that only say who wrote the file
 
 
 def op_counts(source: Path | bytes) -> Counter[str]:
@@ -54,7 +62,29 @@ def read(source: Path | bytes, request: Request) -> Program:
             pass
         problems.raise_any()
         state = tuple(slot for slot, _ in translator.state.values())
-        return Program(Signature(ports, tuple(outputs)), Block(params, results), state)
+        metadata = _metadata(file, entry.graph, inputs, outputs)
+        return Program(Signature(ports, tuple(outputs)), Block(params, results), state, metadata=metadata)
+
+
+def _metadata(file: File, index: int, inputs: dict[str, int], outputs: dict[str, int]) -> Metadata:
+    """What the file says that holds for subgraph `index`, between these tensors."""
+
+    def renamed(aliases: dict[str, int], ports: dict[str, int]) -> dict[str, str]:
+        names = {tensor: name for name, tensor in ports.items()}
+        return {alias: names[tensor] for alias, tensor in aliases.items() if tensor in names}
+
+    signatures = {
+        key: (renamed(entry.inputs, inputs), renamed(entry.outputs, outputs))
+        for key, entry in file.entries.items()
+        if entry.graph == index
+    }
+    graph, entries = file.graphs[index], file.metadata
+    sides = [(graph.inputs, tuple(inputs.values())), (graph.outputs, tuple(outputs.values()))]
+    if index or any(old != new for old, new in sides):
+        positions = ([old.index(i) if i in old else None for i in new] for old, new in sides)
+        entries = refitted(entries, index, *positions)
+    description = "" if file.description in _CONVERTERS else file.description
+    return Metadata(entries, description, signatures=signatures)
 
 
 def _entry(file: File, key: str | None) -> Entry:
@@ -66,13 +96,13 @@ def _entry(file: File, key: str | None) -> Entry:
 
 
 def _named(
-    graph: Graph, aliases: dict[int, str], wanted: Sequence[str] | None, declared: Sequence[int]
+    graph: Graph, aliases: dict[str, int], wanted: Sequence[str] | None, declared: Sequence[int]
 ) -> dict[str, int]:
     """Tensors by name. A signature's name for one comes before its own."""
     if wanted is None:
-        namer = Namer()
-        return {namer.unique(aliases.get(index) or graph.names[index]): index for index in declared}
-    indices = {name: index for index, name in (*enumerate(graph.names), *aliases.items())}
+        namer, names = Namer(), {index: name for name, index in aliases.items()}
+        return {namer.unique(names.get(index) or graph.names[index]): index for index in declared}
+    indices = {name: index for index, name in enumerate(graph.names)} | aliases
     check_names(wanted, indices, "tensor")
     return {name: indices[name] for name in wanted}
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from bridge._builder.formats import tflite_metadata
 from bridge._builder.formats.tflite_schema import OP_NAMES, names_of, schema
 from bridge._builder.graph import limits
 from bridge._errors import BridgeError
@@ -42,8 +43,8 @@ class Entry:
     """A signature: a subgraph, with other names for its inputs and outputs."""
 
     graph: int
-    inputs: dict[int, str]
-    outputs: dict[int, str]
+    inputs: dict[str, int]
+    outputs: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class File:
     graphs: Sequence[Graph]
     buffers: Sequence[np.ndarray]  # of bytes
     entries: dict[str, Entry]
+    description: str
+    metadata: dict[str, bytes]
 
 
 def unpack(source: Path | bytes) -> File:
@@ -66,9 +69,9 @@ def unpack(source: Path | bytes) -> File:
         for graph in graphs:
             _check([i for operator in graph.operators for i in operator.subgraphs.values()], len(graphs))
         _check([0], len(graphs))
-        return File(
-            graphs, buffers, {_text(s.signatureKey): _entry(s, graphs) for s in model.signatureDefs or ()}
-        )
+        entries = {_text(s.signatureKey): _entry(s, graphs) for s in model.signatureDefs or ()}
+        named = {_text(item.name): buffers[item.buffer].data for item in model.metadata or ()}
+        return File(graphs, buffers, entries, _text(model.description), tflite_metadata.read(named, data))
     except (struct.error, AttributeError, IndexError, OverflowError, TypeError, ValueError) as error:
         raise BridgeError("the TFLite file is damaged or cut short") from error
 
@@ -121,10 +124,10 @@ def _operator(operator: Any, types: Sequence[str], names: Sequence[str]) -> Oper
 
 def _entry(signature: Any, graphs: Sequence[Graph]) -> Entry:
     inputs, outputs = (
-        {item.tensorIndex: _text(item.name) for item in items or ()}
+        {_text(item.name): item.tensorIndex for item in items or ()}
         for items in (signature.inputs, signature.outputs)
     )
-    _check([*inputs, *outputs], len(graphs[signature.subgraphIndex].tensors))
+    _check([*inputs.values(), *outputs.values()], len(graphs[signature.subgraphIndex].tensors))
     return Entry(signature.subgraphIndex, inputs, outputs)
 
 

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from bridge._builder.graph.nodes import Block, Constant, Dim, Node, Results, Typ
 from bridge._builder.operations import control
 from bridge._builder.recorder.record import call
 from bridge._runtime.control_flow import If, Scan, While
+from bridge._runtime.metadata import Metadata
 from bridge._runtime.signature import Port, Signature
 
 _CONTROL: dict[Any, Callable[..., Any]] = {If: control.branch, Scan: control.scan, While: control.loop}
@@ -54,6 +55,7 @@ class Program:
     body: Block
     state: tuple[State, ...] = ()
     keeps_state: bool = True  # or else the caller passes it in and gets it back
+    metadata: Metadata = field(default_factory=Metadata)
     # From a frontend to `_passes/training.py`. The second pairs a layer's name with why it cannot train.
     cell_dropouts: tuple[CellDropout, ...] = ()
     untrainable: tuple[tuple[str, str], ...] = ()

@@ -10,6 +10,7 @@ from onnx import GraphProto, ModelProto, helper
 from onnx.external_data_helper import set_external_data
 
 from bridge._builder import Constant, Node, Size
+from bridge._builder.formats import onnx_metadata
 from bridge._builder.graph import scope
 from bridge._builder.programs.program import Program
 from bridge._errors import BridgeError
@@ -24,6 +25,7 @@ from bridge._exporters.onnx import (  # noqa: F401  (they register rules)
 )
 from bridge._exporters.onnx.writer import NeedsOpset, Writer, add_initializers, live_nodes, value_info
 from bridge._files import staged
+from bridge._runtime.metadata import Metadata
 
 OLDEST_OPSET, DEFAULT_OPSET, _BFLOAT16_OPSET = 13, 18, 22
 _MOST_BYTES = 2**31 - 2**20  # protobuf's limit, less room for the graph
@@ -104,6 +106,12 @@ def _tied(program: Program) -> set[Node]:
             if isinstance(x, Constant):
                 readers[x].add(node.op)
     return {x for x, readers_of_x in readers.items() if len(readers_of_x) > 1}
+
+
+def finished(model: ModelProto, metadata: Metadata) -> ModelProto:
+    """The last step of every export."""
+    onnx_metadata.write(model, metadata)
+    return model
 
 
 def stamped(model: ModelProto, opset: int) -> ModelProto:

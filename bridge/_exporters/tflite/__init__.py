@@ -2,8 +2,10 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 
 from bridge._builder import Value
+from bridge._builder.formats.tflite_metadata import refitted
 from bridge._builder.graph import scope
 from bridge._builder.programs.program import Program
 from bridge._errors import BridgeError, Unsupported
@@ -31,7 +33,10 @@ def from_program(program: Program, example_shapes: Sequence[Sequence[int]] | Non
     _finish(w.graph)
     for tensor, name in zip(w.graph.outputs, output_names, strict=True):
         tensor.name = name
-    return pack(w.graph)
+    entries = program.metadata.entries
+    if explicit:
+        entries = refitted(entries, 0, range(len(input_names)), range(len(output_names)))
+    return pack(w.graph, replace(program.metadata, entries=entries))
 
 
 def _add_input(w: Writer, x: Value, name: str) -> None:

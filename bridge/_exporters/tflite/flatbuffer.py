@@ -1,17 +1,19 @@
 """Packs graphs into a TFLite file."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import flatbuffers
 import numpy as np
 import torch
 
+from bridge._builder.formats.tflite_metadata import with_files
 from bridge._builder.formats.tflite_schema import DTYPES, schema
 from bridge._builder.programs.names import Namer
 from bridge._errors import BridgeError
 from bridge._exporters.tflite.graph import Graph, Operator, Tensor
+from bridge._runtime.metadata import FILE_PREFIX, Metadata
 
-SIGNATURE = "serving_default"
 _TYPES = {dtype: number for number, dtype in DTYPES.items()} | {None: schema.TensorType.RESOURCE}
 _MOST_BYTES = 2**31 - 2**24  # a flatbuffer's limit, less room for the graph
 _ALIGNMENT = 16  # runtimes map the file and read weights where they lie
@@ -28,22 +30,34 @@ class _AlignedBuffer(schema.BufferT):
         return super().Pack(builder)
 
 
-def pack(main: Graph) -> bytes:
+def pack(main: Graph, metadata: Metadata) -> bytes:
     packer, model = _Packer(main.with_subgraphs()), schema.ModelT()
-    model.version, model.description = 3, "bridge"
+    model.version, model.description = 3, metadata.description or "bridge"
     model.subgraphs = list(map(packer.graph, packer.graphs))
     model.buffers, model.operatorCodes = packer.buffers, list(map(_code, packer.types))
     first = model.subgraphs[0]
-    inputs, outputs = (
-        [schema.TensorMapT(name=tensor.name, tensorIndex=index) for tensor, index in zip(*pair, strict=True)]
-        for pair in ((main.inputs, first.inputs), (main.outputs, first.outputs))
-    )
-    model.signatureDefs = [schema.SignatureDefT(inputs=inputs, outputs=outputs, signatureKey=SIGNATURE)]
+    model.signatureDefs = [
+        schema.SignatureDefT(
+            _ports(main.inputs, first.inputs, inputs), _ports(main.outputs, first.outputs, outputs), key
+        )
+        for key, (inputs, outputs) in (metadata.signatures or {"serving_default": ({}, {})}).items()
+    ]
+    named = (item for item in metadata.entries.items() if not item[0].startswith(FILE_PREFIX))
+    model.metadata = [schema.MetadataT(name, packer.buffer(data)) for name, data in named] or None
     if (size := sum(buffer.data.size for buffer in packer.buffers[1:])) > _MOST_BYTES:
         raise BridgeError(f"the weights take {size} bytes, and a TFLite flatbuffer holds less than 2 GB")
     builder = flatbuffers.Builder(size + (1 << 16))
     builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
-    return bytes(builder.Output())
+    return with_files(bytes(builder.Output()), metadata.entries)
+
+
+def _ports(tensors: Sequence[Tensor], indices: Sequence[int], aliases: Mapping[str, str]) -> list[Any]:
+    """A tensor that the source's signature did not name goes by its own name."""
+    places = {tensor.name: index for tensor, index in zip(tensors, indices, strict=True)}
+    named = {alias: places[name] for alias, name in aliases.items() if name in places}
+    namer = Namer(named)
+    named |= {namer.unique(name): index for name, index in places.items() if name not in aliases.values()}
+    return [schema.TensorMapT(name, index) for name, index in named.items()]
 
 
 def _code(type: str) -> Any:
@@ -89,11 +103,13 @@ class _Packer:
             )
         if tensor.data is not None and tensor.data.numel():
             flat = tensor.data.new_empty(tensor.data.numel()).copy_(tensor.data.flatten())
-            content = flat.view(torch.uint8).numpy().tobytes()
-            packed.buffer = self._contents.setdefault(content, len(self.buffers))
-            if packed.buffer == len(self.buffers):
-                self.buffers.append(_AlignedBuffer(data=np.frombuffer(content, np.uint8)))
+            packed.buffer = self.buffer(flat.view(torch.uint8).numpy().tobytes())
         return packed
+
+    def buffer(self, content: bytes) -> int:
+        if (index := self._contents.setdefault(content, len(self.buffers))) == len(self.buffers):
+            self.buffers.append(_AlignedBuffer(data=np.frombuffer(content, np.uint8)))
+        return index
 
     def _operator(self, operator: Operator, indices: dict[Any, int]) -> Any:
         packed = schema.OperatorT(
