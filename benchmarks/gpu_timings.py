@@ -16,7 +16,7 @@ import triton.language as tl
 import bridge
 from bridge.triton_kernels import devices, launch
 from bridge.triton_kernels.barrier import meet
-from bridge.triton_kernels.coverage import why_not, why_not_unwind_lstm
+from bridge.triton_kernels.coverage import why_not, why_not_unwind
 from bridge.triton_kernels.tiling import backward_tiling_for, tiling_for
 from tests.gpu.grid import DEVICE, allowed_error, cudnn, layers, other_cells, torch_layer, training_layers
 from tests.triton_kernels.cases import TOLERANCES, Case, error, in_float64
@@ -51,12 +51,20 @@ def measurements() -> Iterator[Row]:
     for programs in sorted({min(count, processors) for count in (16, 64, 128)}):
         yield {"barrier_programs": programs, "us_per_step": time_barrier(programs)}
     for case in layers("fp16") + layers("fp16", int8="row") + other_cells():
-        shape = {"hidden": case.hidden, "batch": case.batch, "steps": case.steps}
-        cell = "gru" if case.gru else "projected lstm" if case.projection else "lstm"
-        yield {"cell": cell, "weights": "int8" if case.int8 else case.precision} | shape | time_layer(case)
+        yield label(case) | time_layer(case)
     for case in training_layers():
-        shape = {"hidden": case.hidden, "batch": case.batch, "steps": case.steps}
-        yield {"cell": "lstm with backward", "weights": case.precision} | shape | time_training(case)
+        yield label(case, " with backward") | time_training(case)
+
+
+def label(case: Case, suffix: str = "") -> Row:
+    cell = "gru" if case.gru else "projected lstm" if case.projection else "lstm"
+    return {
+        "cell": f"{'layer-norm ' if case.norm else ''}{cell}{suffix}",
+        "weights": "int8" if case.int8 else case.precision,
+        "hidden": case.hidden,
+        "batch": case.batch,
+        "steps": case.steps,
+    }
 
 
 def describe(row: Row) -> str:
@@ -118,22 +126,25 @@ def time_layer(case: Case) -> Row:
 
 @torch.enable_grad()
 def time_training(case: Case) -> Row:
-    """The forward, and the gradients of x and of every weight."""
+    """The forward, and the gradients of x and of every weight. cuDNN runs without any layer norm."""
     call = case.call(DEVICE)
-    if reason := why_not_unwind_lstm(call):
+    if reason := why_not_unwind(call):
         return {"not_timed": reason}
     distance = relative_error(through_the_kernels(call, case.precision), expected_gradients(call))
     if not distance <= TOLERANCES[case.precision]:
         return {"wrong": distance}
 
     layer, dy = torch_layer(call), torch.randn_like(call.x) / case.steps
-    x, *weights = (tensor.requires_grad_() for tensor in (call.x, *call.w_ih, *call.w_hh, *call.bias))
+    op, state = (torch.ops.bridge.gru, call.h0) if case.gru else (torch.ops.bridge.lstm, (call.h0, call.c0))
+    arguments = {name: value for name, value in call._asdict().items() if value is not None}
+    x = call.x.requires_grad_()
+    weights = [value[0].requires_grad_() for value in call if isinstance(value, list)]
 
     def ours() -> Any:
-        return torch.autograd.grad(torch.ops.bridge.lstm(*call[:6])[0], [x, *weights], dy)
+        return torch.autograd.grad(op(**arguments)[0], [x, *weights], dy)
 
     def theirs() -> Any:
-        return torch.autograd.grad(layer(x, (call.h0, call.c0))[0], [x, *layer.parameters()], dy)
+        return torch.autograd.grad(layer(x, state)[0], [x, *layer.parameters()], dy)
 
     row = {"error": distance, "tiling": repr(backward_tiling_for(call))}
     return row | compare({"bridge": ours, "cudnn": theirs}, case.steps)

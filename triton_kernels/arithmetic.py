@@ -20,8 +20,8 @@ def activate(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def slope(x: tl.tensor, y: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
-    """`y` is the function's value at `x`."""
+def slope(x: tl.tensor, y: tl.tensor, FUNCTION: tl.constexpr, BOUND: tl.constexpr) -> tl.tensor:
+    """Of a function that follows a clip. `y` is their value at `x`."""
     if FUNCTION.name == "sigmoid":
         result = y * (1 - y)
     elif FUNCTION.name == "tanh":
@@ -29,7 +29,7 @@ def slope(x: tl.tensor, y: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
     else:
         line = x * FUNCTION.alpha + FUNCTION.beta
         result = tl.where((line >= 0) & (line <= 1), FUNCTION.alpha, 0.0)
-    return result
+    return unless_clipped(result, x, BOUND)
 
 
 @triton.jit
@@ -52,6 +52,14 @@ def unless_clipped(gradient: tl.tensor, unclipped: tl.tensor, BOUND: tl.constexp
     if BOUND > 0:
         gradient = tl.where(tl.abs(unclipped) <= BOUND, gradient, 0.0)
     return gradient
+
+
+@triton.jit
+def add_gates(left: tl.tuple, right: tl.tuple) -> tl.tuple:
+    sums: tl.tuple = ()
+    for gate in tl.static_range(len(left)):
+        sums += (left[gate] + right[gate],)
+    return sums
 
 
 @triton.jit

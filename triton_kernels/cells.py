@@ -66,7 +66,6 @@ def cell_of(call: LstmCall | GruCall, direction: int = 0) -> Cell:
 
 @triton.jit
 def lstm_cell(
-    inputs: tl.tuple,
     sums: tl.tuple,
     c: tl.tensor,
     peepholes: tl.tuple | None,
@@ -77,28 +76,34 @@ def lstm_cell(
     CELL: tl.constexpr,
     TILING: tl.constexpr,
 ) -> tl.tuple:
-    """The next h (before any projection), c and turn."""
+    """The next h (before any projection), c and turn, then the workings that only the backward reads."""
     GATE: tl.constexpr = CELL.gate_function
     CANDIDATE: tl.constexpr = CELL.candidate_function
     SQUASH: tl.constexpr = CELL.cell_function
     OUTPUT: tl.constexpr = CELL.gate_count - 1
 
     gates: tl.tuple = ()
+    totals: tl.tuple = ()
+    norms: tl.tuple = ()
     for gate in tl.static_range(OUTPUT + 1):
         if gate == OUTPUT:  # the output gate's peephole sees the new c
             i = 1 - gates[0] if CELL.gates == "fgo" else gates[0]
             f = 1 - gates[0] if CELL.gates == "igo" else gates[OUTPUT - 2]
-            c = clip(f * c + i * gates[OUTPUT - 1], CELL.cell_clip)
-        total = inputs[gate] + sums[gate]
+            unclipped = f * c + i * gates[OUTPUT - 1]
+            c = clip(unclipped, CELL.cell_clip)
+        total = sums[gate]
         if peepholes is not None and gate != OUTPUT - 1:  # the candidate has none
             total += peepholes[gate - gate // OUTPUT] * c
         if gains is not None:
-            total, turn = normalise(total, post, turn, CELL, TILING)
-            total *= gains[gate]
+            norm, turn = normalise(total, post, turn, CELL, TILING)
+            norms += (norm,)
+            total = norm[0] * gains[gate]
         if biases is not None:
             total += biases[gate]
+        totals += (total,)
         gates += (activate(clip(total, CELL.gate_clip), CANDIDATE if gate == OUTPUT - 1 else GATE),)
-    return gates[OUTPUT] * activate(c, SQUASH), c, turn
+    squashed = activate(c, SQUASH)
+    return gates[OUTPUT] * squashed, c, turn, (gates, totals, norms, i, f, unclipped, squashed)
 
 
 @triton.jit
@@ -114,19 +119,20 @@ def gru_cell(
     CELL: tl.constexpr,
     TILING: tl.constexpr,
 ) -> tl.tuple:
-    """The next h and turn."""
+    """The next h and turn, and what the tape keeps beside h."""
     GATE: tl.constexpr = CELL.gate_function
     CANDIDATE: tl.constexpr = CELL.candidate_function
 
-    reset = activate(clip(inputs[0] + biased(sums, biases, 0), CELL.gate_clip), GATE)
-    update = activate(clip(inputs[1] + biased(sums, biases, 1), CELL.gate_clip), GATE)
+    reset_sum, update_sum = inputs[0] + biased(sums, biases, 0), inputs[1] + biased(sums, biases, 1)
+    reset = activate(clip(reset_sum, CELL.gate_clip), GATE)
+    update = activate(clip(update_sum, CELL.gate_clip), GATE)
     if CELL.resets_first:
         whole, turn = swap_operand(reset * h, post, turn, CELL.hidden, TILING)
-        recurrent = biased(multiply(weights, scales, whole, 3, TILING), biases, 2)
-    else:
-        recurrent = reset * biased(sums, biases, 2)
-    candidate = activate(clip(inputs[2] + recurrent, CELL.gate_clip), CANDIDATE)
-    return (1 - update) * candidate + update * h, turn
+        sums = multiply(weights, scales, whole, 3, TILING)
+    recurred = biased(sums, biases, 2)
+    candidate_sum = inputs[2] + (recurred if CELL.resets_first else reset * recurred)
+    candidate = activate(clip(candidate_sum, CELL.gate_clip), CANDIDATE)
+    return (1 - update) * candidate + update * h, turn, (reset_sum, update_sum, inputs[2], recurred)
 
 
 @triton.jit

@@ -32,13 +32,14 @@ def why_not(call: LstmCall | GruCall) -> str | None:
     return None
 
 
-def why_not_unwind_lstm(call: LstmCall) -> str | None:
+def why_not_unwind(call: LstmCall | GruCall) -> str | None:
     if reason := why_not(call):
         return reason
-    if call.norm_gain:
-        return "it does not unwind layer norm"
     if len(call.x) == 0:
         return "there is no step to unwind"
     if backward_tiling_for(call) is None:
         return "at this size and precision, the device cannot hold the backward's weights on chip"
     return None
+
+
+why_not_unwind_lstm = why_not_unwind_gru = why_not_unwind

@@ -27,13 +27,22 @@ def lstm(call: LstmCall, tape: Tensor | None = None) -> tuple[Tensor, ...]:
     return _run(call, input_bias, late_bias, [call.h0, call.c0], tape)
 
 
-def gru(call: GruCall) -> tuple[Tensor, ...]:
+def gru(call: GruCall, tape: Tensor | None = None) -> tuple[Tensor, ...]:
     """`why_not_gru(call)` must be None."""
-    return _run(call, call.bias_ih, call.bias_hh, [call.h0])
+    return _run(call, call.bias_ih, call.bias_hh, [call.h0], tape)
 
 
 def unwind_lstm(call: LstmCall, tape: Tensor, gradients: Gradients) -> None:
     """`why_not_unwind_lstm(call)` must be None."""
+    _unwind(call, call.bias if call.norm_gain else None, tape, gradients)
+
+
+def unwind_gru(call: GruCall, tape: Tensor, gradients: Gradients) -> None:
+    """`why_not_unwind_gru(call)` must be None."""
+    _unwind(call, None, tape, gradients)
+
+
+def _unwind(call: LstmCall | GruCall, late_bias: Tensors, tape: Tensor, gradients: Gradients) -> None:
     tiling = backward_tiling_for(call)
     assert tiling is not None
     arguments = {
@@ -44,9 +53,10 @@ def unwind_lstm(call: LstmCall, tape: Tensor, gradients: Gradients) -> None:
         "dc_state": gradients.c,
         "dbias": gradients.bias,
         "dpeephole": gradients.peephole,
+        "dnorm_gain": gradients.norm_gain,
         "weight": _each_dense(call.w_hh),
-        "peephole": _each_dense(call.peephole),
-        "w_proj": _each_dense(call.w_proj),
+        "bias": _each_dense(late_bias),
+        **{n: _each_dense(getattr(call, n, None)) for n in ("peephole", "norm_gain", "w_proj")},
     }
     with _on_device_of(call.x):
         _launch_loop(reverse_loop, call, arguments, tiling, tiling.slices * tiling.tile * tiling.width)
@@ -57,7 +67,7 @@ def _run(
     input_bias: Tensors,
     late_bias: Tensors,
     state: Sequence[Tensor | None],
-    tape: Tensor | None = None,
+    tape: Tensor | None,
 ) -> tuple[Tensor, ...]:
     x, limits, tiling = call.x, devices.limits(call.x.device), tiling_for(call)
     assert tiling is not None

@@ -11,35 +11,53 @@ from bridge.triton_kernels.recurrence import own_units
 def normalise(
     part: tl.tensor, post: tl.tuple | None, turn: tl.tensor, CELL: tl.constexpr, TILING: tl.constexpr
 ) -> tl.tuple:
-    """`part` at zero mean and unit variance, and the next turn."""
+    """`part` at zero mean and unit variance, paired with the factor that took it there, and the next turn."""
     exists = own_units(TILING) < CELL.hidden
     count = tl.maximum(_units_in(tl.program_id(0), CELL, TILING), 1)
     mean = tl.sum(tl.where(exists, part, 0.0), 1) / count
     deviation = tl.where(exists, part - mean[:, None], 0.0)
     scatter = tl.sum(deviation * deviation, 1)
     if post is not None:
-        mean, scatter, turn = _over_all_slices(mean, scatter, post, turn, CELL, TILING)
-    return (part - mean[:, None]) * tl.rsqrt(scatter[:, None] / CELL.hidden + CELL.norm_eps), turn
+        # Merging scatters about each slice's own mean does not cancel, as a sum of squares would.
+        means, scatters, turn = _swap_pair(mean, scatter, post, turn, TILING)
+        counts = _units_in(tl.arange(0, means.shape[1])[None, :], CELL, TILING)
+        mean = tl.sum(counts * means, 1) / CELL.hidden
+        offsets = means - mean[:, None]
+        scatter = tl.sum(scatters + counts * offsets * offsets, 1)
+    factor = tl.rsqrt(scatter[:, None] / CELL.hidden + CELL.norm_eps)
+    return ((part - mean[:, None]) * factor, factor), turn
 
 
 @triton.jit
-def _over_all_slices(
-    mean: tl.tensor,
-    scatter: tl.tensor,
-    post: tl.tuple,
+def unwind_norm(
+    gradient: tl.tensor,
+    norm: tl.tuple,
+    post: tl.tuple | None,
     turn: tl.tensor,
     CELL: tl.constexpr,
     TILING: tl.constexpr,
 ) -> tl.tuple:
-    """Merging scatters about each slice's own mean does not cancel, as a sum of squares would."""
+    """The gradient of the part that `normalise` made `norm` from, and the next turn."""
+    normalised, factor = norm
+    exists = own_units(TILING) < CELL.hidden
+    total = tl.sum(tl.where(exists, gradient, 0.0), 1)
+    along = tl.sum(tl.where(exists, gradient * normalised, 0.0), 1)
+    if post is not None:
+        totals, alongs, turn = _swap_pair(total, along, post, turn, TILING)
+        total, along = tl.sum(totals, 1), tl.sum(alongs, 1)
+    return (gradient - (total[:, None] + normalised * along[:, None]) / CELL.hidden) * factor, turn
+
+
+@triton.jit
+def _swap_pair(
+    first: tl.tensor, second: tl.tensor, post: tl.tuple, turn: tl.tensor, TILING: tl.constexpr
+) -> tl.tuple:
+    """Two values per row become two blocks of [tile, slices], padded with zeros."""
     TILE: tl.constexpr = TILING.tile
-    SLICES: tl.constexpr = TILING.width // TILING.units  # with padding
-    moments, turn = swap(tl.join(mean, scatter), tl.arange(0, 2 * SLICES)[None, :], post, turn, TILING)
-    means, scatters = tl.split(tl.reshape(moments, (TILE, SLICES, 2)))
-    counts = _units_in(tl.arange(0, SLICES)[None, :], CELL, TILING)
-    mean = tl.sum(counts * means, 1) / CELL.hidden
-    offsets = means - mean[:, None]
-    return mean, tl.sum(scatters + counts * offsets * offsets, 1), turn
+    SLICES: tl.constexpr = TILING.width // TILING.units
+    pairs, turn = swap(tl.join(first, second), tl.arange(0, 2 * SLICES)[None, :], post, turn, TILING)
+    firsts, seconds = tl.split(tl.reshape(pairs, (TILE, SLICES, 2)))
+    return firsts, seconds, turn
 
 
 @triton.jit

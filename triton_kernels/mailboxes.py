@@ -9,7 +9,7 @@ import triton.language as tl
 
 from bridge.triton_kernels.arithmetic import to_operand
 from bridge.triton_kernels.barrier import COUNTER_STRIDE, meet
-from bridge.triton_kernels.recurrence import all_units, own_units
+from bridge.triton_kernels.recurrence import all_units, multiply_transposed, own_units
 
 
 @triton.jit
@@ -22,7 +22,7 @@ def open_post(
 ) -> tl.tuple:
     group = (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)).to(tl.int64)
     pair = mailboxes + group * (2 * MAILBOX)
-    return pair, counters + group * COUNTER_STRIDE, patience, row_exists
+    return pair, MAILBOX, counters + group * COUNTER_STRIDE, patience, row_exists
 
 
 @triton.jit
@@ -35,9 +35,9 @@ def swap(
     else:
         TILE: tl.constexpr = TILING.tile
         COLUMNS: tl.constexpr = part.shape[1]
-        pair, counter, patience, row_exists = post
+        pair, size, counter, patience, row_exists = post
         # Two mailboxes alternate: a fast program writes its next part while a slow one still reads.
-        mailbox = (pair + (turn & 1) * (TILE * TILING.width)).to(tl.pointer_type(part.dtype))
+        mailbox = (pair + (turn & 1) * size).to(tl.pointer_type(part.dtype))
         rows = tl.arange(0, TILE)[:, None] * TILING.width
         tl.store(
             mailbox + (rows + tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]), part, row_exists
@@ -62,8 +62,16 @@ def swap_operand(
 
 
 @triton.jit
-def add_shares(share: tl.tensor, post: tl.tuple | None, turn: tl.tensor, TILING: tl.constexpr) -> tl.tuple:
-    """This program's units of the sum of every slice's [tile, width] share, and the next turn."""
+def unwind_product(
+    weights: tl.tensor,
+    dsums: tl.tuple,
+    counts: tl.tensor,
+    post: tl.tuple | None,
+    turn: tl.tensor,
+    TILING: tl.constexpr,
+) -> tl.tuple:
+    """This program's units of the gradient of a vector that every slice multiplied, and the next turn."""
+    share = multiply_transposed(weights, dsums, counts, TILING)
     if post is None:
         total = share
     else:
@@ -71,8 +79,8 @@ def add_shares(share: tl.tensor, post: tl.tuple | None, turn: tl.tensor, TILING:
         UNITS: tl.constexpr = TILING.units
         WIDTH: tl.constexpr = TILING.width
         SLICES: tl.constexpr = TILING.slices
-        pair, counter, patience, row_exists = post
-        mailbox, rows = pair + (turn & 1) * (SLICES * TILE * WIDTH), tl.arange(0, TILE)[:, None] * WIDTH
+        pair, size, counter, patience, row_exists = post
+        mailbox, rows = pair + (turn & 1) * size, tl.arange(0, TILE)[:, None] * WIDTH
         outbox = mailbox + tl.program_id(0) * (TILE * WIDTH)
         tl.store(outbox + (rows + tl.arange(0, WIDTH)[None, :]), share, row_exists)
         on_time = meet(counter, (turn + 1) * SLICES, patience, turn >= 0)

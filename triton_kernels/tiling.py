@@ -51,7 +51,7 @@ def tiling_for(call: LstmCall | GruCall) -> Tiling | None:
     return choose_tiling(cell_of(call), batch, directions, precision_of(call.x.dtype), limits)
 
 
-def backward_tiling_for(call: LstmCall) -> Tiling | None:
+def backward_tiling_for(call: LstmCall | GruCall) -> Tiling | None:
     """Half precision unwinds in TF32, which holds its weights exactly and has the range for any gradient."""
     precision = precision_of(call.x.dtype) if call.x.dtype == torch.float32 else "tf32"
     limits = devices.limits(call.x.device)

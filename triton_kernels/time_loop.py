@@ -10,11 +10,11 @@ them from shared memory at every step, and it never pipelines a load ahead of th
 import triton
 import triton.language as tl
 
-from bridge.triton_kernels.arithmetic import clip, to_operand
+from bridge.triton_kernels.arithmetic import add_gates, clip, to_operand
 from bridge.triton_kernels.cells import biased, gru_cell, lstm_cell
 from bridge.triton_kernels.mailboxes import open_post, swap_operand, unless_timed_out
 from bridge.triton_kernels.recurrence import all_units, hold_vector, hold_weights, multiply, own_units
-from bridge.triton_kernels.weights import load_floats, load_gates
+from bridge.triton_kernels.weights import load_floats, load_gates, load_state, store_gates
 
 _INTEGERS = """
     steps batch reverse start stop first_direction patience
@@ -26,7 +26,7 @@ _INTEGERS = """
 def time_loop(
     projected: tl.tensor,  # float32 [D, T, B, G*H]
     y: tl.tensor,
-    tape: tl.tensor | None,  # float32, for an LSTM's backward: see `LstmCall.tape_widths`
+    tape: tl.tensor | None,  # float32, for the backward: see the call's `tape_widths`
     lengths: tl.tensor | None,
     mask: tl.tensor | None,
     steps: tl.int64,
@@ -101,8 +101,8 @@ def time_loop(
         t = tl.where(dt < 0, steps - 1 - step, step)
         token = t * batch + first_row
         inputs = load_gates(projected + token * (GATES * H) + in_projected, c_exists, H, GATES)
-        h = _load_state(h0, state_row * OUT + unit, h_exists)
-        c = _load_state(c0, state_row * H + unit, c_exists)
+        h = load_state(h0, state_row * OUT + unit, h_exists)
+        c = load_state(c0, state_row * H + unit, c_exists)
         output = tl.zeros_like(h)
         if CELL.repeat_output and step > 0:
             output = load_floats(y + (token - dt * batch) * Y_STRIDE + in_y, h_exists)
@@ -111,7 +111,7 @@ def time_loop(
             if TILING.slices > 1 and mailboxes is None:
                 column = all_units(TILING)
                 whole = to_operand(
-                    _load_state(h0, state_row * OUT + column, row_exists & (column < OUT)), PRECISION
+                    load_state(h0, state_row * OUT + column, row_exists & (column < OUT)), PRECISION
                 )
             else:
                 whole, turn = swap_operand(h, post, turn, OUT, TILING)
@@ -126,25 +126,27 @@ def time_loop(
                 runs = runs & (tl.load(mask + token + row, row_exists, 0) != 0)
 
             sums = multiply(weights, scales, whole, GATES, TILING)
-            if tape is not None:
-                kept = tape + (d * steps * batch + token) * TAPE_STRIDE + (row * TAPE_STRIDE + unit)
-                tl.store(kept, h, h_exists & runs)
-                for gate in tl.static_range(GATES):
-                    tl.store(kept + (OUT + gate * H), inputs[gate] + sums[gate], c_exists & runs)
-                tl.store(kept + (OUT + GATES * H), c, c_exists & runs)
             if CELL.gates == "rzn":
-                next_h, turn = gru_cell(inputs, sums, h, weights, scales, biases, post, turn, CELL, TILING)
+                next_h, turn, kept = gru_cell(
+                    inputs, sums, h, weights, scales, biases, post, turn, CELL, TILING
+                )
             else:
-                next_h, next_c, turn = lstm_cell(
-                    inputs, sums, c, peepholes, gains, biases, post, turn, CELL, TILING
+                kept = add_gates(inputs, sums)
+                kept += (c,)
+                next_h, next_c, turn, _ = lstm_cell(
+                    kept, c, peepholes, gains, biases, post, turn, CELL, TILING
                 )
                 c = unless_timed_out(tl.where(runs, next_c, c), turn)
+            if tape is not None:
+                on_tape = tape + (d * steps * batch + token) * TAPE_STRIDE + (row * TAPE_STRIDE + unit)
+                tl.store(on_tape, h, h_exists & runs)
+                store_gates(on_tape + OUT, kept, c_exists & runs, H)
             if w_proj is not None:
                 whole, turn = swap_operand(next_h, post, turn, H, TILING)
                 sums = multiply(projection, proj_scales, whole, 1, TILING)
                 next_h = biased(sums, proj_biases, 0)
                 if tape is not None:
-                    tl.store(kept + (TAPE_STRIDE - OUT), next_h, h_exists & runs)
+                    tl.store(on_tape + (TAPE_STRIDE - OUT), next_h, h_exists & runs)
                 next_h = clip(next_h, CELL.proj_clip)
             h = unless_timed_out(tl.where(runs, next_h, h), turn)
 
@@ -159,8 +161,3 @@ def time_loop(
 
     if mailboxes is not None and turn < 0:
         tl.store(timed_out, 1)
-
-
-@triton.jit
-def _load_state(state: tl.tensor | None, offsets: tl.tensor, exists: tl.tensor) -> tl.tensor:
-    return tl.zeros(exists.shape, tl.float32) if state is None else load_floats(state + offsets, exists)

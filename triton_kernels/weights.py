@@ -38,6 +38,11 @@ def load_floats(pointers: tl.tensor, exists: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def load_state(state: tl.tensor | None, offsets: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    return tl.zeros(exists.shape, tl.float32) if state is None else load_floats(state + offsets, exists)
+
+
+@triton.jit
 def load_gates(
     pointers: tl.tensor, exists: tl.tensor, gate_stride: tl.tensor, COUNT: tl.constexpr
 ) -> tl.tuple:

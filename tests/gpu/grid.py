@@ -37,7 +37,9 @@ def other_cells():
 
 
 def training_layers():
-    return [c for c in layers("fp16") if c.steps == STEPS[-1] and c.hidden <= 1024 and c.batch <= 16]
+    cases = [c for c in layers("fp16") if c.steps == STEPS[-1] and c.hidden <= 1024 and c.batch <= 16]
+    fewer = [case for case in cases if case.hidden in (8, 64, 256, 1024) and case.batch in (2, 16)]
+    return cases + [replace(case, **cell) for cell in ({"gru": True}, {"norm": True}) for case in fewer]
 
 
 def torch_layer(call):

@@ -17,6 +17,9 @@ GPUS = {
     90: devices.Limits(processors=132, shared_bytes=227 * 1024),  # H100
     80: devices.Limits(processors=108, shared_bytes=163 * 1024),  # A100
     86: devices.Limits(processors=82, shared_bytes=99 * 1024),  # RTX 3090
+    89: devices.Limits(processors=128, shared_bytes=99 * 1024),  # RTX 4090
+    100: devices.Limits(processors=148, shared_bytes=227 * 1024),  # B200
+    120: devices.Limits(processors=170, shared_bytes=99 * 1024),  # RTX 5090
 }
 
 
@@ -39,9 +42,11 @@ class Case:
         extras = [name for name in ("gru", "projection", "norm", "int8", "options") if getattr(self, name)]
         return "-".join([self.precision, f"h{self.hidden}", f"b{self.batch}", *extras])
 
-    def with_everything(self, int8="row"):
+    def with_everything(self, int8="row", clips=True):
         """Every optional tensor at once, which also takes the most registers."""
-        options = {"gate_clip": 1.5, "repeat_output": True} | ({} if self.gru else {"cell_clip": 0.7})
+        options = {"repeat_output": True}
+        if clips:
+            options |= {"gate_clip": 1.5} | ({} if self.gru else {"cell_clip": 0.7})
         tensors = "bias h0 c0 peephole lengths mask zero"
         return replace(self, directions=2, tensors=tensors, int8=int8, options=options | self.options)
 

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
+import bridge
 from bridge.triton_kernels import launch, mailboxes, tiling
 from bridge.triton_kernels.devices import Limits
 from tests.triton_kernels.cases import (
@@ -80,8 +81,8 @@ def test_a_broken_barrier_is_caught(fault):
     }
 
     def swap_in_one_mailbox(part, wanted, post, turn, shape):
-        pair, *rest = post
-        return swap(part, wanted, (pair - (turn & 1) * shape.tile * shape.width, *rest), turn, shape)
+        pair, _, *rest = post
+        return swap(part, wanted, (pair, 0, *rest), turn, shape)
 
     if fault in barriers:
         broken = mock.patch.object(mailboxes, "meet", barriers[fault])
@@ -94,7 +95,11 @@ def test_a_broken_barrier_is_caught(fault):
 # Without `ForkedGrid` the programs run one after another, so the first waits for the rest in vain.
 @interpreted
 def test_a_barrier_times_out_with_an_error():
-    with gpu(5), mock.patch.object(launch, "PATIENCE", 3), pytest.raises(RuntimeError, match="timed out"):
+    with (
+        gpu(5),
+        mock.patch.object(launch, "PATIENCE", 3),
+        pytest.raises((RuntimeError, bridge.BridgeError), match="timed out"),
+    ):
         run(Case(65, steps=1).call())
 
 

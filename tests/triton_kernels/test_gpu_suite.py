@@ -51,6 +51,8 @@ def test_a_rehearsal_needs_only_torch_triton_and_pytest(tmp_path):
         "gru",
         "projected lstm",
         "lstm with backward",
+        "gru with backward",
+        "layer-norm lstm with backward",
     ]
     assert set(rows[0]["microseconds"]["eager"]) == {"bridge", "cudnn", "cudnn_padded"}
 
