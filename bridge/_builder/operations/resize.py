@@ -55,10 +55,15 @@ def resize(x: Value, axes: Sequence[Axis], how: Filter) -> Value:
     changed = [a for a in axes if a.size != x.shape[a.axis] or a.scale is not None or a.region]
     if changed and (native := _native(x, changed, how)) is not None:
         return native
+    return resampled(x, changed, how)
+
+
+def resampled(x: Value, axes: Sequence[Axis], how: Filter) -> Value:
+    """`resize` without torch's own call."""
     dtype, outside = x.dtype, []
     if how.mode != "nearest" and not dtype.is_floating_point:
         x = cast(x, torch.float32)
-    for axis in changed:
+    for axis in axes:
         size, shape = x.shape[axis.axis], [*x.shape[: axis.axis], axis.size, *x.shape[axis.axis + 1 :]]
         if isinstance(axis.size, int):
             # Beside a dynamic size, keep this one from folding to float buffers, which .half() would round.

@@ -11,7 +11,6 @@ import torch
 from bridge._builder import T, Value, call
 from bridge._builder.formats import tf_semantics as tf
 from bridge._builder.graph.constants import literal
-from bridge._builder.operations import special_calls  # noqa: F401  (it types Tensor.view)
 from bridge._builder.operations.tensors import cast
 from bridge._errors import Unsupported
 from bridge.frontends.registry import Floats
