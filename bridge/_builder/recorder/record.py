@@ -71,7 +71,7 @@ def _evaluate(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     typed = vocabulary.RULES[op](*args, **kwargs)
     if op in SIMPLIFICATIONS and (simpler := SIMPLIFICATIONS[op](*args, **kwargs)) is not None:
         return simpler
-    if (folded := folding.fold(op, args, kwargs, typed)) is not None:
+    if op not in vocabulary.REROUTING and (folded := folding.fold(op, args, kwargs, typed)) is not None:
         return folded
     result = add_node(op, args, kwargs, typed)
     return shape_values.propagate(result) if isinstance(result, Value) else result

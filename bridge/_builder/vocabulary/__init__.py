@@ -6,6 +6,7 @@ position, with defaults filled in. Tensor operands of one call share a dtype, so
 
 from bridge._builder.vocabulary import (  # noqa: F401  (they register rules)
     elementwise,
+    gradients,
     integers,
     layers,
     movement,

@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bridge._runtime import training
+from bridge._runtime import gradients, training
 
 FLOAT_UNARY = (
     *(torch.exp, torch.expm1, torch.log, torch.log1p, torch.sqrt, torch.rsqrt, torch.reciprocal, torch.erf),
     *(torch.sin, torch.cos, torch.tan, torch.asin, torch.acos, torch.atan),
     *(torch.sinh, torch.cosh, torch.tanh, torch.asinh, torch.acosh, torch.atanh),
-    *(torch.sigmoid, F.softplus, F.softsign, F.silu, F.mish, F.hardswish),
+    *(torch.erfc, torch.sigmoid, F.softplus, F.softsign, F.silu, F.mish, F.hardswish),
 )
 UNARY = (
     torch.abs,
@@ -42,8 +42,15 @@ BINARY = (
 )
 REDUCTIONS = (torch.sum, torch.mean, torch.amax, torch.amin, torch.logsumexp)
 CASTS = (Tensor.to, Tensor.type_as)
+# Each computes what its decomposition does, and has another gradient.
+KINKED = (
+    *(torch.clamp_min, torch.clamp_max, F.relu6),
+    *(gradients.elu, gradients.sqrt, gradients.rsqrt, gradients.reciprocal),
+)
+REROUTING = (torch.detach, gradients.with_slope, gradients.refuse)  # folding would lose a gradient's route
 ELEMENTWISE = (
     *(*FLOAT_UNARY, *UNARY, *BINARY, *CASTS, torch.where, torch.clamp, torch.clone, torch.logical_not),
+    *(*KINKED, torch.detach),
     *(F.elu, F.leaky_relu, F.gelu, torch.isnan, torch.isinf, torch.real, torch.imag, torch.complex),
 )
 TRAINING = (training.dropout, training.dropout_mask, training.batch_norm, training.refuse)
