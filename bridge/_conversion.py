@@ -18,7 +18,7 @@ from bridge._passes.real_pairs import with_real_pairs
 from bridge._passes.recognition import Finding, fuse_recurrences
 from bridge._passes.state import with_state_mode
 from bridge._passes.training import with_training
-from bridge._runtime.module import ConvertedModule
+from bridge._runtime.module import ConvertedModule, metadata_of
 from bridge._runtime.state import State
 from bridge.frontends import formats
 from bridge.frontends.request import Request
@@ -58,13 +58,14 @@ def _with_requested_batch(program: Program, request: Request) -> Program:
 def export_onnx(
     module: nn.Module, example_inputs: Any, dynamic_shapes: Any, opset: int | None
 ) -> "onnx.ModelProto":
-    from bridge._exporters.onnx import from_program
+    from bridge._exporters.onnx import finished, from_program
     from bridge._exporters.onnx.writer import UnknownCall
 
     try:
-        return from_program(_lifted(module, example_inputs, dynamic_shapes), opset)
+        model = from_program(_lifted(module, example_inputs, dynamic_shapes), opset)
     except (_NeedsTracing, UnknownCall) as reason:
-        return _traced(module, example_inputs, dynamic_shapes, opset, str(reason), expand=True)
+        model = _traced(module, example_inputs, dynamic_shapes, opset, str(reason), expand=True)
+    return finished(model, metadata_of(module))
 
 
 def export_tflite(module: nn.Module, example_inputs: Any, dynamic_shapes: Any, lstm: str) -> bytes:
@@ -79,7 +80,7 @@ def export_tflite(module: nn.Module, example_inputs: Any, dynamic_shapes: Any, l
         program = with_real_pairs(for_inference(convert(model, Request(), fuse=True, state="keep")))
         example_inputs = flattened(example_inputs)
     shapes = None if example_inputs is None else example_shapes(program, example_inputs)
-    return writer.from_program(program, shapes, lstm)
+    return writer.from_program(replace(program, metadata=metadata_of(module)), shapes, lstm)
 
 
 class _NeedsTracing(Exception):

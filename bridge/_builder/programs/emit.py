@@ -65,7 +65,8 @@ def to_module(program: Program) -> runtime.ConvertedModule:
             inputs.append(Port(slot.name, slot.initial.dtype, dims, optional=True))
             outputs.append(f"{slot.name}_next")
     writer.graph.output(results[0] if len(results) == 1 else tuple(results))
-    return runtime.ConvertedModule.create(writer.root, writer.graph, Signature(tuple(inputs), tuple(outputs)))
+    signature = Signature(tuple(inputs), tuple(outputs))
+    return runtime.ConvertedModule.create(writer.root, writer.graph, signature, program.metadata)
 
 
 class _Writer:

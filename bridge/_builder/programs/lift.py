@@ -17,7 +17,7 @@ from bridge._builder.programs.program import Program, State, placeholder
 from bridge._builder.recorder.record import call
 from bridge._errors import Unsupported
 from bridge._runtime import control_flow, state
-from bridge._runtime.module import ConvertedModule
+from bridge._runtime.module import ConvertedModule, metadata_of
 from bridge._runtime.precision import widen
 from bridge._runtime.signature import Signature
 
@@ -38,7 +38,9 @@ def to_program(module: ConvertedModule) -> Program:
         body = Block([*inputs, *(value for _, value in reader.state.values())], results)
     outputs = signature.outputs[: len(signature.outputs) - explicit]
     slots = tuple(slot for slot, _ in reader.state.values())
-    return Program(Signature(ports, outputs), body, slots, keeps_state=not explicit)
+    return Program(
+        Signature(ports, outputs), body, slots, keeps_state=not explicit, metadata=metadata_of(module)
+    )
 
 
 class _Reader:
