@@ -111,10 +111,11 @@ def _ramps(span: Span) -> list[tuple[_Ramp, Span]]:
 
 def _ramp_step(span: Span) -> tuple[_Ramp, Span] | None:
     op, args = span.op, span.value.args
+    op = {torch.clamp_min: torch.maximum, torch.clamp_max: torch.minimum}.get(op, op)
     if not span.width:
         return None
-    if op in (torch.clamp, torch.relu):
-        low, high = args[1:] if op is torch.clamp else (0, None)
+    if op in (torch.clamp, torch.relu, functional.relu6):
+        low, high = args[1:] if op is torch.clamp else (0, None if op is torch.relu else 6)
         low, high = -math.inf if low is None else float(low), math.inf if high is None else float(high)
         return (_Ramp(low=low, high=high), span.operand(0)) if low < high else None
     commutes = op in (torch.add, torch.mul, torch.maximum, torch.minimum)
