@@ -31,6 +31,11 @@ class Node:
     def inputs(self) -> list["Node"]:
         return list(nodes_in((self.args, tuple(self.kwargs.values()))))
 
+    @property
+    def op_name(self) -> str:
+        function = self.op.function if isinstance(self.op, Foreign) else self.op
+        return getattr(function, "__name__", str(function))
+
     @classmethod
     def __torch_function__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         from bridge._builder.recorder.record import call

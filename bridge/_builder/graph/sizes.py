@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from bridge._builder.graph import scope
-from bridge._builder.graph.nodes import Dim, Size
+from bridge._builder.graph.nodes import Dim, Size, Value
 from bridge._errors import Invalid
 
 OPS = (
@@ -82,6 +82,16 @@ def smallest(a: Dim, b: Dim) -> Dim:
     return compute(torch.sym_min, a, b)
 
 
+def is_negative(dim: Dim) -> Dim:
+    """1 or 0."""
+    return 0 if nonnegative(dim) else -largest(smallest(dim, 0), -1)
+
+
+def from_start(index: Dim, size: Dim) -> Dim:
+    """A negative index counts from the end."""
+    return index + size * is_negative(index)
+
+
 def product(dims: Iterable[Dim]) -> Dim:
     return reduce(operator.mul, dims, 1)
 
@@ -136,6 +146,22 @@ def broadcast(*shapes: Sequence[Dim]) -> list[Dim | None]:
         # Either of two dynamic sizes may turn out to be 1.
         result.append(best if isinstance(best, int) or len(others) == 1 else None)
     return result
+
+
+def common_shape(*shapes: Sequence[Dim]) -> list[Dim]:
+    """`broadcast`, with a formula in place of each None."""
+
+    def stretched(a: Dim, b: Dim) -> Dim:
+        known = broadcast([a], [b])[0]
+        return largest(a, b) * smallest(a * b, 1) if known is None else known
+
+    aligned = (with_rank(shape, max(map(len, shapes))) for shape in shapes)
+    return [reduce(stretched, column) for column in zip(*aligned, strict=True)]
+
+
+def pad_pairs(x: Value, pad: Sequence[Dim]) -> list[tuple[Dim, Dim]]:
+    """The amounts of an `F.pad`, for every axis in order."""
+    return [*[(0, 0)] * (x.ndim - len(pad) // 2), *zip(pad[-2::-2], pad[::-2], strict=True)]
 
 
 def axis_of(axis: int, rank: int) -> int:

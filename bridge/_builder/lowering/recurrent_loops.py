@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from bridge._builder.graph.nodes import Dim, Value
+from bridge._builder.lowering.table import DECOMPOSITIONS
 from bridge._builder.operations import control
 from bridge._builder.operations.indexing import chunk
 from bridge._builder.operations.recurrent import activate, clip, float_weight
 from bridge._builder.operations.tensors import cast, full
 from bridge._builder.recorder.record import F, T, call
-from bridge._calls import LstmCall
-from bridge._runtime import int8
+from bridge._calls import GruCall, LstmCall
+from bridge._runtime import int8, recurrent_ops
 
 Step = Callable[..., Sequence[Value]]  # (input projection, *state) to the next state, output first
 Direction = tuple[Value, Step]  # every step's input projection, and the step
@@ -24,6 +25,10 @@ def as_loops(arguments: Any) -> tuple[Value, ...]:
     directions = [(_lstm if is_lstm else _gru)(arguments, d) for d in range(len(arguments.w_hh))]
     active = steps_that_run(arguments.x, arguments.lengths, arguments.mask)
     return run_directions(directions, initial, active, arguments.reverse, arguments.repeat_output)
+
+
+DECOMPOSITIONS[recurrent_ops.lstm] = lambda *args, **kwargs: as_loops(LstmCall(*args, **kwargs))
+DECOMPOSITIONS[recurrent_ops.gru] = lambda *args, **kwargs: as_loops(GruCall(*args, **kwargs))
 
 
 def steps_that_run(x: Value, lengths: Value | None, mask: Value | None) -> Value | None:

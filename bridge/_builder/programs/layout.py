@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from bridge._builder import vocabulary
 from bridge._builder.graph.nodes import Constant, Node, Value, nodes_in
-from bridge._builder.graph.sizes import with_rank
+from bridge._builder.graph.sizes import pad_pairs, with_rank
 from bridge._builder.operations import windows
 from bridge._builder.operations.tensors import is_weight
 from bridge._builder.programs.program import Program, Rewriter, rewrite
@@ -93,8 +93,7 @@ def _through_axes(op: Any, x: Value, order: Order, rest: Sequence[Any]) -> Value
         key = [*rest[0], *[slice(None)] * (x.ndim - len(rest[0]))]
         return T.permute(call(op, x, by_source_axis(key)), order)
     if op is functional.pad and rest[1] == "constant":
-        pairs = [*[(0, 0)] * (x.ndim - len(rest[0]) // 2), *zip(rest[0][-2::-2], rest[0][::-2], strict=True)]
-        return T.permute(windows.pad(x, by_source_axis(pairs), value=rest[2] or 0), order)
+        return T.permute(windows.pad(x, by_source_axis(pad_pairs(x, rest[0])), value=rest[2] or 0), order)
     if op is torch.flip:
         return T.permute(T.flip(x, [order[axis] for axis in rest[0]]), order)
     if op is torch.select:

@@ -13,6 +13,10 @@ from bridge._builder.graph.nodes import Value
 
 def is_canonical(op: Any, args: tuple[Any, ...]) -> bool:
     """`args` are bound to the rule's signature."""
+    if op in (*vocabulary.LOGICAL, torch.logical_not) and any(
+        getattr(x, "dtype", torch.bool) != torch.bool for x in args
+    ):
+        return False
     if op in vocabulary.BINARY or op is torch.where:
         return _keeps_dtype(args[-2:])
     if op is torch.clamp:

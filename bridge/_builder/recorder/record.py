@@ -14,7 +14,17 @@ from torch.utils import _pytree as pytree
 from bridge._builder import vocabulary
 from bridge._builder.graph import scope, sizes
 from bridge._builder.graph.constants import literal
-from bridge._builder.graph.nodes import Constant, Foreign, Node, Results, Size, Type, Value, map_nodes
+from bridge._builder.graph.nodes import (
+    Constant,
+    Foreign,
+    Node,
+    Results,
+    Size,
+    Type,
+    Value,
+    map_nodes,
+    nodes_in,
+)
 from bridge._builder.recorder import canonical, folding, foreign, shape_values
 
 # A rule returns a simpler equivalent of the call, or None. simplify.py fills this in.
@@ -127,16 +137,22 @@ def _in_int64(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return None
     from bridge._builder.recorder import uint64
 
-    wide = map_nodes(
-        args, lambda v: call(Tensor.to, v, torch.int64) if getattr(v, "dtype", None) == x.dtype else v
+    signed = x.dtype == torch.uint64 and op not in _BIT_EXACT
+    return computed_in(torch.int64, op, args, kwargs, uint64.compute if signed else call)
+
+
+def computed_in(dtype: torch.dtype, op: Any, args: Any, kwargs: dict[str, Any], compute: Any = call) -> Any:
+    """The call, with its operands cast to `dtype` and its result cast back."""
+    first = int(op is torch.where)
+    own = next(x.dtype for x in nodes_in(args[first:]) if isinstance(x, Value))
+    cast = map_nodes(
+        args[first:], lambda x: call(Tensor.to, x, dtype) if getattr(x, "dtype", None) == own else x
     )
-    result = (uint64.compute if x.dtype == torch.uint64 and op not in _BIT_EXACT else call)(
-        op, *wide, **kwargs
-    )
+    result = compute(op, *args[:first], *cast, **kwargs)
     if op is torch.sort:
-        return call(Tensor.to, result[0], x.dtype), result[1]
-    positions = op in (*vocabulary.COMPARISONS, torch.argmax, torch.argmin, torch.nonzero)
-    return result if positions else call(Tensor.to, result, x.dtype)
+        return call(Tensor.to, result[0], own), result[1]
+    is_number = result.dtype == dtype and op not in (torch.argmax, torch.argmin, torch.nonzero)
+    return call(Tensor.to, result, own) if is_number else result
 
 
 def _hashable(argument: Any) -> Any:

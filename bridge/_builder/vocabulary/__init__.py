@@ -14,5 +14,6 @@ from bridge._builder.vocabulary import (  # noqa: F401  (they register rules)
     reductions,
     training,
 )
+from bridge._builder.vocabulary.core import CORE as CORE
 from bridge._builder.vocabulary.groups import *  # noqa: F403
 from bridge._builder.vocabulary.rules import RULES as RULES

@@ -1,7 +1,8 @@
 """The table of type rules, and the checks that rules share."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 
@@ -12,14 +13,20 @@ from bridge._errors import Invalid, Unsupported
 RULES: dict[Any, Callable[..., Any]] = {}
 
 Ints = Sequence[int]
+_Rule = TypeVar("_Rule", bound=Callable[..., Any])
 
 
-def types(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def register(rule: Callable[..., Any]) -> Callable[..., Any]:
-        RULES.update(dict.fromkeys(ops, rule))
+def registrar(table: dict[Any, Callable[..., Any]]) -> Callable[..., Callable[[_Rule], _Rule]]:
+    """Makes a decorator, `@name(*ops)`, that enters its function in `table` for each op."""
+
+    def register(ops: Sequence[Any], rule: _Rule) -> _Rule:
+        table.update(dict.fromkeys(ops, rule))
         return rule
 
-    return register
+    return lambda *ops: partial(register, ops)
+
+
+types = registrar(RULES)
 
 
 def shared_dtype(*values: Value | None) -> torch.dtype:

@@ -7,8 +7,7 @@ import torch
 from torch.nn import functional
 
 from bridge._builder import Dim, F, T, Value, call, vocabulary
-from bridge._builder.graph.sizes import product
-from bridge._builder.operations.tensors import along, dequantize, full
+from bridge._builder.operations.tensors import dequantize, full
 from bridge._exporters.onnx.writer import RULES, UnknownCall, Writer, writes
 from bridge._runtime import int8
 
@@ -40,75 +39,50 @@ def _int8_linear(w: Writer, x: Value, weight: Value, scale: Value, bias: Value |
     return _plus(w, w.op("Mul", sums, w.op("Mul", step, scale)), bias)
 
 
-def _window(stride: Ints, padding: Ints, dilation: Ints) -> dict[str, Any]:
-    return {"strides": list(stride), "pads": list(padding) * 2, "dilations": list(dilation)}
+def window(stride: Ints, padding: Ints, dilation: Ints | None = None) -> dict[str, Any]:
+    return {"strides": stride, "pads": [*padding, *padding], "dilations": dilation}
 
 
 @writes(*vocabulary.CONVS)
-def _conv(
-    w: Writer,
-    x: Value,
-    weight: Value,
-    bias: Value | None,
-    stride: Ints,
-    padding: Ints,
-    dilation: Ints,
-    groups: int,
-) -> str:
-    return w.op("Conv", x, weight, bias, group=groups, **_window(stride, padding, dilation))
+def _conv(w: Writer, x: Value, weight: Value, bias: Value | None, *geometry: Any) -> str:
+    stride, padding, dilation, groups = geometry
+    return w.op("Conv", x, weight, bias, group=groups, **window(stride, padding, dilation))
 
 
 @writes(*vocabulary.TRANSPOSED_CONVS)
-def _transposed_conv(
-    w: Writer,
-    x: Value,
-    weight: Value,
-    bias: Value | None,
-    stride: Ints,
-    padding: Ints,
-    extra: Ints,
-    groups: int,
-    dilation: Ints,
-) -> str:
-    return w.op(
-        "ConvTranspose",
-        x,
-        weight,
-        bias,
-        group=groups,
-        output_padding=list(extra),
-        **_window(stride, padding, dilation),
-    )
+def _transposed_conv(w: Writer, x: Value, weight: Value, bias: Value | None, *geometry: Any) -> str:
+    stride, padding, extra, groups, dilation = geometry
+    options = window(stride, padding, dilation)
+    return w.op("ConvTranspose", x, weight, bias, group=groups, output_padding=extra, **options)
 
 
 @writes(*vocabulary.MAX_POOLS)
 def _max_pool(w: Writer, x: Value, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints) -> str:
-    return w.op("MaxPool", x, kernel_shape=list(kernel), **_window(stride, padding, dilation))
+    return w.op("MaxPool", x, kernel_shape=kernel, **window(stride, padding, dilation))
 
 
 @writes(*vocabulary.AVERAGE_POOLS)
 def _average_pool(
-    w: Writer, x: Value, kernel: Ints, stride: Ints, padding: Ints, count_include_pad: bool
+    w: Writer, x: Value, kernel: Ints, stride: Ints, pads: Ints, count_include_pad: bool
 ) -> str:
-    window: dict[str, Any] = {
-        "kernel_shape": list(kernel),
-        "strides": list(stride),
-        "pads": list(padding) * 2,
-    }
-    return w.op("AveragePool", x, count_include_pad=int(count_include_pad), **window)
+    options = window(stride, pads)
+    return w.op("AveragePool", x, kernel_shape=kernel, count_include_pad=int(count_include_pad), **options)
+
+
+@writes(functional.grid_sample)
+def _grid_sample(w: Writer, x: Value, grid: Value, mode: str, padding_mode: str, align_corners: bool) -> str:
+    w.needs(16 if x.ndim == 4 else 20, f"GridSample of rank {x.ndim}")
+    mode = mode.removeprefix("bi") if w.opset >= 20 else mode
+    return w.op("GridSample", x, grid, mode=mode, padding_mode=padding_mode, align_corners=int(align_corners))
 
 
 @writes(functional.interpolate)
 def _interpolate(w: Writer, x: Value, size: Sequence[Dim], mode: str, align_corners: bool | None) -> str:
-    how: dict[str, Any]
+    alignment = "align_corners" if align_corners else "half_pixel"
+    how: dict[str, Any] = {"mode": "linear", "coordinate_transformation_mode": alignment}
     if mode == "nearest":
         how = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-    elif mode.endswith("linear"):
-        how = {
-            "mode": "linear",
-            "coordinate_transformation_mode": "align_corners" if align_corners else "half_pixel",
-        }
-    else:
+    elif not mode.endswith("linear"):
         raise UnknownCall(f"interpolate with mode {mode!r} has no ONNX form")
     return w.op("Resize", x, None, None, w.ints([*x.shape[:2], *size]), **how)
 
@@ -119,24 +93,14 @@ def _batch_norm(w: Writer, x: Value, mean: Value, var: Value, weight: Value, bia
 
 
 @writes(functional.layer_norm)
-def _layer_norm(
-    w: Writer, x: Value, shape: Ints, weight: Value | None, bias: Value | None, eps: float
-) -> Any:
+def _layer_norm(w: Writer, x: Value, shape: Ints, weight: Value | None, bias: Any, eps: float) -> str | None:
+    if w.opset < 17:
+        return None
     weight = full(shape, 1.0, x.dtype) if weight is None else weight
-    if w.opset >= 17:
-        return w.op("LayerNormalization", x, weight, bias, axis=-len(shape), epsilon=float(eps))
-    y = _normalised(x, list(range(-len(shape), 0)), eps) * weight
-    return y if bias is None else y + bias
+    return w.op("LayerNormalization", x, weight, bias, axis=-len(shape), epsilon=float(eps))
 
 
 @writes(functional.group_norm)
-def _group_norm(w: Writer, x: Value, groups: int, weight: Value, bias: Value, eps: float) -> Any:
-    if x.shape[1] == groups and x.ndim > 2:
-        return w.op("InstanceNormalization", x, weight, bias, epsilon=float(eps))
-    y = _normalised(T.reshape(x, [x.shape[0], groups, product(x.shape[1:]) // groups]), [2], eps)
-    return T.reshape(y, x.shape) * along(weight, 1, x.ndim) + along(bias, 1, x.ndim)
-
-
-def _normalised(x: Value, axes: Ints, eps: float) -> Value:
-    centred = x - T.mean(x, axes, True)
-    return centred / T.sqrt(T.mean(centred * centred, axes, True) + eps)
+def _group_norm(w: Writer, x: Value, groups: int, weight: Value, bias: Value, eps: float) -> str | None:
+    by_channel = x.shape[1] == groups and x.ndim > 2
+    return w.op("InstanceNormalization", x, weight, bias, epsilon=float(eps)) if by_channel else None

@@ -9,20 +9,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bridge._builder import Dim, T, Value, call, vocabulary
+from bridge._builder import Dim, T, Value, vocabulary
 from bridge._builder.formats.onnx_types import FLOAT8_DTYPES
 from bridge._builder.graph import sizes
 from bridge._builder.graph.constants import literal
-from bridge._builder.lowering.spellings import SPELLINGS
-from bridge._builder.operations import windows
-from bridge._builder.operations.indexing import gather
+from bridge._builder.lowering import widened
 from bridge._builder.operations.tensors import cast
 from bridge._errors import Unsupported
 from bridge._exporters.onnx.writer import RULES, Writer, onnx_dtype, writes
 
 _END = 2**63 - 1
-# onnxruntime has few kernels for these, so they are computed as int32.
-_NARROW = (torch.bool, torch.int8, torch.uint8, torch.int16)
 
 _SAME_NAME = "Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Log Mul Neg Pow"
 _SAME_NAME += " Reciprocal Relu Round Sigmoid Sign Sin Sinh Sqrt Sub Tan Tanh IsNaN MatMul"
@@ -32,57 +28,21 @@ _DIRECT |= {torch.maximum: "Max", torch.minimum: "Min", torch.eq: "Equal"}
 _DIRECT |= {torch.lt: "Less", torch.le: "LessOrEqual", torch.gt: "Greater", torch.ge: "GreaterOrEqual"}
 _DIRECT |= {torch.bitwise_and: "BitwiseAnd", torch.bitwise_or: "BitwiseOr", torch.bitwise_xor: "BitwiseXor"}
 _DIRECT |= {torch.bitwise_not: "BitwiseNot"}
-_LOGICAL = {
-    torch.logical_and: "And",
-    torch.logical_or: "Or",
-    torch.logical_xor: "Xor",
-    torch.logical_not: "Not",
-}
-
-
-def widened(rule: Callable[..., Any]) -> Callable[..., Any]:
-    """Computes narrow integers as int32, and casts the result back."""
-
-    def run(w: Writer, *args: Any, **kwargs: Any) -> Any:
-        op = w.node.op
-        first = 1 if op is torch.where else 0
-        if (dtype := args[first].dtype) not in _NARROW:
-            return rule(w, *args, **kwargs)
-        wide = [cast(a, torch.int32) if getattr(a, "dtype", None) == dtype else a for a in args[first:]]
-        return cast(call(op, *args[:first], *wide, **kwargs), w.node.dtype)
-
-    return run
+_DIRECT |= {torch.where: "Where"}
 
 
 def _direct(op_type: str) -> Callable[..., str]:
     return lambda w, *operands: w.op(op_type, *operands)
 
 
-def _spelled(function: Callable[..., Value]) -> Callable[..., Value]:
-    return lambda w, *args, **kwargs: function(*args, **kwargs)
-
-
-def _gelu(x: Value, approximate: str) -> Value:
-    if approximate == "none":
-        return x * (T.erf(x / math.sqrt(2)) + 1.0) * 0.5
-    return x * (T.tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1.0) * 0.5
-
-
-_SPELLED: dict[Any, Callable[..., Value]] = SPELLINGS | {
-    torch.ne: lambda a, b: ~T.eq(a, b),
-    torch.rsqrt: lambda x: T.reciprocal(T.sqrt(x)),
-    functional.gelu: _gelu,
-    functional.hardswish: lambda x: x * T.clamp(x / 6.0 + 0.5, 0.0, 1.0),
-}
 RULES |= {op: widened(_direct(name)) for op, name in _DIRECT.items()}
-RULES |= {op: _direct(name) for op, name in _LOGICAL.items()}
-RULES |= {op: _spelled(function) for op, function in _SPELLED.items()}
-RULES[torch.where] = widened(_direct("Where"))
+RULES |= {getattr(torch, f"logical_{name.lower()}"): _direct(name) for name in ("And", "Or", "Xor", "Not")}
+RULES[torch.det] = _direct("Det")
+RULES[torch.rand_like], RULES[torch.randn_like] = map(_direct, ("RandomUniformLike", "RandomNormalLike"))
+RULES[Tensor.view] = lambda w, x, dtype: w.op("BitCast", x, to=onnx_dtype(dtype))
 RULES[functional.elu] = lambda w, x, alpha: w.op("Elu", x, alpha=float(alpha))
 RULES[functional.leaky_relu] = lambda w, x, alpha: w.op("LeakyRelu", x, alpha=float(alpha))
-RULES[torch.fmod] = widened(
-    lambda w, a, b: w.op("Mod", a, b, fmod=1) if a.dtype.is_floating_point else _int_fmod(a, b)
-)
+RULES[torch.remainder] = widened(lambda w, a, b: None if a.dtype.is_floating_point else w.op("Mod", a, b))
 
 
 @writes(*vocabulary.CASTS)
@@ -95,38 +55,29 @@ def _cast(w: Writer, x: Value, _: Any) -> str:
     return w.op("Cast", x, to=onnx_dtype(dtype), saturate=0 if overflows else None)
 
 
-def _int_fmod(a: Value, b: Value) -> Value:
-    return a - T.div(a, b, rounding_mode="trunc") * b  # onnxruntime's own goes through a double
-
-
-@writes(torch.remainder)
+@writes(torch.fmod)
 @widened
-def _remainder(w: Writer, a: Value, b: Value) -> Any:
-    if not a.dtype.is_floating_point:
-        return w.op("Mod", a, b)
-    rest = T.fmod(a, b)
-    return T.where(T.ne(rest, 0.0) & T.logical_xor(rest < 0.0, b < 0.0), rest + b, rest)
+def _fmod(w: Writer, a: Value, b: Value) -> Any:
+    if a.dtype.is_floating_point:
+        return w.op("Mod", a, b, fmod=1)
+    return a - T.div(a, b, rounding_mode="trunc") * b  # onnxruntime's own goes through a double
 
 
 @writes(torch.div)
 @widened
-def _div(w: Writer, a: Value, b: Value, rounding_mode: str | None) -> Any:
-    if not a.dtype.is_floating_point:
-        return w.op("Div", a - a % b if rounding_mode == "floor" else a, b)
-    if rounding_mode == "floor":
-        return T.round((a - a % b) / b)
-    return T.sign(a / b) * T.floor(T.abs(a / b)) if rounding_mode else w.op("Div", a, b)
+def _div(w: Writer, a: Value, b: Value, rounding_mode: str | None) -> str | None:
+    is_own = rounding_mode == (None if a.dtype.is_floating_point else "trunc")
+    return w.op("Div", a, b) if is_own else None
 
 
-@writes(*vocabulary.SHIFTS)
-def _shift(w: Writer, a: Value, b: Value) -> Value:
-    powers = literal([*(1 << n for n in range(63)), -(1 << 63), 0])
-    wide, count = cast(a, torch.int64), cast(b, torch.int64)  # before opset 28, BitShift takes no signed type
-    count = T.where((count < 0) | (count > 64), 64, count)
-    if w.node.op is torch.bitwise_left_shift:
-        return cast(wide * gather(powers, 0, count), a.dtype)
-    shifted = wide // gather(powers, 0, T.minimum(count, 62))
-    return cast(T.where(count > 62, -cast(wide < 0, torch.int64), shifted), a.dtype)
+@writes(torch.atan2)
+def _atan2(w: Writer, y: Value, x: Value) -> Value:
+    def negative(v: Value) -> Value:
+        return (v < 0.0) | (T.reciprocal(v) < 0.0)  # -0.0 too
+
+    acute = T.atan(T.where(T.eq(y, 0.0), 0.0, T.where(T.eq(T.abs(y), T.abs(x)), 1.0, T.abs(y / x))))
+    angle = T.where(negative(x), math.pi - acute, acute)
+    return T.where(T.isnan(x), x, T.where(negative(y), -angle, angle))
 
 
 @writes(torch.clamp)
@@ -169,12 +120,11 @@ def _lower_case(equation: str) -> str:
 
 
 @writes(torch.sort)
+@widened
 def _sort(w: Writer, x: Value, dim: int, descending: bool, stable: bool) -> Any:
     if x.shape[dim] == 0:  # TopK must take something
         return x, cast(x, torch.int64)
-    wide = cast(x, torch.int32) if x.dtype in _NARROW else x
-    values, order = w.op("TopK", wide, w.ints([x.shape[dim]]), axis=dim, largest=int(descending), outputs=2)
-    return values if wide is x else w.cast(values, x.dtype), order
+    return w.op("TopK", x, w.ints([x.shape[dim]]), axis=dim, largest=int(descending), outputs=2)
 
 
 # Sizes
@@ -213,7 +163,6 @@ RULES[torch.permute] = lambda w, x, dims: w.op("Transpose", x, perm=list(dims))
 RULES[torch.unsqueeze] = lambda w, x, dim: w.op("Unsqueeze", x, w.ints([dim]))
 RULES[torch.select] = lambda w, x, dim, index: w.op("Gather", x, w.scalar(index), axis=dim)
 RULES[torch.cat] = lambda w, tensors, dim: w.op("Concat", *tensors, axis=dim)
-RULES[torch.stack] = lambda w, tensors, dim: T.cat([T.unsqueeze(x, dim) for x in tensors], dim)
 RULES[torch.broadcast_to] = lambda w, x, size: w.op("Expand", x, w.ints(size))
 RULES[torch.tile] = lambda w, x, dims: w.op("Tile", x, w.ints(dims))
 RULES[torch.gather] = lambda w, x, dim, index: w.op("GatherElements", x, index, axis=dim)
@@ -240,10 +189,8 @@ def _getitem(w: Writer, x: Value, key: Sequence[Any]) -> Any:
     indices = [part for part in key if isinstance(part, Value)]
     if len(indices) == 1:
         return w.op("Gather", x, indices[0], axis=len(key) - 1)
-    if len(indices) == len(key):
-        return w.op("GatherND", x, _stacked(indices))
     if indices:
-        raise Unsupported("several index tensors must index the first axes")
+        return w.op("GatherND", x, _stacked(indices)) if len(indices) == len(key) else None
     parts = {axis: part for axis, part in enumerate(key) if part != slice(None)}
     starts = [0 if part.start is None else part.start for part in parts.values()]
     stops = [_END if part.stop is None else part.stop for part in parts.values()]
@@ -253,12 +200,8 @@ def _getitem(w: Writer, x: Value, key: Sequence[Any]) -> Any:
 
 
 def _stacked(indices: Sequence[Value]) -> Value:
-    zeros = (
-        sum((index * 0 for index in indices[1:]), indices[0] * 0)
-        if len({i.shape for i in indices}) > 1
-        else None
-    )
-    return T.stack([index if zeros is None else index + zeros for index in indices], -1)
+    shape = sizes.common_shape(*(index.shape for index in indices))
+    return T.stack([T.broadcast_to(index, shape) for index in indices], -1)
 
 
 @writes(torch.index_put)
@@ -281,8 +224,7 @@ def _scatter_reduce(w: Writer, x: Value, dim: int, index: Value, src: Value, red
 @widened
 def _pad(w: Writer, x: Value, pad: Sequence[Dim], mode: str, value: float | None) -> Any:
     if mode == "circular" and w.opset < 19:
-        return windows.pad_by_index(x, list(zip(pad[-2::-2], pad[::-2], strict=True)), "wrap")
-    untouched: list[Dim] = [0] * (x.ndim - len(pad) // 2)
-    pads = w.ints([*untouched, *pad[-2::-2], *untouched, *pad[::-2]])
+        return None
+    pads = w.ints([amount for side in zip(*sizes.pad_pairs(x, pad), strict=True) for amount in side])
     mode = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
     return w.op("Pad", x, pads, literal(value, x.dtype) if value else None, mode=mode)

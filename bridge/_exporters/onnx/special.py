@@ -4,26 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import functional
 
 from bridge._builder import Value, call
 from bridge._builder.graph.constants import is_zero, literal
 from bridge._builder.operations.tensors import along, cast, full
-from bridge._exporters.onnx.writer import RULES, Writer, onnx_dtype, writes
+from bridge._exporters.onnx.writer import Writer, writes
 from bridge._runtime import integer
 
 Ints = Sequence[int]
-
-RULES[torch.det] = lambda w, x: w.op("Det", x)
-RULES[Tensor.view] = lambda w, x, dtype: w.op("BitCast", x, to=onnx_dtype(dtype))
-
-
-@writes(functional.grid_sample)
-def _grid_sample(w: Writer, x: Value, grid: Value, mode: str, padding_mode: str, align_corners: bool) -> str:
-    w.needs(16 if x.ndim == 4 else 20, f"GridSample of rank {x.ndim}")
-    mode = mode.removeprefix("bi") if w.opset >= 20 else mode
-    return w.op("GridSample", x, grid, mode=mode, padding_mode=padding_mode, align_corners=int(align_corners))
 
 
 @writes(integer.dynamic_quantize)

@@ -1,14 +1,11 @@
 """ONNX for FFTs. A complex value is written as a real one with a last axis of two."""
 
-import math
-
 import torch
 
 from bridge._builder import Dim, T, Value, vocabulary
 from bridge._builder.graph.constants import literal
-from bridge._builder.graph.sizes import largest, smallest
-from bridge._builder.operations import windows
-from bridge._builder.operations.indexing import gather, slice_axis
+from bridge._builder.lowering.spectral import with_length
+from bridge._builder.operations.indexing import gather
 from bridge._builder.operations.tensors import cast
 from bridge._exporters.onnx.writer import RULES, Writer, writes
 
@@ -21,7 +18,7 @@ RULES[torch.imag] = lambda w, x: w.op("Gather", x, literal(1), axis=-1)
 def _fft(w: Writer, x: Value, n: Dim, dim: int) -> str:
     op, axis = w.node.op, dim % x.ndim
     pairs = T.stack([T.real(x), T.imag(x)], -1) if x.dtype.is_complex else x[..., None]
-    pairs = _with_length(pairs, axis, n // 2 + 1 if op is torch.fft.irfft else n)
+    pairs = with_length(pairs, axis, n // 2 + 1 if op is torch.fft.irfft else n)
     if op is torch.fft.irfft:  # the upper half of the spectrum mirrors the lower, conjugated
         bins = T.arange(n)
         signs = T.stack([bins * 0 + 1, T.where(bins * 2 > n, literal(-1), 1)], -1)
@@ -35,19 +32,3 @@ def _fft(w: Writer, x: Value, n: Dim, dim: int) -> str:
         result = w.op("DFT", batched, axis=axis + 1, **options)  # type: ignore[arg-type]
     result = w.op("Squeeze", result, w.ints([0]))
     return w.op("Gather", result, literal(0), axis=-1) if op is torch.fft.irfft else result
-
-
-def _with_length(x: Value, axis: int, n: Dim) -> Value:
-    size = x.shape[axis]
-    pads = [(0, largest(n - size, 0)), *[(0, 0)] * (x.ndim - axis - 1)]
-    return windows.pad(slice_axis(x, axis, 0, smallest(n, size)), pads)
-
-
-@writes(torch.atan2)
-def _atan2(w: Writer, y: Value, x: Value) -> Value:
-    def negative(v: Value) -> Value:
-        return (v < 0.0) | (T.reciprocal(v) < 0.0)  # -0.0 too
-
-    acute = T.atan(T.where(T.eq(y, 0.0), 0.0, T.where(T.eq(T.abs(y), T.abs(x)), 1.0, T.abs(y / x))))
-    angle = T.where(negative(x), math.pi - acute, acute)
-    return T.where(T.isnan(x), x, T.where(negative(y), -angle, angle))

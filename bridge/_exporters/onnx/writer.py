@@ -1,5 +1,4 @@
-"""Turns blocks into ONNX graphs. The rule for each op is in `ops.py`, `layers.py`, `recurrent.py` or
-`control.py`."""
+"""Turns blocks into ONNX graphs, by the rule for each call."""
 
 import operator
 from collections import ChainMap
@@ -16,22 +15,16 @@ from bridge._builder import Block, Constant, Dim, Node, Size, Value
 from bridge._builder.formats.onnx_types import FLOAT8_DTYPES, ONNX_DTYPES
 from bridge._builder.graph import scope
 from bridge._builder.graph.constants import literal
-from bridge._builder.graph.nodes import Foreign, Results
+from bridge._builder.graph.nodes import Results
 from bridge._builder.lowering import decomposed
 from bridge._builder.programs.names import Namer
+from bridge._builder.vocabulary.rules import registrar
 from bridge._errors import BridgeError, Unsupported
 
 # rule(writer, *args, **kwargs) returns the result's name, or a Value that spells it in other ops.
 # None leaves the call to its decomposition. A Size is an int64 tensor of shape [1].
 RULES: dict[Any, Callable[..., Any]] = {}
-
-
-def writes(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def register(rule: Callable[..., Any]) -> Callable[..., Any]:
-        RULES.update(dict.fromkeys(ops, rule))
-        return rule
-
-    return register
+writes = registrar(RULES)
 
 
 class UnknownCall(BridgeError):
@@ -77,14 +70,10 @@ class Writer:
             with scope.labelled(node.label):
                 result = RULES[node.op](self, *node.args, **node.kwargs) if node.op in RULES else None
                 if result is None and (result := decomposed(node.op, *node.args, **node.kwargs)) is None:
-                    function = node.op.function if isinstance(node.op, Foreign) else node.op
-                    name = getattr(function, "__name__", function)
-                    raise UnknownCall(f"{name} at {node.label!r} has no ONNX form")
+                    raise UnknownCall(f"{node.op_name} at {node.label!r} has no ONNX form")
                 return self.name(result)
         except Unsupported as error:
-            raise BridgeError(
-                f"cannot write {node.op.__name__} at {node.label!r} as ONNX: {error}"
-            ) from error
+            raise BridgeError(f"cannot write {node.op_name} at {node.label!r} as ONNX: {error}") from error
         finally:
             self.node = outer
 
@@ -105,9 +94,7 @@ class Writer:
 
     def needs(self, opset: int, what: str) -> None:
         if self.opset < opset:
-            where = (
-                f"{self.node.op.__name__} at {self.node.label!r}" if self.node is not None else "the model"
-            )
+            where = f"{self.node.op_name} at {self.node.label!r}" if self.node is not None else "the model"
             cause = f"{what} is not in opset {self.opset}, and needs {opset}"
             raise NeedsOpset(f"cannot write {where} as ONNX: {cause}", opset)
 

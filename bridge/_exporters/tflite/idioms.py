@@ -8,11 +8,11 @@ from torch.nn import functional
 
 from bridge._builder import Constant, Value
 from bridge._builder.graph.constants import number_in
+from bridge._builder.graph.sizes import pad_pairs
 from bridge._builder.operations import windows
-from bridge._exporters.tflite import layers
+from bridge._exporters.tflite import layers, movement  # noqa: F401  (it registers rules)
 from bridge._exporters.tflite.elementwise import BROADCAST_RANK, elementwise
 from bridge._exporters.tflite.legalise import channels_last
-from bridge._exporters.tflite.movement import pad_pairs
 from bridge._exporters.tflite.writer import RULES, Writer
 
 _Idiom = Callable[..., Value | None]

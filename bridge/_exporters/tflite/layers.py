@@ -1,4 +1,4 @@
-"""TFLite for legalised convolutions, pools and resizing, and for normalisations."""
+"""TFLite for legalised convolutions, pools and resizing."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,15 +10,14 @@ from torch.nn import functional
 from bridge._builder import Dim, T, Value
 from bridge._builder.graph.constants import literal
 from bridge._builder.graph.nodes import Type
-from bridge._builder.graph.sizes import product
+from bridge._builder.graph.sizes import pad_pairs
 from bridge._builder.operations import windows
-from bridge._builder.operations.tensors import along, move_axis
+from bridge._builder.operations.tensors import move_axis
 from bridge._builder.vocabulary import AVERAGE_POOLS, CONVS, MAX_POOLS, TRANSPOSED_CONVS
 from bridge._exporters.tflite import weights
 from bridge._exporters.tflite.legalise import channels_last
-from bridge._exporters.tflite.movement import pad_pairs
 from bridge._exporters.tflite.products import ROUNDINGS
-from bridge._exporters.tflite.writer import Writer, spelled, writes
+from bridge._exporters.tflite.writer import Writer, writes
 
 Ints = Sequence[int]
 SAME, VALID = 0, 1
@@ -52,7 +51,7 @@ def _padded(
     """The input and the op's padding: SAME if that does the work of `padding` and of a pad before it."""
     source, pads = x, [(0, 0), *((p, p) for p in padding), (0, 0)]
     if x.op is functional.pad and not any(padding) and x.args[2] == "constant" and (x.args[3] or 0) == fill:
-        source, pads = x.args[0], pad_pairs(x, x.args[1])  # type: ignore[assignment]
+        source, pads = x.args[0], pad_pairs(x, x.args[1])
     same = [(0, 0), *windows.same_pads(source.shape[1:-1], kernel, stride, dilation), (0, 0)]
     if (source is not x or any(padding)) and pads == same:
         return source, SAME
@@ -134,23 +133,3 @@ _LAYERS: dict[Any, Any] = {
     **dict.fromkeys(AVERAGE_POOLS, _average_pool),
     functional.interpolate: _interpolate,
 }
-
-
-def _normalised(x: Value, axes: Ints, eps: float) -> Value:
-    mean = T.mean(x, axes, True)
-    return (x - mean) * T.rsqrt(T.mean((x - mean) * (x - mean), axes, True) + eps)
-
-
-@writes(functional.layer_norm)
-@spelled
-def _layer_norm(x: Value, shape: Ints, weight: Value | None, bias: Value | None, eps: float) -> Value:
-    y = _normalised(x, list(range(-len(shape), 0)), eps)
-    y = y if weight is None else y * weight
-    return y if bias is None else y + bias
-
-
-@writes(functional.group_norm)
-@spelled
-def _group_norm(x: Value, groups: int, weight: Value, bias: Value, eps: float) -> Value:
-    y = _normalised(T.reshape(x, [x.shape[0], groups, product(x.shape[1:]) // groups]), [2], eps)
-    return T.reshape(y, x.shape) * along(weight, 1, x.ndim) + along(bias, 1, x.ndim)

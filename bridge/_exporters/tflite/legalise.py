@@ -12,9 +12,10 @@ from torch.nn import functional
 
 from bridge._builder import Block, Constant, Node, T, Value, call, vocabulary
 from bridge._builder.graph.nodes import Type
-from bridge._builder.graph.sizes import product
+from bridge._builder.lowering import decomposed, lowered
 from bridge._builder.operations import windows
-from bridge._builder.operations.tensors import along, cast, full, move_axis, reduce
+from bridge._builder.operations.indexing import chunk
+from bridge._builder.operations.tensors import along, cast, move_axis
 from bridge._builder.programs.layout import cancel_transposes
 from bridge._builder.programs.program import Program, Rewriter, rewrite
 from bridge._builder.vocabulary import AVERAGE_POOLS, CONVS, MAX_POOLS, TRANSPOSED_CONVS
@@ -40,6 +41,7 @@ vocabulary.RULES[channels_last] = _channels_last_type
 
 
 def legalised(program: Program) -> Program:
+    program = lowered(program, _has_kernel)
     blocks = [program.body]
     for node in program.body.walk():
         blocks += [arg for arg in node.args if isinstance(arg, Block)]
@@ -53,12 +55,31 @@ def legalised(program: Program) -> Program:
             if node.op in _REWRITES:
                 return _REWRITES[node.op](node.op, *rewriter.new(node.args), **node.kwargs)
         except Unsupported as error:
-            raise BridgeError(
-                f"cannot write {node.op.__name__} at {node.label!r} as TFLite: {error}"
-            ) from error
+            raise BridgeError(f"cannot write {node.op_name} at {node.label!r} as TFLite: {error}") from error
         return None
 
     return cancel_transposes(rewrite(program, rule))
+
+
+def _has_kernel(node: Node) -> bool:
+    """False for a layer that must be taken apart now, so that its parts go channels last too."""
+    if node.op not in (*TRANSPOSED_CONVS, *MAX_POOLS, *AVERAGE_POOLS, functional.interpolate):
+        return True
+    x, *args = node.args
+    if x.ndim > 4:
+        return False
+    if node.op in TRANSPOSED_CONVS:
+        *_, padding, extra, groups, dilation = args
+        return groups == 1 and set(dilation) == {1} and all(map(int.__le__, extra, padding))
+    if node.op in AVERAGE_POOLS:
+        kernel, stride, padding = args
+        same = windows.same_pads(x.shape[2:], kernel, stride, [1] * len(kernel))
+        return not any(padding) or (
+            same == [(p, p) for p in padding] and not node.kwargs["count_include_pad"]
+        )
+    if node.op in MAX_POOLS:
+        return set(args[-1]) == {1}
+    return node.kwargs["mode"] in ("nearest", "linear", "bilinear")
 
 
 def _last(op: Any, x: Value, *args: Any, **kwargs: Any) -> Value:
@@ -83,96 +104,22 @@ def _batch_norm(
             return move_axis(
                 call(layer.op, source, op, filters * along(scale, 0, x.ndim), offset, *rest), -1, 1
             )
-    return x * along(scale, 1, x.ndim) + along(bias - mean * scale, 1, x.ndim)
+    return decomposed(functional.batch_norm, x, mean, var, weight, bias, eps=eps)
 
 
-def _conv(
-    op: Any, x: Value, weight: Value, bias: Any, stride: Ints, padding: Ints, dilation: Ints, groups: int
-) -> Value:
+def _conv(op: Any, x: Value, weight: Value, bias: Value | None, *geometry: Any) -> Value:
+    *window, groups = geometry
     if x.ndim < 5 or groups == 1:
-        return _last(op, x, weight, bias, stride, padding, dilation, groups)
-    inputs, outputs = x.shape[1] // groups, weight.shape[0] // groups
-    parts = [
-        _last(
-            op,
-            x[:, g * inputs : (g + 1) * inputs],
-            weight[g * outputs : (g + 1) * outputs],
-            None,
-            stride,
-            padding,
-            dilation,
-            1,
-        )
-        for g in range(groups)
-    ]
-    return T.cat(parts, 1) if bias is None else T.cat(parts, 1) + along(bias, 1, x.ndim)
+        return _last(op, x, weight, bias, *geometry)
+    parts = zip(chunk(x, 1, groups), chunk(weight, 0, groups), strict=True)  # CONV_3D has no groups
+    y = T.cat([_last(op, part, filters, None, *window, 1) for part, filters in parts], 1)
+    return y if bias is None else y + along(bias, 1, x.ndim)
 
 
-def _transposed_conv(
-    op: Any,
-    x: Value,
-    weight: Value,
-    bias: Any,
-    stride: Ints,
-    padding: Ints,
-    extra: Ints,
-    groups: int,
-    dilation: Ints,
-) -> Value:
-    zeros, ones = [0] * len(stride), [1] * len(stride)
-    if x.ndim < 5 and groups == 1 and set(dilation) == {1} and all(map(int.__le__, extra, padding)):
-        y = _last(op, x, weight, bias, stride, zeros, zeros, 1, dilation)
-        return windows.pad(y, [(-p, e - p) for p, e in zip(padding, extra, strict=True)])
-    # Otherwise it is a convolution, with a mirrored filter, of the input with zeros between its samples.
-    for axis, step in enumerate(stride, 2):
-        spaced = windows.pad(T.unsqueeze(x, axis + 1), [(0, step - 1), *[(0, 0)] * (x.ndim - axis - 1)])
-        x = (
-            x
-            if step == 1
-            else T.reshape(spaced, [*x.shape[:axis], x.shape[axis] * step, *x.shape[axis + 1 :]])
-        )
-    inputs, outputs, *kernel = weight.shape
-    axes = zip(kernel, stride, padding, extra, dilation, strict=True)
-    x = windows.pad(x, [(d * (k - 1) - p, d * (k - 1) - p + e - (s - 1)) for k, s, p, e, d in axes])
-    weight = move_axis(T.reshape(weight, [groups, inputs // groups, outputs, *kernel]), 2, 1)
-    weight = T.flip(T.reshape(weight, [groups * outputs, inputs // groups, *kernel]), list(range(2, x.ndim)))
-    return _conv(CONVS[x.ndim - 3], x, weight, bias, ones, zeros, dilation, groups)
-
-
-def _max_pool(op: Any, x: Value, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints) -> Value:
-    if x.ndim < 5 and set(dilation) == {1}:
-        return _last(op, x, kernel, stride, padding, dilation)
-    x = windows.pad(x, [(p, p) for p in padding], value=-torch.inf)
-    return reduce(torch.amax, windows.windows(x, kernel, stride, dilation), [-1], False)
-
-
-def _average_pool(
-    op: Any, x: Value, kernel: Ints, stride: Ints, padding: Ints, count_include_pad: bool
-) -> Value:
-    pads, ones = [(p, p) for p in padding], [1] * len(kernel)
-    if x.ndim < 5 and not count_include_pad and windows.same_pads(x.shape[2:], kernel, stride, ones) == pads:
-        return _last(op, x, kernel, stride, padding, count_include_pad=False)
-
-    def padded_mean(t: Value) -> Value:
-        if x.ndim < 5:
-            return _last(op, windows.pad(t, pads), kernel, stride, [0] * len(kernel), count_include_pad=True)
-        return reduce(torch.mean, windows.windows(windows.pad(t, pads), kernel, stride, ones), [-1], False)
-
-    if count_include_pad or not any(padding):
-        return padded_mean(x)
-    return padded_mean(x) / padded_mean(full([1, 1, *x.shape[2:]], 1.0, x.dtype))
-
-
-def _interpolate(op: Any, x: Value, size: Any, mode: str, align_corners: bool | None) -> Value:
-    if mode not in ("nearest", "linear", "bilinear", "trilinear"):
-        raise Unsupported(f"TFLite cannot resize with mode {mode!r}")
-    if x.ndim < 5:
-        return _last(op, x, size, mode=mode, align_corners=align_corners)
-    (batch, channels, depth, *plane), area = x.shape, product(size[1:])
-    how: dict[str, Any] = {"mode": mode.replace("tri", "bi"), "align_corners": align_corners}
-    planes = _last(op, T.reshape(x, [batch, channels * depth, *plane]), size[1:], **how)
-    volumes = _last(op, T.reshape(planes, [batch, channels, depth, area]), [size[0], area], **how)
-    return T.reshape(volumes, [batch, channels, *size])
+def _transposed_conv(op: Any, x: Value, weight: Value, bias: Value | None, *geometry: Any) -> Value:
+    stride, padding, extra, groups, dilation = geometry
+    y = _last(op, x, weight, bias, stride, [0] * len(stride), [0] * len(stride), groups, dilation)
+    return windows.pad(y, [(-p, e - p) for p, e in zip(padding, extra, strict=True)])
 
 
 def _integer_conv(op: Any, x: Value, weight: Value, x_zero: Value, weight_zero: Value, *window: Any) -> Value:
@@ -187,8 +134,5 @@ _REWRITES: dict[Any, Any] = {
     **dict.fromkeys(ROUNDINGS, _rounding),
     **dict.fromkeys(CONVS, _conv),
     **dict.fromkeys(TRANSPOSED_CONVS, _transposed_conv),
-    **dict.fromkeys(MAX_POOLS, _max_pool),
-    **dict.fromkeys(AVERAGE_POOLS, _average_pool),
-    functional.interpolate: _interpolate,
+    **dict.fromkeys((*MAX_POOLS, *AVERAGE_POOLS, functional.interpolate), _last),
 }
-REWRITTEN = (*_REWRITES, functional.batch_norm)

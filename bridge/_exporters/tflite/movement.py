@@ -1,23 +1,26 @@
 """TFLite for the calls that make, move or pick elements."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bridge._builder import Constant, Dim, Size, T, Value, call
+from bridge._builder import Constant, Dim, Size, T, Value
 from bridge._builder.graph.constants import literal
 from bridge._builder.graph.nodes import Type
-from bridge._builder.graph.sizes import largest, nonnegative, product
+from bridge._builder.graph.sizes import from_start, nonnegative, pad_pairs, with_rank
+from bridge._builder.lowering import ranks, widened
+from bridge._builder.lowering.movement import puts_rows, scatters_vectors
 from bridge._builder.operations import windows
-from bridge._builder.operations.indexing import gather, slice_axis, wrap_negative
-from bridge._builder.operations.tensors import along, cast
+from bridge._builder.operations.indexing import gather, wrap_negative
+from bridge._builder.operations.tensors import along, cast, full
+from bridge._builder.recorder.record import computed_in
 from bridge._errors import Unsupported
-from bridge._exporters.tflite.elementwise import common_shape, widened
-from bridge._exporters.tflite.writer import RULES, SIZE, Writer, spelled, writes
+from bridge._exporters.tflite.writer import RULES, SIZE, Writer, writes
 
 _MOST_AXES = 5  # of a slice or a pad
 _MOST_TRANSPOSED_AXES = 6
@@ -73,11 +76,7 @@ def _unsqueeze(w: Writer, x: Value, dim: int) -> Value:
 
 @writes(torch.broadcast_to)
 def _broadcast_to(w: Writer, x: Value, size: Sequence[Dim]) -> Value:
-    if (
-        x.dims is not None
-        and tuple(size[len(size) - x.ndim :]) == x.dims
-        and set(size[: len(size) - x.ndim]) <= {1}
-    ):
+    if x.dims is not None and with_rank(x.dims, len(size)) == list(size):
         return T.reshape(x, size)
     return w.op("FILL", w.ints(size), x) if x.dims == () else w.op("BROADCAST_TO", x, w.ints(size))
 
@@ -87,25 +86,8 @@ def _permute(w: Writer, x: Value, dims: Sequence[int]) -> Value:
     moved = [axis for axis in dims if x.shape[axis] != 1]
     if moved == sorted(moved) and _has_constant_reshape(x):
         return _reshape(w, x, w.node.shape)
-    if x.ndim <= _MOST_TRANSPOSED_AXES:
-        return w.op("TRANSPOSE", x, w.ints(dims))
-    order = list(range(x.ndim))
-    for place, axis in enumerate(dims):  # one axis at a time, in a view of four
-        at, shape = order.index(axis), x.shape
-        view = [product(shape[:place]), product(shape[place:at]), shape[at], product(shape[at + 1 :])]
-        order.insert(place, order.pop(at))
-        x = T.reshape(
-            T.permute(T.reshape(x, view), [0, 2, 1, 3]),
-            [*shape[:place], shape[at], *shape[place:at], *shape[at + 1 :]],
-        )
-    return x
-
-
-def _on_axis(x: Value, axis: int, function: Callable[[Value], Value]) -> Value:
-    """`function` changes the middle axis of a view of three."""
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
-    y = function(T.reshape(x, [product(before), x.shape[axis], product(after)]))
-    return T.reshape(y, [*before, y.shape[1], *after])
+    fits = x.ndim <= _MOST_TRANSPOSED_AXES
+    return w.op("TRANSPOSE", x, w.ints(dims)) if fits else ranks.permute_in_steps(x, dims)
 
 
 def _strided_slice(w: Writer, x: Value, key: Sequence[slice], shrunk: int = 0) -> Value:
@@ -125,60 +107,25 @@ def _strided_slice(w: Writer, x: Value, key: Sequence[slice], shrunk: int = 0) -
 def _select(w: Writer, x: Value, dim: int, index: Dim) -> Value:
     dim, size = dim % x.ndim, x.shape[dim]
     if size == 1 and isinstance(index, int):
-        return (
-            _reshape(w, x, w.node.shape)
-            if _has_constant_reshape(x)
-            else w.op("SQUEEZE", x, squeezeDims=[dim])
-        )
+        is_reshape = _has_constant_reshape(x)
+        return _reshape(w, x, w.node.shape) if is_reshape else w.op("SQUEEZE", x, squeezeDims=[dim])
     if isinstance(size, int) and isinstance(index, int) and x.ndim <= _MOST_AXES:
         return _strided_slice(w, x, [*[slice(None)] * dim, slice(index % size, index % size + 1)], 1 << dim)
-    if not nonnegative(index):  # unlike a slice, GATHER checks its index
-        index = index + size if isinstance(index, int) else index + size * -T.sym_max(T.sym_min(index, 0), -1)
-    return w.op("GATHER", x, w.scalar(index), axis=dim)
+    return w.op("GATHER", x, w.scalar(from_start(index, size)), axis=dim)  # a slice would not check its index
 
 
 @writes(operator.getitem)
-def _getitem(w: Writer, x: Value, key: Sequence[Any]) -> Value:
-    indices = [part for part in key if isinstance(part, Value)]
-    if len(indices) == 1:
-        return w.op("GATHER", x, _position(indices[0], x.shape[len(key) - 1]), axis=len(key) - 1)
+def _getitem(w: Writer, x: Value, key: Sequence[Any]) -> Value | None:
+    if len(indices := [part for part in key if isinstance(part, Value)]) > 1:
+        return None
     if indices:
-        first = len(key) - len(indices)
-        merged = [*x.shape[:first], product(x.shape[first : len(key)]), *x.shape[len(key) :]]
-        return gather(T.reshape(x, merged), first, _flat_position(indices, x.shape[first:]))
+        at = wrap_negative(indices[0], x.shape[len(key) - 1])
+        return w.op("GATHER", x, cast(at, torch.int32) if isinstance(at, Constant) else at, axis=len(key) - 1)
     if x.ndim <= _MOST_AXES:
         return _strided_slice(w, x, key)
     for axis, part in enumerate(key):
-        x = x if part == slice(None) else _on_axis(x, axis, operator.itemgetter((slice(None), part)))
+        x = x if part == slice(None) else ranks.on_axis(x, axis, operator.itemgetter((slice(None), part)))
     return x
-
-
-def _position(indices: Value, size: Dim) -> Value:
-    wrapped = wrap_negative(indices, size)
-    return cast(wrapped, torch.int32) if isinstance(wrapped, Constant) else wrapped
-
-
-def _flat_position(indices: Sequence[Value], shape: Sequence[Dim]) -> Value:
-    flat = wrap_negative(indices[0], shape[0])
-    for index, size in zip(indices[1:], shape[1:], strict=False):
-        flat = flat * size + wrap_negative(index, size)
-    return flat
-
-
-def _positions_along(x: Value, dim: int, index: Value) -> Value:
-    """Where in the flattened `x` each element of a gather's or a scatter's index points."""
-    axes = range(x.ndim)
-    return _flat_position(
-        [index if i == dim % x.ndim else along(T.arange(index.shape[i]), i, x.ndim) for i in axes], x.shape
-    )
-
-
-def _overwritten(w: Writer, table: Value, rows: Value, updates: Value) -> Value:
-    """SCATTER_ND would add updates that meet, so each row looks up the last that is meant for it."""
-    numbers = cast(T.arange(rows.shape[0]), torch.int32) + 1
-    last = T.maximum(_segments(w, "MAX", numbers, rows, table.shape[0]), 0)
-    updates = T.cat([T.broadcast_to(literal(0, table.dtype), [1, *table.shape[1:]]), updates])
-    return T.where(along(last > 0, 0, table.ndim), gather(updates, 0, last), table)
 
 
 def _segments(w: Writer, how: str, x: Value, segments: Value, count: Dim) -> Value:
@@ -188,30 +135,25 @@ def _segments(w: Writer, how: str, x: Value, segments: Value, count: Dim) -> Val
     return w.op(f"UNSORTED_SEGMENT_{how}", *inputs, like=Type(x.dtype, [count]))
 
 
-RULES[torch.gather] = spelled(
-    lambda x, dim, index: gather(T.reshape(x, [-1]), 0, _positions_along(x, dim, index))
-)
-
-
-@writes(torch.scatter, torch.scatter_reduce)
+@writes(torch.scatter_reduce)
 @widened
-def _scatter(w: Writer, x: Value, dim: int, index: Value, src: Value, reduce: str | None = None) -> Value:
-    src = src[tuple(slice(size) for size in index.shape)]
-    flat, positions, updates = (T.reshape(t, [-1]) for t in (x, _positions_along(x, dim, index), src))
-    if reduce is None:
-        return T.reshape(_overwritten(w, flat, positions, updates), x.shape)
+def _scatter_reduce(w: Writer, x: Value, dim: int, index: Value, src: Value, reduce: str) -> Value | None:
     if (how := {"sum": "SUM", "prod": "PROD", "amax": "MAX", "amin": "MIN"}.get(reduce)) is None:
         raise Unsupported(f"TFLite cannot scatter with {reduce!r}")
-    segments = T.cat([T.arange(flat.shape[0]), positions])
-    return T.reshape(_segments(w, how, T.cat([flat, updates]), segments, flat.shape[0]), x.shape)
+    if not scatters_vectors(index, src):
+        return None
+    return _segments(w, how, T.cat([x, src]), T.cat([T.arange(x.shape[0]), index]), x.shape[0])
 
 
 @writes(torch.index_put)
-def _index_put(w: Writer, x: Value, indices: Sequence[Value], values: Value) -> Value:
-    rows, width = _flat_position(indices, x.shape), product(x.shape[len(indices) :])
-    values = T.broadcast_to(values, [*common_shape(*(i.shape for i in indices)), *x.shape[len(indices) :]])
-    table = T.reshape(x, [product(x.shape[: len(indices)]), width])
-    return T.reshape(_overwritten(w, table, T.reshape(rows, [-1]), T.reshape(values, [-1, width])), x.shape)
+def _index_put(w: Writer, x: Value, indices: Sequence[Value], values: Value) -> Value | None:
+    """SCATTER_ND would add updates that meet, so each row looks up the last that is meant for it."""
+    if not puts_rows(x, indices, values):
+        return None
+    numbers, rows = cast(T.arange(values.shape[0]), torch.int32) + 1, wrap_negative(indices[0], x.shape[0])
+    last = T.maximum(_segments(w, "MAX", numbers, rows, x.shape[0]), 0)
+    values = T.cat([full([1, *x.shape[1:]], 0, x.dtype), values])
+    return T.where(along(last > 0, 0, x.ndim), gather(values, 0, last), x)
 
 
 @writes(torch.flip)
@@ -221,36 +163,29 @@ def _flip(w: Writer, x: Value, dims: Sequence[int]) -> Value:
     return x
 
 
-@writes(torch.cat, torch.stack)
-def _join(w: Writer, tensors: Sequence[Value], dim: int) -> Value:
-    if w.node.dtype in (torch.int8, torch.uint8, torch.int16):  # the kernels would compare or apply scales
-        return cast(call(w.node.op, [cast(x, torch.int32) for x in tensors], dim), w.node.dtype)
-    if w.node.op is torch.stack and w.node.dtype != torch.float32 and w.node.dtype != torch.bool:
-        return w.op("PACK", *tensors, valuesCount=len(tensors), axis=dim % w.node.ndim)
-    parts = [T.unsqueeze(x, dim) for x in tensors] if w.node.op is torch.stack else tensors
-    parts = [x for x in parts if x.shape[dim] != 0] or parts[:1]
+@writes(torch.cat)
+def _cat(w: Writer, tensors: Sequence[Value], dim: int) -> Value:
+    if w.node.dtype in (torch.int8, torch.uint8, torch.int16):  # the kernel would compare or apply scales
+        return computed_in(torch.int32, torch.cat, w.node.args, {})
+    parts = [x for x in tensors if x.shape[dim] != 0] or tensors[:1]
     return parts[0] if len(parts) == 1 else w.op("CONCATENATION", *parts, axis=dim % w.node.ndim)
 
 
-def pad_pairs(x: Value, pad: Sequence[Dim]) -> list[tuple[Dim, Dim]]:
-    """The amounts of an `F.pad`, for every axis in order."""
-    return [*[(0, 0)] * (x.ndim - len(pad) // 2), *zip(pad[-2::-2], pad[::-2], strict=True)]
+@writes(torch.stack)
+def _stack(w: Writer, tensors: Sequence[Value], dim: int) -> Value | None:
+    packs = w.node.dtype in (torch.int32, torch.int64)  # XNNPACK has only CONCATENATION
+    return w.op("PACK", *tensors, valuesCount=len(tensors), axis=dim % w.node.ndim) if packs else None
 
 
 @writes(functional.pad)
 @widened
-def _pad(w: Writer, x: Value, pad: Sequence[Dim], mode: str, value: float | None) -> Value:
-    pairs, grows = pad_pairs(x, pad), all(map(nonnegative, pad))
-    if mode != "constant" and (mode != "reflect" or not grows or x.ndim > _MOST_AXES):
-        return windows.pad_by_index(x, pairs, {"replicate": "edge", "circular": "wrap"}.get(mode, mode))
-    if not grows:
-        x = windows.pad(x, [(largest(a, 0), largest(b, 0)) for a, b in pairs], value=value or 0)
-        for axis, (before, after) in enumerate(pairs):
-            x = slice_axis(x, axis, largest(-before, 0), x.shape[axis] - largest(-after, 0))
-        return x
+def _pad(w: Writer, x: Value, pad: Sequence[Dim], mode: str, value: float | None) -> Value | None:
+    pairs, has_mode = pad_pairs(x, pad), mode == "constant" or (mode == "reflect" and x.ndim <= _MOST_AXES)
+    if not has_mode or not all(map(nonnegative, pad)):
+        return None
     if x.ndim > _MOST_AXES:
         for axis, pair in enumerate(pairs):
-            x = _on_axis(x, axis, lambda view, pair=pair: windows.pad(view, [pair, (0, 0)], value=value or 0))  # type: ignore[misc]
+            x = ranks.on_axis(x, axis, partial(windows.pad, pads=[pair, (0, 0)], value=value or 0))
         return x
     amounts = T.reshape(w.ints([amount for pair in pairs for amount in pair]), [x.ndim, 2])
     if mode == "reflect":

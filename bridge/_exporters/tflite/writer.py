@@ -14,6 +14,7 @@ from bridge._builder.graph.constants import literal
 from bridge._builder.graph.nodes import Results, Type
 from bridge._builder.lowering import decomposed
 from bridge._builder.operations.tflite_quantization import as_dequantized, as_quantized
+from bridge._builder.vocabulary.rules import registrar
 from bridge._errors import BridgeError, Unsupported
 from bridge._exporters.tflite import weights
 from bridge._exporters.tflite.examples import Examples
@@ -23,16 +24,9 @@ from bridge._exporters.tflite.graph import Graph, Operator, Tensor
 # None leaves the call to its decomposition.
 # A Size is an int32 scalar, and a complex value is a pair of real ones.
 RULES: dict[Any, Callable[..., Any]] = {}
+writes = registrar(RULES)
 SIZE = Type(torch.int32, ())
 _DTYPES = (torch.float32, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
-
-
-def writes(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def register(rule: Callable[..., Any]) -> Callable[..., Any]:
-        RULES.update(dict.fromkeys(ops, rule))
-        return rule
-
-    return register
 
 
 def spelled(function: Callable[..., Any]) -> Callable[..., Any]:
