@@ -1,7 +1,7 @@
 """Exact rewrites that are applied as each call is recorded. A rule returns None to leave the call."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,11 +13,10 @@ from bridge._builder.graph.sizes import with_rank
 from bridge._builder.operations.tensors import dequantize, is_weight, quantized_parts
 from bridge._builder.recorder.record import SIMPLIFICATIONS, F, T, call
 from bridge._builder.vocabulary import CASTS, CONVS, RULES, TRANSPOSED_CONVS
+from bridge._builder.vocabulary.rules import registrar
 from bridge._errors import Invalid
 
-
-def _simplifies(op: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    return lambda rule: SIMPLIFICATIONS.setdefault(op, rule)
+_simplifies = registrar(SIMPLIFICATIONS)
 
 
 @_simplifies(Tensor.size)
@@ -60,6 +59,8 @@ def _permute(x: Value, dims: Sequence[int]) -> Value | None:
         values, scale = parts
         aligned = T.reshape(scale, with_rank(scale.shape, x.ndim))
         return dequantize(T.permute(values, dims), T.permute(aligned, dims))
+    if x.op is torch.detach and isinstance(x.args[0], Constant):
+        return T.detach(T.permute(x.args[0], dims))
     source = _undo(x, torch.permute)
     return T.permute(source[0], [source[1][axis] for axis in dims]) if source else None
 

@@ -161,7 +161,7 @@ def quantized_parts(x: Value) -> tuple[Constant, Constant] | None:
 
 def is_weight(x: Value) -> bool:
     """Whether `x` is a tensor that the source stores, as floats or as int8."""
-    while x.op in (torch.permute, torch.reshape):
+    while x.op in (torch.permute, torch.reshape, torch.detach):
         x = x.args[0]
     named = isinstance(x, Constant) and (bool(x.name) or x.kind != Kind.LITERAL)
     return named or quantized_parts(x) is not None

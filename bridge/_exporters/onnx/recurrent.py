@@ -7,7 +7,6 @@ import torch
 
 from bridge._builder import Constant, Kind, T, Value
 from bridge._builder.graph.constants import renamed
-from bridge._builder.lowering.recurrent_loops import as_loops
 from bridge._builder.operations.indexing import chunk
 from bridge._builder.operations.recurrent import arguments_of, reorder_gates
 from bridge._builder.operations.tensors import cast, dequantize, full
@@ -35,7 +34,7 @@ def _lstm(w: Writer, *_: Any, **__: Any) -> Any:
     a = arguments_of(w.node)
     mirrored = all(_mirrors(functions[0]) for functions in a.functions)
     if not _fits(a) or a.w_proj or a.norm_gain or a.cell_clip > 0 or (a.gates == "fgo" and not mirrored):
-        return as_loops(a)
+        return None
 
     def stacked(tensors: Sequence[Value] | None, negate: bool = True, gates: str = "iofg") -> Any:
         source = "".join(gate for gate in a.gates if gate in gates)
@@ -71,7 +70,7 @@ def _lstm(w: Writer, *_: Any, **__: Any) -> Any:
 def _gru(w: Writer, *_: Any, **__: Any) -> Any:
     a = arguments_of(w.node)
     if not _fits(a):
-        return as_loops(a)
+        return None
 
     def stacked(tensors: Sequence[Value] | None) -> Any:
         return T.stack([reorder_gates(rows, "rzn", "zrn") for rows in tensors]) if tensors else None
