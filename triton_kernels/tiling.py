@@ -69,13 +69,13 @@ def choose_tiling(cell: Cell, batch: int, directions: int, precision: str, limit
             return False, -(-tiles // (limits.processors // tiling.slices)), tiling.units * tiling.tile
         return True, -(-tiles * tiling.slices // limits.processors), tiling.units * tiling.tile
 
-    tilings = _fitting_one_multiprocessor(cell, precision, limits)
+    tilings = fitting_one_multiprocessor(cell, precision, limits)
     if cell.swaps_within_a_step:
         tilings = [tiling for tiling in tilings if tiling.is_persistent(limits)]
     return min(tilings, key=cost, default=None)
 
 
-def _fitting_one_multiprocessor(cell: Cell, precision: str, limits: Limits) -> list[Tiling]:
+def fitting_one_multiprocessor(cell: Cell, precision: str, limits: Limits) -> list[Tiling]:
     size = max(cell.hidden, cell.outputs)
     width = max(16, 1 << (size - 1).bit_length())
     if size > MAX_HIDDEN:
@@ -84,7 +84,7 @@ def _fitting_one_multiprocessor(cell: Cell, precision: str, limits: Limits) -> l
         return [Tiling(precision, width, -(-size // 16), 16, 8, keeps_int8=True)] if fits else []
     rows = 8 if cell.projects else 4  # of weights, per unit
     row_bytes = width * _OPERAND_BYTES[precision]
-    # Weights pass through shared memory on their way to the registers.
+    # Weights pass through shared memory on their way to the registers: in Triton 3.6, both parts of tf32x3.
     most_units = min(_REGISTER_BYTES, limits.shared_bytes) // (rows * row_bytes)
     most_cells = 128 if cell.normalises else 256 if precision == "tf32x3" else 512  # tile times units
     if width <= most_units:

@@ -12,6 +12,7 @@ from bridge._runtime import reference
 from bridge.triton_kernels import devices, tiling
 
 DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+PRODUCTS = {"fp32": "tf32x3", "tf32": "tf32", "fp16": "fp16", "bf16": "bf16"}  # as a `Tiling` names them
 TOLERANCES = {"fp32": 1e-5, "tf32": 2e-3, "fp16": 2e-3, "bf16": 2e-2}
 GPUS = {
     90: devices.Limits(processors=132, shared_bytes=227 * 1024),  # H100

@@ -53,6 +53,12 @@ def launches(case, capability, name="time_loop", compile=True, training=False):
     return found
 
 
+def assert_fits_memory(kernel, capability):
+    """Triton compiles any size, and objects only at the launch."""
+    assert kernel.metadata.shared <= GPUS[capability].shared_bytes
+    assert (kernel.metadata.tmem_size or 0) <= 512  # columns of tensor memory, which only sm_100 has
+
+
 def spills_in_loops(kernel):
     """The instructions that move a register to or from local memory at every time step."""
     with tempfile.NamedTemporaryFile() as cubin:

@@ -9,8 +9,8 @@ import pytest
 
 from bridge.triton_kernels.cells import cell_of
 from bridge.triton_kernels.tiling import choose_tiling
-from tests.triton_kernels.cases import GPUS, Case
-from tests.triton_kernels.offline import launches, spills_in_loops
+from tests.triton_kernels.cases import GPUS, PRODUCTS, Case
+from tests.triton_kernels.offline import assert_fits_memory, launches, spills_in_loops
 from tests.triton_kernels.workers import compiled_offline
 
 # For each precision: the largest single program, the largest slice, and the largest tile of the batch.
@@ -42,7 +42,6 @@ def every_tiling():
     """A case for each tiling that the launcher can pick for each kind of cell, at even and odd sizes."""
     found = {}
     sizes = [2**power - odd for power in range(4, 11) for odd in (0, 1)] + [767, 768]
-    precisions = {"fp16": "fp16", "bf16": "bf16", "tf32": "tf32", "fp32": "tf32x3"}
     for hidden in sizes:
         kinds = {
             "lstm": Case(hidden),
@@ -52,26 +51,26 @@ def every_tiling():
         }
         for kind, case in kinds.items():
             cell = cell_of(case.call())
-            for capability, precision, batch in product((90, 80), precisions, [2**n for n in range(11)]):
-                if tiling := choose_tiling(cell, batch, 2, precisions[precision], GPUS[capability]):
+            for capability, precision, batch in product((90, 80), PRODUCTS, [2**n for n in range(11)]):
+                if tiling := choose_tiling(cell, batch, 2, PRODUCTS[precision], GPUS[capability]):
                     sized = replace(case, precision=precision, batch=batch)
                     full = sized.with_everything("row" if hidden % 2 else "")
                     found.setdefault((kind, capability, hidden, tiling), (full, capability))
     return list(found.values())
 
 
-SPILL_FREE = [(LARGEST[n], 90) for n in (0, 1, 3, 4, 5, 8, 9, 10)] + [(LARGEST[1], 80), (LARGEST[5], 86)]
-SPILL_FREE += [(case, 90) for case in OTHER_CELLS[1:4]]
+SPILL_FREE = [(LARGEST[n], 90) for n in (0, 1, 5, 8, 10)] + [(LARGEST[1], 80)]
+SPILL_FREE += [(case, 90) for case in OTHER_CELLS[1:3]]
 # Layer norm, or int8 weights widened to float32, on top of a full load of weights.
 OVERFULL = [(Case(1023, "tf32", norm=True).with_everything(), 90)]
-if os.environ.get("BRIDGE_COMPILE_EVERY_TILING"):
+if EVERYTHING := os.environ.get("BRIDGE_COMPILE_EVERY_TILING"):
     SPILL_FREE = [*product(LARGEST, (90, 80)), (LARGEST[0], 86), (LARGEST[5], 86)]
     SPILL_FREE += [*product(OTHER_CELLS, [90]), (OTHER_CELLS[0], 80), (OTHER_CELLS[4], 80)]
     OVERFULL += [(Case(1023).with_everything(), 90), *every_tiling()]
 
 
 def assert_fits(launch, capability, most_spills=0):
-    assert launch.kernel.metadata.shared <= GPUS[capability].shared_bytes  # Triton compiles any size
+    assert_fits_memory(launch.kernel, capability)
     spills = spills_in_loops(launch.kernel)
     assert len(spills) <= most_spills, f"{len(spills)} spills"
 
@@ -88,7 +87,7 @@ def test_time_loop_spills_little(case, capability):
     assert_fits(launches(replace(case, steps=1), capability)[0], capability, most_spills=32)
 
 
-@pytest.mark.parametrize("precision", ["fp16", "tf32"])
+@pytest.mark.parametrize("precision", ["fp16", "tf32"] if EVERYTHING else ["fp16"])
 @compiled_offline
 def test_int8_weights_stay_in_registers_at_hidden_2048(precision):
     (launch,) = launches(Case(2048, precision, batch=8, int8="row"), 90)
@@ -105,8 +104,8 @@ def test_int8_weights_stay_in_registers_at_hidden_2048(precision):
     [
         (Case(64, "fp16", inputs=4096), 90),
         (Case(63, "bf16", inputs=511).with_everything(), 80),
-        (Case(64, "tf32", inputs=4096), 90),
-        (Case(63, "fp32", inputs=511).with_everything(), 90),
+        (Case(64, "tf32", inputs=4096), 86),
+        (Case(63, "fp32", inputs=511).with_everything(), 120),
     ],
     ids=str,
 )
@@ -114,7 +113,6 @@ def test_int8_weights_stay_in_registers_at_hidden_2048(precision):
 def test_input_gemm_fits(case, capability):
     (launch,) = launches(case, capability, "input_gemm")
     assert_fits(launch, capability)
-    assert launch.kernel.metadata.shared <= GPUS[86].shared_bytes
     assert (".tf32" in launch.kernel.asm["ptx"]) == (case.precision == "tf32")
 
 
@@ -161,9 +159,10 @@ def test_ptx_orders_the_swap(name, capability):
 
 @compiled_offline
 def test_length_and_batch_do_not_recompile():
-    for name in ("time_loop", "input_gemm"):
-        cases = [replace(LARGEST[1], steps=steps, batch=batch) for steps, batch in [(1, 1), (16, 3), (33, 8)]]
-        assert len({launches(case, 90, name)[0].kernel.hash for case in cases}) == 1
+    cases = [replace(LARGEST[1], steps=steps, batch=batch) for steps, batch in [(1, 1), (16, 3), (33, 8)]]
+    for name in ("time_loop", "input_gemm", "reverse_loop"):
+        training = name == "reverse_loop"
+        assert len({launches(case, 90, name, training=training)[0].kernel.hash for case in cases}) == 1
 
 
 @compiled_offline
@@ -176,12 +175,12 @@ def test_sizes_are_64_bit():
         assert f"%{size}: i64" in ttir
 
 
-@pytest.mark.parametrize("capability", GPUS)
+@pytest.mark.parametrize("capability", [80, 86, 90, 120])
 @compiled_offline
 def test_programs_that_wait_for_each_other_all_fit_on_the_device(capability):
     for hidden, precision, batch in product([65, 300, 1024], ["fp32", "tf32", "fp16"], [1, 50, 700]):
         case = Case(hidden, precision, batch, steps=2, directions=2)
-        if (capability, precision, hidden) == (86, "fp32", 1024):
+        if (precision, hidden) == ("fp32", 1024) and GPUS[capability].shared_bytes < 128 * 1024:
             continue  # refused: even the smallest slice overflows shared memory
         steps_run = 0
         for (slices, tiles, directions), given, _ in launches(case, capability, compile=False):

@@ -1,6 +1,7 @@
 """Calls that the kernels do not take get a reason."""
 
 import os
+from itertools import product
 from types import SimpleNamespace
 from unittest import mock
 
@@ -9,7 +10,7 @@ import torch
 
 import bridge
 from bridge.triton_kernels import devices
-from bridge.triton_kernels.coverage import why_not
+from bridge.triton_kernels.coverage import why_not, why_not_unwind
 from tests.triton_kernels.cases import GPUS, Case, allow_tf32, map_tensors, on_device, run
 
 PLAIN = Case(4, tensors="").call()
@@ -49,6 +50,19 @@ def test_the_documented_limits_on_an_h100(cell, precision, largest):
         assert why_not(Case(largest, precision, **cell).call()) is None
         reason = why_not(Case(largest + 1, precision, **cell).call())
     assert ("not 1025" if largest == 1024 else "cannot hold") in reason
+
+
+@pytest.mark.parametrize(
+    ("capability", "with_tf32", "without"),
+    [(80, 864, 512), (86, 512, 328), (89, 512, 512), (90, 1024, 528), (100, 1024, 592), (120, 680, 512)],
+)
+def test_the_documented_limits_of_the_backward(capability, with_tf32, without):
+    for (tf32, largest), cell in product(
+        [(True, with_tf32), (False, without)], [{}, {"gru": True}, {"norm": True}]
+    ):
+        with on_device(GPUS[capability]), allow_tf32(torch.backends.cudnn.rnn, tf32):
+            assert why_not_unwind(Case(largest, **cell).call()) is None
+            assert why_not_unwind(Case(largest + 1, **cell).call())
 
 
 @pytest.mark.skipif(bool(os.environ.get("TRITON_INTERPRET")), reason="the interpreter is on")

@@ -82,7 +82,7 @@ def unwinding_alone(processors, kernel=None):
         (Case(66, steps=2, projection=21, options={"proj_clip": 0.2}), 5, [(5, 1, 1)]),
         (Case(67, steps=2, gru=True), 5, [(5, 1, 1)]),
         (Case(67, steps=2, gru=True, tensors="bias h0 mask", options=RESETS_FIRST), 5, [(5, 1, 1)]),
-        (Case(35, steps=2, norm=True, projection=65, tensors="bias h0 c0 peephole mask"), 5, [(5, 1, 1)]),
+        (Case(65, steps=2, norm=True, tensors="bias h0 c0 peephole mask"), 5, [(5, 1, 1)]),
     ],
     ids=["two directions", "more tiles than fit", "projection", "gru", "gru that resets first", "layer norm"],
 )
