@@ -23,8 +23,8 @@ class If(nn.Module):
         super().__init__()
         self.then, self.otherwise = then, otherwise
 
-    def forward(self, condition: Tensor, captures: Sequence[Any]) -> Tensors:
-        if not torch.compiler.is_compiling():
+    def forward(self, condition: Tensor | int, captures: Sequence[Any]) -> Tensors:
+        if not (torch.compiler.is_compiling() and isinstance(condition, Tensor)):
             return (self.then if condition else self.otherwise).forward(*captures)
         captures = _unaliased(captures)
         return torch.cond(

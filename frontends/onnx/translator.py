@@ -3,14 +3,16 @@
 import re
 import typing
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import onnx
 from onnx import FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
 
-from bridge._builder import Constant, Kind, T, Value
+from bridge._builder import Constant, Dim, Kind, T, Value
 from bridge._builder.formats.onnx_types import NARROW_TYPES
 from bridge._builder.graph import scope
 from bridge._builder.graph.constants import from_source, literal
@@ -25,9 +27,6 @@ from bridge.frontends.request import Problems
 
 Names = ChainMap[str, Any]  # a Value or one of values.py, or None for what could not be converted
 
-# An If whose branches differ in rank takes the rest of its graph into each branch. That can double
-# the work each time.
-_MOST_FORKS = 8
 _ANONYMOUS = re.compile(r"onnx::.*|(val|_v|ortshared|const_fold_opt)_.*|.*Constant(_\d+)?_output_0|\d+")
 # These only move their first input's elements, so they work on whatever holds a narrow type.
 _MOVES = ("Flatten", "Gather", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
@@ -53,10 +52,12 @@ class Translator:
         self._tensors: dict[int, tuple[Any, Any]] = {}  # bodies are translated repeatedly
         self._slots: dict[str, str] = {}  # a name for each tensor, after the node that first reads it
         self._joined: dict[str, int] = {}  # of the graph being translated
+        self._outputs: Sequence[str] = ()  # of the main graph
 
     def main_graph(
         self, graph: GraphProto, names: Names, outputs: Sequence[str], cut: bool
     ) -> Sequence[Value]:
+        self._outputs = outputs
         try:
             return self._graph(graph, names, outputs, cut)
         except _Abandoned:
@@ -90,11 +91,18 @@ class Translator:
 
     def _nodes(self, nodes: Sequence[NodeProto], names: Names, outputs: Sequence[str]) -> Sequence[Value]:
         for i, node in enumerate(nodes):
+            may_fork = self._forks < control.MOST_FORKS
+            if may_fork and (size := _undecided_size(node, names)) is not None:
+                with self._forking(node):
+                    forked = control.for_both(size, partial(self._rest, nodes[i:], names, outputs))
+                # What follows a loop or a function has no branch of its own for each rank.
+                if outputs is self._outputs or all(x.dims is not None for x in forked):
+                    return forked
             results = self._guarded(node, names)
             unranked = (
                 node.op_type == "If" and results and any(getattr(x, "dims", ()) is None for x in results)
             )
-            if unranked and nodes[i + 1 :] and self._forks < _MOST_FORKS:
+            if unranked and nodes[i + 1 :] and may_fork:
                 return self._fork(node, nodes[i + 1 :], names, outputs)
             names.update(zip(node.output, results, strict=False) if results else dict.fromkeys(node.output))
         values = [self._value(names, name, "output") for name in outputs]
@@ -108,33 +116,47 @@ class Translator:
         branches = self._attributes(node, names)
 
         def through(branch: str) -> Sequence[Value]:
-            self._forks, self._branch_depth = self._forks + 1, self._branch_depth + 1
-            try:
-                return tensors_only(self._nodes)(
-                    rest, names.new_child(dict(zip(node.output, branches[branch](), strict=False))), outputs
-                )
-            finally:
-                self._forks, self._branch_depth = self._forks - 1, self._branch_depth - 1
+            with self._in_branch():
+                results = dict(zip(node.output, branches[branch](), strict=False))
+            return self._rest(rest, names.new_child(results), outputs)
 
-        try:
+        with self._forking(node):
             return control.branch(
                 names[node.input[0]], lambda: through("then_branch"), lambda: through("else_branch")
             )
+
+    def _rest(self, nodes: Sequence[NodeProto], names: Names, outputs: Sequence[str]) -> Sequence[Value]:
+        with self._in_branch():
+            return tensors_only(self._nodes)(nodes, names.new_child(), outputs)
+
+    @contextmanager
+    def _forking(self, node: NodeProto) -> Iterator[None]:
+        self._forks += 1
+        try:
+            with scope.labelled(protos.node_name(node)):
+                yield
         except Unsupported as error:
             self._note(node, error)
             raise _Abandoned from error
+        finally:
+            self._forks -= 1
+
+    @contextmanager
+    def _in_branch(self, depth: int = 1) -> Iterator[None]:
+        self._branch_depth += depth
+        try:
+            yield
+        finally:
+            self._branch_depth -= depth
 
     def _guarded(self, node: NodeProto, names: Names) -> Sequence[Value] | None:
-        is_branch = node.op_type == "If"
-        self._branch_depth += is_branch
         try:
-            try:
-                with scope.labelled(protos.node_name(node)):
-                    return self._node(node, names)
-            finally:
-                self._branch_depth -= is_branch
+            with self._in_branch(node.op_type == "If"), scope.labelled(protos.node_name(node)):
+                return self._node(node, names)
         except Unsupported as error:
             self._note(node, error)
+        except (IndexError, ValueError) as error:  # an op's own arithmetic on a shape of the wrong rank
+            self._note(node, Invalid(f"its operands do not fit it ({error})"))
         except _Abandoned:
             pass
         return None
@@ -271,6 +293,12 @@ class Translator:
             return Narrow(Constant(tensor, name, Kind.STORED), code)
         in_definition = self._calls and self._calls[-1] not in self._functions  # ONNX's own hold no weights
         return literal(tensor) if in_definition else from_source(tensor, name or "weight")
+
+
+def _undecided_size(node: NodeProto, names: Names) -> Dim | None:
+    """The size that a Squeeze without axes may or may not drop."""
+    is_bare = node.op_type == "Squeeze" and not node.attribute and _last_used(node.input) == 1
+    return control.undecided(x) if is_bare and isinstance(x := names.get(node.input[0]), Value) else None
 
 
 def _function_key(node: NodeProto) -> tuple[str, str, str]:

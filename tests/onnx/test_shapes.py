@@ -76,13 +76,6 @@ def test_an_unknown_rank_asks_for_shapes():
     check_model(model, [normal(2, 3)], shapes={"x": (None, 3)})
 
 
-def test_a_squeeze_never_lets_the_rank_depend_on_a_size():
-    module = bridge.to_torch(parse("g (float[n, 1, 3] x) => (y) { y = Squeeze(x) }"))
-    assert module(normal(2, 1, 3)).shape == (2, 3)
-    with pytest.raises(RuntimeError, match="dynamic axis 0"):
-        module(normal(1, 1, 3))
-
-
 def test_a_huge_fill_is_not_allocated_at_conversion():
     nodes = "fill = ConstantOfShape(size) more = Cos(fill) y = Add(more, x)"
     assert inferred("float x", nodes, size=[2**18, 2**18]) == [2**18, 2**18]

@@ -145,7 +145,12 @@ class LiteRT:
         for port, x in ports:
             interpreter.set_tensor(port["index"], x)
         interpreter.invoke()
-        return [interpreter.get_tensor(port["index"]) for port in interpreter.get_output_details()]
+        return [  # get_tensor refuses some empty tensors
+            np.zeros(port["shape"], port["dtype"])
+            if 0 in port["shape"]
+            else interpreter.get_tensor(port["index"])
+            for port in interpreter.get_output_details()
+        ]
 
 
 def unpacked(content):

@@ -11,17 +11,20 @@ import torch
 from bridge._builder.graph import scope
 from bridge._builder.graph.nodes import Block, Constant, Dim, Size, Type, Value
 from bridge._builder.graph.sizes import agree
-from bridge._builder.operations.tensors import require
+from bridge._builder.operations.tensors import as_value, require, squeeze
 from bridge._builder.recorder.record import T, add_node
 from bridge._errors import Invalid, Unsupported
 from bridge._runtime.control_flow import If, Scan, While
 
 Body = Callable[..., Sequence[Value]]
+# A node whose rank is decided at run time takes the rest of its graph into a branch for each rank.
+# That can double the work each time.
+MOST_FORKS = 8
 
 
-def branch(condition: Value, then: Body, otherwise: Body) -> Sequence[Value]:
-    """A result whose rank differs between the branches has an unknown rank."""
-    condition = T.reshape(condition, [])
+def branch(test: Value | Dim, then: Body, otherwise: Body) -> Sequence[Value]:
+    """A size counts as true unless it is 0. A result whose rank differs between the branches has no rank."""
+    condition = truth(test)
     if isinstance(condition, Constant):
         return then() if condition.tensor.item() else otherwise()
     blocks = []
@@ -37,7 +40,41 @@ def branch(condition: Value, then: Body, otherwise: Body) -> Sequence[Value]:
         _either(_outside(a, first), _outside(b, second))
         for a, b in zip(first.results, second.results, strict=True)
     ]
-    return add_node(If, (condition, first, second), {}, tuple(types))
+    # torch.cond needs equal ranks. A compiler can take a size's branch by itself instead.
+    by_size = isinstance(test, Size) and any(type.dims is None for type in types)
+    return add_node(If, (test if by_size else condition, first, second), {}, tuple(types))
+
+
+def truth(test: Value | Dim) -> Value:
+    return T.reshape(test, []) if isinstance(test, Value) else T.ne(as_value(test, torch.int64), 0)
+
+
+def squeeze_ones(x: Value) -> Value:
+    """`x` without its axes of size 1. A dynamic size that `for_both` has not decided must not be 1."""
+    for axis, size in enumerate(x.shape):
+        if _is_one(size) is None:
+            message = f"a squeeze without axes would drop the dynamic axis {axis}; fix its size with shapes="
+            require(truth(size - 1), message)
+    return squeeze(x, [axis for axis, size in enumerate(x.shape) if _is_one(size)])
+
+
+def undecided(x: Value) -> Dim | None:
+    """A size that keeps `squeeze_ones(x)` from knowing its rank."""
+    return next((size for size in x.dims or () if _is_one(size) is None), None)
+
+
+def for_both(size: Dim, body: Body) -> Sequence[Value]:
+    """Branches between `body()` where `size` is not 1, and `body()` where it is."""
+
+    def given(is_one: bool) -> Sequence[Value]:
+        scope.current.get().recorded[_is_one, size] = is_one
+        return body()
+
+    return branch(size - 1, lambda: given(False), lambda: given(True))
+
+
+def _is_one(size: Dim) -> bool | None:
+    return size == 1 if isinstance(size, int) else scope.current.get().find((_is_one, size))
 
 
 def scan(body: Body, carried: Sequence[Value], sequences: Sequence[Value]) -> Sequence[Value]:
@@ -48,7 +85,7 @@ def scan(body: Body, carried: Sequence[Value], sequences: Sequence[Value]) -> Se
     steps = agree(*(x.shape[0] for x in sequences), what="the sequences' lengths")
     block, types = _trace_loop(body, carried, [Type(x.dtype, x.shape[1:]) for x in sequences], skip=0)
     stacks = [_stacked(x, block, steps) for x in block.results[len(carried) :]]
-    return add_node(Scan, (block, tuple(carried), tuple(sequences)), {}, (*types, *stacks))
+    return add_node(Scan, (block, tuple(carried), tuple(sequences)), _sizes(stacks), (*types, *stacks))
 
 
 def loop(body: Body, condition: Value, carried: Sequence[Value]) -> Sequence[Value]:
@@ -63,7 +100,9 @@ def loop(body: Body, condition: Value, carried: Sequence[Value]) -> Sequence[Val
 
     block, types = _trace_loop(scalar_body, carried, [], skip=1)
     stacks = [_stacked(x, block, None) for x in block.results[1 + len(carried) :]]
-    return add_node(While, (block, T.reshape(condition, []), tuple(carried)), {}, (*types, *stacks))
+    return add_node(
+        While, (block, T.reshape(condition, []), tuple(carried)), _sizes(stacks), (*types, *stacks)
+    )
 
 
 def _trace(body: Body, types: Sequence[Type]) -> Block:
@@ -105,6 +144,12 @@ def _outside(x: Value, block: Block) -> Type:
 def _stacked(x: Value, block: Block, steps: Dim | None) -> Type:
     dims = _outside(x, block).dims
     return Type(x.dtype, None if dims is None else [steps, *dims])
+
+
+def _sizes(stacks: Sequence[Type]) -> dict[str, tuple[Size, ...]]:
+    """A loop that runs no steps reads its stacks' sizes, so the block around it must have them."""
+    sizes = tuple(dim for stack in stacks for dim in (stack.dims or ())[1:] if isinstance(dim, Size))
+    return {"sizes": sizes} if sizes else {}
 
 
 def counted_loop(body: Body, count: Dim, carried: Sequence[Value]) -> Sequence[Value]:

@@ -8,7 +8,16 @@ import torch
 
 from bridge._builder.graph.nodes import Constant, Dim, Size, Value
 from bridge._builder.graph.sizes import agree, axis_of, nonnegative, product
-from bridge._builder.operations.tensors import along, cast, full, move_axis, to_sizes
+from bridge._builder.operations.tensors import (
+    along,
+    as_value,
+    cast,
+    full,
+    move_axis,
+    reduce,
+    require,
+    to_sizes,
+)
 from bridge._builder.recorder.record import T, call
 from bridge._errors import Invalid
 
@@ -58,6 +67,9 @@ def slice_axis(x: Value, axis: int, start: Dim | None, stop: Dim | None, step: i
 def split(x: Value, axis: int, sizes: Sequence[Dim]) -> list[Value]:
     axis = axis_of(axis, x.ndim)
     agree(x.shape[axis], sum(sizes), what="the axis and the sum of its parts")
+    if sizes[-1] != x.shape[axis] - sum(sizes[:-1]):
+        whole = T.eq(as_value(x.shape[axis], torch.int64), sum(sizes))
+        require(whole, f"the parts of a split must add up to its axis {axis}")
     parts, start = [], 0
     for size in sizes:
         # The reshape tells the type system what a slice of a dynamic axis cannot.
@@ -89,13 +101,50 @@ def wrap_negative(indices: Value, size: Dim) -> Value:
     return T.where(indices < 0, indices + size, indices)
 
 
+def require_all(condition: Value, message: str) -> None:
+    """`require`, for each element. It holds if there are none."""
+    if condition.dims != ():
+        failures = cast(~condition, torch.int64)
+        failures = T.reshape(failures, [-1]) if failures.dims is None else failures
+        condition = T.eq(reduce(torch.sum, failures, range(failures.ndim), False), 0)
+    require(condition, message)
+
+
+def unwrapped(indices: Value) -> Value:
+    """`indices`, for a source that rejects a negative one, which torch would count from the end."""
+    require_all(indices >= 0, "an index is negative")
+    return indices
+
+
+def checked(indices: Value, size: Dim) -> Value:
+    """`indices` as int64. The run stops unless each is in [0, size)."""
+    indices = cast(indices, torch.int64)
+    require_all((indices >= 0) & (indices < size), "an index is out of range")
+    return indices
+
+
+def flat_position(indices: Sequence[Value], shape: Sequence[Dim]) -> Value:
+    """One index for the first axes of `shape`. Unchecked, too large a one would reach the next row."""
+    flat, *rest = (checked(wrap_negative(i, size), size) for i, size in zip(indices, shape, strict=False))
+    for index, size in zip(rest, shape[1:], strict=False):
+        flat = flat * size + index
+    return flat
+
+
 def _columns(indices: Value) -> list[Value]:
     return [T.select(cast(indices, torch.int64), -1, i) for i in range(indices.shape[-1])]
+
+
+def _first_row(indices: Value) -> Value:
+    """For indices with no coordinates, each of which addresses the whole tensor."""
+    return full([*indices.shape[:-1], 1], 0, torch.int64)
 
 
 def gather_nd(x: Value, indices: Value, batch_dims: int = 0) -> Value:
     if indices.ndim == 1:
         return gather_nd(x, indices[None])[0]
+    if indices.shape[-1] == 0:
+        return gather_nd(T.unsqueeze(x, batch_dims), _first_row(indices), batch_dims)
     rows = [along(T.arange(x.shape[axis]), axis, indices.ndim - 1) for axis in range(batch_dims)]
     return call(operator.getitem, x, [*rows, *_columns(indices)])
 
@@ -104,22 +153,23 @@ def scatter_nd(x: Value, indices: Value, updates: Value, reduce: str | None = No
     """`reduce` is None to overwrite, or one of `torch.scatter_reduce`'s."""
     if indices.ndim == 1:
         indices, updates = indices[None], updates[None]
-    if indices.shape[-1] == 0:  # each update addresses the whole tensor
-        rows = full([*indices.shape[:-1], 1], 0, torch.int64)
-        return scatter_nd(x[None], rows, updates, reduce)[0]
+    if indices.shape[-1] == 0:
+        return scatter_nd(x[None], _first_row(indices), updates, reduce)[0]
     columns = _columns(indices)
     if reduce is None:
         return T.index_put(x, columns, updates)
-    rows = wrap_negative(columns[0], x.shape[0])
-    for column, size in zip(columns[1:], x.shape[1:], strict=False):
-        rows = rows * size + wrap_negative(column, size)
-    width = product(x.shape[len(columns) :])
-    table, updates = (
-        T.reshape(x, [product(x.shape[: len(columns)]), width]),
-        T.reshape(updates, [product(rows.shape), width]),
-    )
+    rows, width = flat_position(columns, x.shape), product(x.shape[len(columns) :])
+    table = T.reshape(x, [product(x.shape[: len(columns)]), width])
+    updates = T.reshape(updates, [product(rows.shape), width])
     rows = T.broadcast_to(T.reshape(rows, [-1, 1]), updates.shape)
     return T.reshape(T.scatter_reduce(table, 0, rows, updates, reduce), x.shape)
+
+
+def arg_extreme(find: Any, x: Value, axis: int, keepdim: bool) -> Value:
+    """`find` is `torch.argmax` or `torch.argmin`. They would pick a NaN, which the runtimes pass over."""
+    if x.dtype.is_floating_point:
+        x = T.where(T.isnan(x), torch.inf if find is torch.argmin else -torch.inf, x)
+    return call(find, x, axis, keepdim)
 
 
 def one_hot(indices: Value, depth: Dim, on: Value, off: Value, axis: int) -> Value:
@@ -135,12 +185,14 @@ def reverse_sequence(x: Value, lengths: Value, time_axis: int, batch_axis: int) 
     """Each row's first `length` steps reversed, and the rest left in place."""
     steps = along(T.arange(x.shape[time_axis]), time_axis, x.ndim)
     lengths = along(cast(lengths, torch.int64), batch_axis, x.ndim)
+    require_all(lengths <= x.shape[time_axis], "a sequence's length is more than its axis")
     source = T.where(steps < lengths, lengths - 1 - steps, steps)
     return T.gather(x, time_axis, T.broadcast_to(source, x.shape))
 
 
 def top_k(x: Value, k: Dim, axis: int, largest: bool) -> tuple[Value, Value]:
     """Of equal values the lower index comes first, which `torch.topk` does not promise."""
+    require(as_value(k, torch.int64) >= 0, "k is negative")
     values, order = T.sort(x, dim=axis, descending=largest, stable=True)
     shape = list(x.shape)
     shape[axis] = k

@@ -31,13 +31,17 @@ def pad(x: Value, pads: Pads, mode: str = "constant", value: Value | float = 0) 
             return F.pad(x, amounts, value=float(number))
         inside = F.pad(full(x.shape, True, torch.bool), amounts)
         return T.where(inside, F.pad(x, amounts), T.reshape(value, []) if isinstance(value, Value) else value)
-    fits = all(
-        isinstance(amount, int) and amount >= 0 and (isinstance(size, Size) or amount < size)
-        for size, pair in zip(x.shape[-len(pads) :], pads, strict=True)
+    first = x.ndim - len(pads)
+    # torch wraps round only once, and takes no empty axis but the batch.
+    fits = all(isinstance(size, int) and size > 0 for size in x.shape[1:first]) and all(
+        isinstance(amount, int)
+        and amount >= 0
+        and (mode != "wrap" if isinstance(size, Size) else amount < size)
+        for size, pair in zip(x.shape[first:], pads, strict=True)
         for amount in pair
     )
     native = {"edge": "replicate", "reflect": "reflect", "wrap": "circular"}.get(mode)
-    if native and fits and len(pads) <= 3 and x.ndim - len(pads) in (1, 2) and x.dtype.is_floating_point:
+    if native and fits and len(pads) <= 3 and first in (1, 2) and x.dtype.is_floating_point:
         return F.pad(x, amounts, native)
     return pad_by_index(x, pads, mode)
 
@@ -127,27 +131,71 @@ def ceil_pads(sizes: Sequence[Dim], kernel: Ints, strides: Ints, pads: Pads, dil
     return extended
 
 
+def overhung_pads(sizes: Sequence[Dim], kernel: Ints, strides: Ints, pads: Pads, dilations: Ints) -> Pads:
+    """`pads`, extended to fit one window in an axis that is short of it by less than a stride."""
+    extended = []
+    for size, k, stride, (before, after), dilation in zip(
+        sizes, kernel, strides, pads, dilations, strict=True
+    ):
+        least = dilation * (k - 1) + 1 - before - after
+        may_overhang = stride > 1 and isinstance(least, int) and least > 1
+        extended.append((before, after + smallest(largest(least - size, 0), stride - 1) * int(may_overhang)))
+    return extended
+
+
+def window_counts(
+    sizes: Sequence[Dim], kernel: Ints, strides: Ints, pads: Pads, dilations: Ints
+) -> list[Dim]:
+    axes = zip(sizes, kernel, strides, pads, dilations, strict=True)
+    return [largest((size + (a + b + s - d * (k - 1) - 1)) // s, 0) for size, k, s, (a, b), d in axes]
+
+
 def windows(x: Value, kernel: Ints, strides: Ints, dilations: Ints) -> Value:
     """[N, C, *sizes] as [N, C, *window counts, elements of a window], for what torch's pools lack."""
     if x.ndim != len(kernel) + 2:
         raise Invalid(f"a window of {len(kernel)} axes does not fit {x}")
-    for i, (k, stride, dilation) in enumerate(zip(kernel, strides, dilations, strict=True)):
-        count = (x.shape[2 + 2 * i] + (stride - dilation * (k - 1) - 1)) // stride
+    counts = window_counts(x.shape[2:], kernel, strides, [(0, 0)] * len(kernel), dilations)
+    for i, (count, k, stride, dilation) in enumerate(zip(counts, kernel, strides, dilations, strict=True)):
         x = gather(x, 2 + 2 * i, T.arange(count)[:, None] * stride + T.arange(k) * dilation)
     x = T.permute(x, [0, 1, *range(2, x.ndim, 2), *range(3, x.ndim, 2)])
     return T.reshape(x, [*x.shape[: 2 + len(kernel)], product(kernel)])
 
 
-def _native_padding(kernel: Ints, pads: Pads) -> list[int] | None:
-    padding = even_pads(pads)
-    return padding if padding and all(2 * p <= k for p, k in zip(padding, kernel, strict=True)) else None
+def pool(
+    x: Value, kind: str, kernel: Ints, strides: Ints, pads: Pads, dilations: Ints, overhang: bool
+) -> Value:
+    """As `small_inputs.pool`, but with any pads."""
+    return plain_pool(x, kind, kernel, strides, pads, dilations, overhang)
+
+
+def plain_pool(
+    x: Value, kind: str, kernel: Ints, strides: Ints, pads: Pads, dilations: Ints, overhang: bool
+) -> Value:
+    """`pool` in torch's own calls, which fail if a dynamic axis gives no results."""
+    counted = pads if kind == "padded mean" else None
+    pads = overhung_pads(x.shape[2:], kernel, strides, pads, dilations) if overhang else pads
+    if 0 in (counts := window_counts(x.shape[2:], kernel, strides, pads, dilations)):
+        return T.reshape(x[:0], [*x.shape[:2], *counts])
+    if kind == "max":
+        return max_pool(x, kernel, strides, pads, dilations)
+    return average_pool(x, kernel, strides, pads, dilations, counted)
+
+
+def _native_padding(x: Value, kind: str, kernel: Ints, pads: Pads, dilations: Ints) -> list[int] | None:
+    """The padding for torch's own pool, if that can do the whole job."""
+    padding, axes = even_pads(pads), zip(x.shape[2:], kernel, strict=True)
+    if not padding or len(kernel) > 3 or not x.dtype.is_floating_point:
+        return None
+    # avg_pool3d wants the window to fit before it pads.
+    fits = len(kernel) < 3 or not any(padding) or all(isinstance(n, int) and n >= k for n, k in axes)
+    takes = kind == "max" or (fits and set(dilations) == {1})
+    return padding if takes and all(2 * p <= k for p, k in zip(padding, kernel, strict=True)) else None
 
 
 def max_pool(x: Value, kernel: Ints, strides: Ints, pads: Pads, dilations: Ints) -> Value:
-    native = x.dtype.is_floating_point and len(kernel) <= 3
-    if not native or (padding := _native_padding(kernel, pads)) is None:
+    if (padding := _native_padding(x, "max", kernel, pads, dilations)) is None:
         x, padding = pad(x, pads, value=extreme(x.dtype, highest=False)), [0] * len(pads)
-    if native:
+    if x.dtype.is_floating_point and len(kernel) <= 3:
         return call(_by_rank(vocabulary.MAX_POOLS, len(kernel)), x, kernel, strides, padding, dilations)
     return reduce(torch.amax, windows(x, kernel, strides, dilations), [-1], False)
 
@@ -158,11 +206,11 @@ def average_pool(
     """`counted` is the part of `pads` that counts towards a window's size. By default none does."""
     nothing = [(0, 0)] * len(kernel)
     counted = list(counted or nothing)
-    if len(kernel) <= 3 and set(dilations) == {1}:
-        op, padding = _by_rank(vocabulary.AVERAGE_POOLS, len(kernel)), _native_padding(kernel, pads)
-        if padding and counted in (nothing, list(pads)):
-            return call(op, x, kernel, strides, padding, count_include_pad=counted != nothing)
-    elif list(pads) == nothing:
+    padding = _native_padding(x, "mean", kernel, pads, dilations)
+    if padding and counted in (nothing, list(pads)):
+        op = _by_rank(vocabulary.AVERAGE_POOLS, len(kernel))
+        return call(op, x, kernel, strides, padding, count_include_pad=counted != nothing)
+    if list(pads) == nothing:
         return reduce(torch.mean, windows(x, kernel, strides, dilations), [-1], False)
     mean = average_pool(pad(x, pads), kernel, strides, nothing, dilations)
     if counted == list(pads):

@@ -10,6 +10,7 @@ from bridge._builder.graph import scope
 from bridge._builder.graph.constants import literal
 from bridge._builder.graph.nodes import Type
 from bridge._builder.graph.sizes import largest
+from bridge._builder.operations.control import truth
 from bridge._builder.operations.tensors import from_sizes, full, to_sizes
 from bridge._builder.programs.program import Rewriter
 from bridge._exporters.tflite.graph import Graph, Tensor
@@ -18,16 +19,22 @@ from bridge._runtime.control_flow import If, Scan, While
 
 
 @writes(If)
-def _if(w: Writer, condition: Value, then: Block, otherwise: Block) -> list[Tensor]:
+def _if(w: Writer, condition: Value | Size, then: Block, otherwise: Block) -> list[Tensor]:
     branches = [Writer(w.model, block.scope, w) for block in (then, otherwise)]
     for branch, block in zip(branches, (then, otherwise), strict=True):
         branch.graph.outputs = branch.block(block, block.results)
     captures = list(branches[0].captures | branches[1].captures)
     for branch in branches:
         branch.graph.inputs = [branch.captures.get(outer) or outer.like() for outer in captures]
-    results = [w.declare(x.type) for x in w.node.values]
     first, second = (branch.graph for branch in branches)
-    return w.ops("IF", [condition, *captures], results, thenSubgraphIndex=first, elseSubgraphIndex=second)
+    # A tensor must declare a rank. The runtime gives it that of the branch that runs.
+    results = [
+        like.like() if x.dims is None else w.declare(x.type)
+        for x, like in zip(w.node.values, first.outputs, strict=True)
+    ]
+    return w.ops(
+        "IF", [truth(condition), *captures], results, thenSubgraphIndex=first, elseSubgraphIndex=second
+    )
 
 
 class _Loop:
@@ -70,7 +77,9 @@ _FLAG = Type(torch.bool, ())
 
 
 @writes(Scan)
-def _scan(w: Writer, body: Block, carried: Sequence[Value], sequences: Sequence[Value]) -> Sequence[Value]:
+def _scan(
+    w: Writer, body: Block, carried: Sequence[Value], sequences: Sequence[Value], **_: Any
+) -> Sequence[Value]:
     steps, stacks, count = sequences[0].shape[0], w.node.values[len(carried) :], len(carried)
     if steps == 1:  # as in a streaming model
         rewriter = Rewriter()
@@ -95,7 +104,7 @@ def _scan(w: Writer, body: Block, carried: Sequence[Value], sequences: Sequence[
 
 
 @writes(While)
-def _while(w: Writer, body: Block, condition: Value, carried: Sequence[Value]) -> Sequence[Value]:
+def _while(w: Writer, body: Block, condition: Value, carried: Sequence[Value], **_: Any) -> Sequence[Value]:
     loop, count = _Loop(w, body), len(carried)
     loop.carry(condition)
     for x, param in zip(carried, body.params, strict=True):
@@ -135,5 +144,8 @@ def _stack(
         growing = Value(Type(stack.dtype, [None]))
     flat, shape = loop.carry(literal([], stack.dtype), growing), loop.carry(from_sizes(empty))
     with scope.reopened(inner.scope):
-        following += [T.cat([flat, T.reshape(row, [-1])]), T.cat([shape[:1] + 1, from_sizes(row.shape)])]
+        following += [
+            T.cat([flat, T.reshape(row, [-1])]),
+            from_sizes([to_sizes(shape[0])[0] + 1, *row.shape]),
+        ]
     return lambda last: T.reshape(last[at], [largest(size, 0) for size in to_sizes(last[at + 1])])

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from bridge._builder import Block, Constant, Dim, Node, T, Value
+from bridge._builder import Block, Constant, Dim, Node, T, Value, vocabulary
 from bridge._builder.graph import scope
 from bridge._builder.graph.nodes import Results, Type, map_nodes
 from bridge._builder.operations import control
@@ -40,12 +40,20 @@ def _likely_place(dims: Sequence[Dim] | None, old: int) -> Place | None:
     return Place(dims.index(old)) if old > 1 and dims and old in dims else None
 
 
+def _only_checked(block: Block) -> set[Node]:
+    read: set[Node] = set(block.results)
+    for node in reversed(block.nodes):
+        read.update(node.inputs if node in read else ())
+    return set(block.nodes) - read
+
+
 class _Freer(Rewriter):
     batch: Batch
 
     def __init__(self) -> None:
         super().__init__(lambda _, node: self._free(node))
         self.places: dict[Node, Any] = {}
+        self.checks: set[Node] = set()  # the calls that only assertions read
 
     def run(
         self, program: Program, axes: Mapping[str, int], size: int | None, places: Sequence[Place | None]
@@ -101,12 +109,15 @@ class _Freer(Rewriter):
 
     def _body(self, block: Block, arguments: Sequence[Rows]) -> list[Rows]:
         self.places.update(zip(block.params, (x.place for x in arguments), strict=True))
+        self.checks |= _only_checked(block)
         self.inline(block, [x.new for x in arguments])
         return [self._rows(x) for x in block.results]
 
     def _free(self, node: Node) -> Any:
         self.places[node] = None
         if not any(self.places.get(x) for x in node.inputs):
+            return None
+        if node in self.checks and node.op in vocabulary.REDUCTIONS:  # a check may be of all rows at once
             return None
         if isinstance(node.args[0], Results):
             self.places[node] = self.places[node.args[0]][node.args[1]]

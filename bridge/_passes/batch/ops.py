@@ -13,7 +13,7 @@ from bridge._builder.graph.sizes import with_rank
 from bridge._builder.operations import recurrent
 from bridge._errors import Unsupported
 from bridge._passes.batch.rows import MIXES, Batch, IsTime, Place, Rows
-from bridge._runtime import int8, training
+from bridge._runtime import int8, small_inputs, training
 
 RULES: dict[Any, Callable[..., tuple[Any, Any]]] = {}
 
@@ -103,6 +103,7 @@ _CHANNELS_FIRST = (
     *vocabulary.TRANSPOSED_CONVS,
     *vocabulary.MAX_POOLS,
     *vocabulary.AVERAGE_POOLS,
+    small_inputs.pool,
     functional.group_norm,
     functional.interpolate,
 )

@@ -7,7 +7,7 @@ import torch
 from bridge._builder import T, Value
 from bridge._builder.graph.constants import literal
 from bridge._builder.graph.sizes import largest, product
-from bridge._builder.operations.indexing import gather
+from bridge._builder.operations.indexing import gather, unwrapped
 from bridge._builder.operations.tensors import as_value, cast, full, move_axis
 from bridge.frontends.onnx.ops.table import op, op_in
 from bridge.frontends.registry import Floats, Ints
@@ -84,7 +84,7 @@ def TfIdfVectorizer(
 
 @op_in("ai.onnx.ml")
 def ArrayFeatureExtractor(x: Value, indices: Value) -> Value:
-    return gather(x[None] if x.ndim == 1 else x, -1, T.reshape(indices, [-1]))
+    return gather(x[None] if x.ndim == 1 else x, -1, T.reshape(unwrapped(indices), [-1]))
 
 
 @op_in("ai.onnx.ml")

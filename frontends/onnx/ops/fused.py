@@ -8,7 +8,7 @@ import torch
 
 from bridge._builder import F, T, Value
 from bridge._builder.graph.constants import as_weight
-from bridge._builder.operations.indexing import gather
+from bridge._builder.operations.indexing import gather, unwrapped
 from bridge._builder.operations.tensors import cast, full, move_axis
 from bridge._errors import Invalid
 from bridge.frontends.onnx.ops import elementwise, layers
@@ -173,7 +173,7 @@ def QEmbedLayerNormalization(ids: Value, *inputs: Value, epsilon: float = 1e-12)
 
 
 def _embedded(
-    indices: tuple[Value, Value | None, Value | None],
+    indices: Sequence[Any],
     tables: Sequence[Callable[[Value], Value] | None],
     gamma: Value | None,
     beta: Value | None,
@@ -181,7 +181,8 @@ def _embedded(
     epsilon: float,
 ) -> tuple[Value, Value, Value]:
     """`indices` and `tables` are for words, positions and segments."""
-    (ids, position_ids, segment_ids), (words, positions, segments) = indices, tables
+    ids, position_ids, segment_ids = (x if x is None else unwrapped(x) for x in indices)
+    words, positions, segments = tables
     if words is None or positions is None or gamma is None:
         raise Invalid("it needs word and position embeddings, and gamma")
     total = words(ids) + positions(T.arange(ids.shape[1]) if position_ids is None else position_ids)

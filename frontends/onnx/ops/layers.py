@@ -54,7 +54,10 @@ def Gemm(
     """Integer operands need whole `alpha` and `beta`."""
     if not a.dtype.is_floating_point and (alpha % 1 or beta % 1):
         raise Unsupported("integer operands need whole alpha and beta")
-    a = tensors.move_axis(a, -1, -2) if transA and a.ndim > 1 else a
+    a = a[None] if a.dims is not None and a.ndim == 1 else a  # as onnxruntime takes a vector
+    if a.dims is not None and a.ndim != 2:
+        raise Invalid(f"it multiplies matrices, and is given {a}")
+    a = T.permute(a, [1, 0]) if transA else a
     b = T.permute(b, [1, 0]) if transB else b
     y = a @ b * alpha
     if c is None or beta == 0:
@@ -139,6 +142,10 @@ def ConvTranspose(
     return windows.conv_transpose(x, w, b, strides, crops, dilations, group)
 
 
+def _last_window(ceil_mode: int) -> Callable[..., windows.Pads]:
+    return windows.ceil_pads if ceil_mode else windows.overhung_pads
+
+
 @op
 def MaxPool(
     x: Value,
@@ -153,9 +160,10 @@ def MaxPool(
     _outputs: int = 1,
 ) -> tuple[Value, ...]:
     strides, padding, dilations = geometry(x, kernel_shape, strides, dilations, pads, auto_pad)
-    if ceil_mode:
-        padding = windows.ceil_pads(x.shape[2:], kernel_shape, strides, padding, dilations)
-    y = windows.max_pool(x, kernel_shape, strides, padding, dilations)
+    if _outputs == 1 and not ceil_mode:
+        return (windows.pool(x, "max", kernel_shape, strides, padding, dilations, overhang=True),)
+    padding = _last_window(ceil_mode)(x.shape[2:], kernel_shape, strides, padding, dilations)
+    y = windows.plain_pool(x, "max", kernel_shape, strides, padding, dilations, overhang=False)
     if _outputs == 1:
         return (y,)
     order = [0, 1, *(reversed if storage_order else list)(range(2, x.ndim))]
@@ -183,7 +191,10 @@ def AveragePool(
 ) -> Value:
     """Not with `dilations`, `count_include_pad` and a `ceil_mode` that adds a window, all at once."""
     strides, given, dilations = geometry(x, kernel_shape, strides, dilations, pads, auto_pad)
-    padding = windows.ceil_pads(x.shape[2:], kernel_shape, strides, given, dilations) if ceil_mode else given
+    if not ceil_mode:
+        kind = "padded mean" if count_include_pad else "mean"
+        return windows.pool(x, kind, kernel_shape, strides, given, dilations, overhang=True)
+    padding = windows.ceil_pads(x.shape[2:], kernel_shape, strides, given, dilations)
     # Without dilations the specification points to PyTorch, which like onnxruntime does not count it.
     if count_include_pad and padding != given and max(dilations) > 1:
         raise Unsupported("runtimes disagree on whether what a dilated window overhangs counts as padding")
@@ -206,9 +217,10 @@ def LpPool(
     strides: Ints | None = None,
 ) -> Value:
     strides, padding, dilations = geometry(x, kernel_shape, strides, dilations, pads, auto_pad)
-    if ceil_mode:
-        padding = windows.ceil_pads(x.shape[2:], kernel_shape, strides, padding, dilations)
-    mean = windows.average_pool(T.abs(x) ** p, kernel_shape, strides, padding, dilations, padding)
+    padding = _last_window(ceil_mode)(x.shape[2:], kernel_shape, strides, padding, dilations)
+    mean = windows.pool(
+        T.abs(x) ** p, "padded mean", kernel_shape, strides, padding, dilations, overhang=False
+    )
     return (mean * product(kernel_shape)) ** (1 / p)
 
 

@@ -1,15 +1,16 @@
 """Constants, shapes, and ops that move elements without changing them."""
 
+import operator
 from collections.abc import Callable
 from typing import Literal
 
 import torch
 
-from bridge._builder import Dim, Size, T, Value
+from bridge._builder import Dim, T, Value
 from bridge._builder.graph import sizes
 from bridge._builder.graph.constants import from_source, literal
 from bridge._builder.graph.sizes import axis_of, product
-from bridge._builder.operations import indexing, tensors, windows
+from bridge._builder.operations import control, indexing, tensors, windows
 from bridge._builder.operations.tensors import as_value, cast, to_sizes
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.onnx import protos
@@ -67,14 +68,23 @@ op.add("Size", lambda x: as_value(product(x.shape), torch.int64))
 @op
 def Reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     def resolved(axis: int, size: Dim) -> Dim:
-        if allowzero or (
-            size != 0 and (isinstance(size, int) or size.nonnegative or x.dims is None or axis >= x.ndim)
-        ):
+        if allowzero or (size != 0 and (isinstance(size, int) or x.dims is None or axis >= x.ndim)):
             return size
         copied = x.shape[axis_of(axis, x.ndim)]  # 0 means the input's size
-        return copied if size == 0 else size + copied * (1 - sizes.smallest(size * size, 1))
+        if size == 0:
+            return copied
+        if _is_made_of(size, x.shape):  # it is 0 only if there are no elements to place
+            return size
+        return size + copied * (1 - sizes.smallest(size if sizes.nonnegative(size) else size * size, 1))
 
     return T.reshape(x, [resolved(axis, size) for axis, size in enumerate(to_sizes(shape))])
+
+
+def _is_made_of(size: Dim, dims: Sizes) -> bool:
+    """Whether `size` is a product of some of `dims`, and of positive numbers."""
+    if isinstance(size, int):
+        return size > 0
+    return size in dims or (size.op is operator.mul and all(_is_made_of(part, dims) for part in size.args))
 
 
 @op
@@ -84,16 +94,8 @@ def Flatten(x: Value, *, axis: int = 1) -> Value:
 
 @op
 def Squeeze(x: Value, axes: Ints | None = None) -> Value:
-    """Without `axes`, a dynamic axis that turns out to be 1 is an error."""
-    if axes:
-        return tensors.squeeze(x, axes)
-    for axis, size in enumerate(x.shape):
-        if isinstance(size, Size):  # the graph is built for one rank, so the other must not pass unnoticed
-            message = (
-                f"Squeeze without axes would also drop the dynamic axis {axis}; fix its size with shapes="
-            )
-            tensors.require(T.ne(as_value(size, torch.int64), 1), message)
-    return tensors.squeeze(x, [axis for axis, size in enumerate(x.shape) if size == 1])
+    """Without `axes`, the rest of the graph is converted for each rank that dynamic sizes allow."""
+    return tensors.squeeze(x, axes) if axes else control.squeeze_ones(x)
 
 
 @op
@@ -113,12 +115,14 @@ def Concat(x: Value, *xs: Value, axis: int) -> Value:
 
 @op
 def Split(
-    x: Value, split: Sizes | None = None, *, axis: int = 0, num_outputs: int = 0, _outputs: int
+    x: Value, split: Sizes | None = None, *, axis: int = 0, num_outputs: int = 0, _outputs: int, _opset: int
 ) -> list[Value]:
+    if not split and _opset < 18:
+        return indexing.chunk(x, axis_of(axis, x.ndim), _outputs)
     if not split:
         size = x.shape[axis_of(axis, x.ndim)]
-        most = sizes.ceil_div(size, _outputs)
-        split = [most] * (_outputs - 1) + [size - most * (_outputs - 1)]
+        firsts = [sizes.ceil_div(size, _outputs)] * (_outputs - 1)
+        split = [*firsts, size - sum(firsts)]
     return indexing.split(x, axis, split)
 
 
@@ -196,7 +200,11 @@ def Gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
 
 @op
 def GatherElements(x: Value, indices: Value, *, axis: int = 0) -> Value:
-    return T.gather(x, axis, indexing.wrap_negative(indices, x.shape[axis_of(axis, x.ndim)]))
+    return T.gather(x, axis, _positions(x, axis, indices))
+
+
+def _positions(x: Value, axis: int, indices: Value) -> Value:
+    return indexing.flat_position([indices], [x.shape[axis_of(axis, x.ndim)]])
 
 
 @op
@@ -212,7 +220,7 @@ def ScatterElements(
         return _scattered_mean(
             lambda to, more: ScatterElements(to, indices, more, axis=axis, reduction="add"), x, updates
         )
-    arguments = x, axis, indexing.wrap_negative(indices, x.shape[axis_of(axis, x.ndim)]), updates
+    arguments = x, axis, _positions(x, axis, indices), updates
     return (
         T.scatter(*arguments) if reduction == "none" else T.scatter_reduce(*arguments, _REDUCTIONS[reduction])
     )
@@ -249,7 +257,7 @@ def unlearned(x: Value) -> Value:
 
 @op
 def ReverseSequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
-    return indexing.reverse_sequence(x, lengths, time_axis, batch_axis)
+    return indexing.reverse_sequence(x, indexing.unwrapped(lengths), time_axis, batch_axis)
 
 
 @op
@@ -265,7 +273,8 @@ def NonZero(x: Value) -> Value:
 
 @op
 def Compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
-    return indexing.gather(T.reshape(x, [-1]) if axis is None else x, axis or 0, T.nonzero(condition)[:, 0])
+    x, axis = (T.reshape(x, [-1]), 0) if axis is None else (x, axis)
+    return indexing.gather(x, axis, T.nonzero(condition[: x.shape[axis_of(axis, x.ndim)]])[:, 0])
 
 
 @op
@@ -284,8 +293,8 @@ def TensorScatter(
     mode: Literal["linear", "circular"] = "linear",
 ) -> Value:
     at = tensors.along(T.arange(update.shape[axis_of(axis, update.ndim)]), axis, update.ndim)
-    at = at if starts is None else at + tensors.along(starts, 0, update.ndim)
-    at = at % cache.shape[axis] if mode == "circular" else at
+    at = at if starts is None else at + tensors.along(indexing.unwrapped(starts), 0, update.ndim)
+    at = at % cache.shape[axis] if mode == "circular" else indexing.checked(at, cache.shape[axis])
     return T.scatter(cache, axis, T.broadcast_to(at, update.shape), update)
 
 

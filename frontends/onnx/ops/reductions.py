@@ -56,11 +56,17 @@ op.add_all(
 )
 
 
-def _arg_extreme(find: Callable[..., Value]) -> Callable[..., Value]:
+def _arg_extreme(find: object) -> Callable[..., Value]:
     def run(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+        """NaN is passed over unless it comes first, as in onnxruntime."""
         if select_last_index:
-            return T.sub(x.shape[axis] - 1, find(T.flip(x, [axis]), axis, bool(keepdims)))
-        return find(x, axis, bool(keepdims))
+            at = T.sub(x.shape[axis] - 1, indexing.arg_extreme(find, T.flip(x, [axis]), axis, bool(keepdims)))
+        else:
+            at = indexing.arg_extreme(find, x, axis, bool(keepdims))
+        if not x.dtype.is_floating_point:
+            return at
+        first = T.select(x, axis, 0)
+        return T.where(T.isnan(T.unsqueeze(first, axis) if keepdims else first), 0, at)
 
     return run
 
@@ -85,7 +91,8 @@ def log_softmax(x: Value, axis: int) -> Value:
 
 
 def _hardmax(x: Value, axis: int) -> Value:
-    return indexing.one_hot(T.argmax(x, axis), x.shape[axis], literal(1, x.dtype), literal(0, x.dtype), axis)
+    at = indexing.arg_extreme(torch.argmax, x, axis, False)
+    return indexing.one_hot(at, x.shape[axis], literal(1, x.dtype), literal(0, x.dtype), axis)
 
 
 def _cumulative(function: object) -> Callable[..., Value]:
@@ -95,7 +102,7 @@ def _cumulative(function: object) -> Callable[..., Value]:
     return run
 
 
-op.add_all({"ArgMax": T.argmax, "ArgMin": T.argmin}, _arg_extreme)
+op.add_all({"ArgMax": torch.argmax, "ArgMin": torch.argmin}, _arg_extreme)
 op.add_all({"Softmax": T.softmax, "LogSoftmax": log_softmax, "Hardmax": _hardmax}, _softmax_like)
 op.add_all({"CumSum": torch.cumsum, "CumProd": torch.cumprod}, _cumulative)
 

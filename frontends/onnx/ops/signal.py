@@ -5,7 +5,7 @@ import math
 import torch
 
 from bridge._builder import FFT, Dim, T, Value
-from bridge._builder.graph.sizes import axis_of
+from bridge._builder.graph.sizes import axis_of, largest
 from bridge._builder.operations.indexing import gather
 from bridge._builder.operations.tensors import cast
 from bridge._errors import Invalid, Unsupported
@@ -48,7 +48,7 @@ def STFT(
 ) -> Value:
     x = x[..., None] if x.ndim == 2 else x  # as PyTorch's exporter writes it
     n = length if length is not None else x.shape[1] if window is None else window.shape[0]
-    frames = gather(x, 1, T.arange((x.shape[1] - n) // step + 1)[:, None] * step + T.arange(n))
+    frames = gather(x, 1, T.arange(largest((x.shape[1] - n) // step + 1, 0))[:, None] * step + T.arange(n))
     frames = frames if window is None else frames * unlearned(window)[:, None]
     return DFT(frames, n, onesided=onesided and x.shape[-1] == 1, _opset=20)
 

@@ -11,7 +11,7 @@ from bridge._builder import Dim, F, T, Value
 from bridge._builder.graph.constants import as_weight, literal
 from bridge._builder.graph.sizes import largest, product
 from bridge._builder.operations import control, windows
-from bridge._builder.operations.indexing import gather, gather_nd
+from bridge._builder.operations.indexing import checked, gather, gather_nd
 from bridge._builder.operations.tensors import along, cast, full, move_axis, to_sizes
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.onnx.ops.layers import geometry
@@ -121,7 +121,7 @@ def RoiAlign(
         values = T.where((rows_count[:, :, None, None] & columns_count)[..., None], values, 0.0)
         return [move_axis((T.mean if mode == "avg" else T.amax)(values, [1, 3]), -1, 0)]
 
-    return control.scan(one, [], [rois * spatial_scale - 0.5 * half_pixel, cast(images, torch.int64)])[0]
+    return control.scan(one, [], [rois * spatial_scale - 0.5 * half_pixel, checked(images, x.shape[0])])[0]
 
 
 @op
@@ -138,7 +138,9 @@ def MaxUnpool(
     axes = zip(x.shape[2:], kernel_shape, strides, padding, strict=True)
     shape = output_shape or [*x.shape[:2], *((size - 1) * s + k - a - b for size, k, s, (a, b) in axes)]
     zeros = full([product(shape)], 0, x.dtype)
-    return T.reshape(T.scatter(zeros, 0, T.reshape(indices, [-1]), T.reshape(x, [-1])), shape)
+    return T.reshape(
+        T.scatter(zeros, 0, T.reshape(checked(indices, product(shape)), [-1]), T.reshape(x, [-1])), shape
+    )
 
 
 @op

@@ -10,7 +10,7 @@ from bridge._builder.formats import tf_semantics as tf
 from bridge._builder.graph import sizes
 from bridge._builder.graph.constants import literal
 from bridge._builder.graph.sizes import axis_of, largest, smallest
-from bridge._builder.operations import indexing, tensors, windows
+from bridge._builder.operations import control, indexing, tensors, windows
 from bridge._builder.operations.tensors import cast, from_sizes, full, to_sizes
 from bridge._errors import Invalid
 from bridge.frontends.registry import Ints, SizeArg, Sizes
@@ -20,11 +20,16 @@ from bridge.frontends.tflite.storage import dtype_of
 op.add("RANK", lambda x: literal(x.ndim, torch.int32))
 op.add("ZEROS_LIKE", lambda x: full(x.shape, 0, x.dtype))
 op.add("RANGE", lambda start, limit, delta: tensors.arange(start, limit, delta))
-op.add("SQUEEZE", lambda x, *, squeeze_dims=(): tf.squeeze_axes(x, squeeze_dims))
+op.add(
+    "SQUEEZE",
+    lambda x, *, squeeze_dims=(): (
+        tensors.squeeze(x, squeeze_dims) if squeeze_dims else control.squeeze_ones(x)
+    ),
+)
 op.add("PACK", lambda x, *xs, values_count=0, axis=0: T.stack([x, *xs], axis))
 op.add("UNPACK", lambda x, *, num, axis=0: tf.unpack(x, num, axis))
 op.add("GATHER", lambda x, indices, *, axis=0, batch_dims=0: tf.gather(x, indices, axis, batch_dims))
-op.add("GATHER_ND", lambda x, indices: indexing.gather_nd(x, indices))
+op.add("GATHER_ND", lambda x, indices: indexing.gather_nd(x, indexing.unwrapped(indices)))
 op.add("WHERE", lambda x: T.nonzero(x))
 op.add("SPACE_TO_DEPTH", lambda x, *, block_size: tf.space_to_depth(x, block_size))
 op.add("DEPTH_TO_SPACE", lambda x, *, block_size: tf.depth_to_space(x, block_size))
@@ -151,6 +156,7 @@ def TILE(x: Value, repeats: Sizes) -> Value:
 @op
 def PAD(x: Value, amounts: Sizes, value: Value | float = 0) -> Value:
     sizes.agree(2 * x.ndim, len(amounts), what="twice the rank and the number of paddings")
+    indexing.require_all(from_sizes(amounts) >= 0, "a padding is negative")
     return windows.pad(x, tf.pairs(amounts), value=value)
 
 
@@ -192,14 +198,14 @@ def ONE_HOT(indices: Value, depth: SizeArg, on: Value, off: Value, *, axis: int 
 @op
 def SCATTER_ND(indices: Value, updates: Value, shape: Sizes) -> Value:
     how = "amax" if updates.dtype == torch.bool else "sum"
-    return indexing.scatter_nd(full(shape, 0, updates.dtype), indices, updates, how)
+    return indexing.scatter_nd(full(shape, 0, updates.dtype), indexing.unwrapped(indices), updates, how)
 
 
 @op
 def SPARSE_TO_DENSE(
     indices: Value, shape: Sizes, values: Value, default: Value, *, validate_indices: bool = False
 ) -> Value:
-    indices = T.reshape(indices, [-1, len(shape)])
+    indices = T.reshape(indexing.unwrapped(indices), [-1, len(shape)])
     return indexing.scatter_nd(FILL(shape, default), indices, T.broadcast_to(values, indices.shape[:1]))
 
 

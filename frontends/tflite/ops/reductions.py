@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from bridge._builder import T, Value
+from bridge._builder import T, Value, call
 from bridge._builder.formats import tf_semantics as tf
 from bridge._builder.graph.sizes import largest
 from bridge._builder.operations import indexing
 from bridge._builder.operations.tensors import cast, reduce, to_sizes
+from bridge._builder.operations.tflite_quantization import as_dequantized
 from bridge.frontends.registry import Ints, SizeArg
 from bridge.frontends.tflite.ops.table import op
 from bridge.frontends.tflite.storage import dtype_of
@@ -22,9 +23,12 @@ def _reduction(function: object) -> Callable[..., Value]:
     return run
 
 
-def _arg_extreme(find: Callable[..., Value]) -> Callable[..., Value]:
+def _arg_extreme(find: object) -> Callable[..., Value]:
     def run(x: Value, axis: int, *, output_type: int = 0, _outputs: Sequence[Any]) -> Value:
-        return cast(find(cast(x, torch.int32) if x.dtype == torch.bool else x, axis), dtype_of(_outputs[0]))
+        if as_dequantized(x):  # it holds no NaN, and must export as the integer op that it was
+            return cast(call(find, x, axis), dtype_of(_outputs[0]))
+        x = cast(x, torch.int32) if x.dtype == torch.bool else x
+        return cast(indexing.arg_extreme(find, x, axis, False), dtype_of(_outputs[0]))
 
     return run
 
@@ -42,13 +46,16 @@ _REDUCTIONS = {"SUM": torch.sum, "MEAN": torch.mean, "REDUCE_PROD": torch.prod}
 _REDUCTIONS |= {"REDUCE_MAX": torch.amax, "REDUCE_ANY": torch.amax}
 _REDUCTIONS |= {"REDUCE_MIN": torch.amin, "REDUCE_ALL": torch.amin}
 op.add_all(_REDUCTIONS, _reduction)
-op.add_all({"ARG_MAX": T.argmax, "ARG_MIN": T.argmin}, _arg_extreme)
+op.add_all({"ARG_MAX": torch.argmax, "ARG_MIN": torch.argmin}, _arg_extreme)
 _SEGMENTS = {"SUM": "sum", "PROD": "prod", "MAX": "amax", "MIN": "amin"}
 op.add_all({f"UNSORTED_SEGMENT_{name}": how for name, how in _SEGMENTS.items()}, _unsorted_segments)
 
 
 @op
 def SEGMENT_SUM(x: Value, segments: Value) -> Value:
+    steps = segments[1:] - segments[:-1]
+    indexing.require_all(T.eq(segments[:1], 0), "segments must be numbered from 0")
+    indexing.require_all((steps >= 0) & (steps <= 1), "segments must be numbered in order")
     return _unsorted_segments("sum")(x, segments, largest(to_sizes(segments[-1])[0] + 1, 0))
 
 
