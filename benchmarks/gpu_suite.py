@@ -53,6 +53,7 @@ def run_stage(name: str, command: list[str], mode: str, out: Path) -> bool:
         "BRIDGE_GPU_SUITE": mode,
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         "TRITON_INTERPRET": str(int(mode == "rehearsal")),
+        "XDG_CACHE_HOME": str(out / "cache"),  # so that no stored verdict stands in for a trial
     }
     # Only tuning uses the caller's table, which may not exist yet.
     if (table := environment.pop("BRIDGE_GPU_TABLE", None)) and name == "tuning":

@@ -9,7 +9,8 @@ import torch
 
 from benchmarks.gpu_timings import interleave
 from bridge import triton_kernels
-from bridge.triton_kernels import cudnn, devices, dispatch_table
+from bridge._runtime.gpu import cudnn
+from bridge.triton_kernels import devices, dispatch_table
 from bridge.triton_kernels.coverage import why_not
 from bridge.triton_kernels.dispatch import kind_of
 from bridge.triton_kernels.dispatch_table import Timing

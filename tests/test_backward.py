@@ -17,7 +17,6 @@ from bridge import _cpu_kernels
 from bridge._runtime import backward_reference
 from tests.cpu_kernels.cases import FUNCTIONS, TOLERANCE, distance, map_tensors, plain_lstm, random_call, run
 from tests.cpu_kernels.gradients import (
-    check_random_gradients,
     expected_gradients,
     floats_of,
     gradients,
@@ -211,13 +210,6 @@ def test_the_backward_runs_on_the_backend_of_its_forward(backend, compiled):
         thread.start()
         thread.join()
     assert (kernel.called, plain.called) == (backend == "cpu", backend == "reference")
-
-
-@OPS
-def test_a_kernel_with_no_reverse_loop_still_trains(op, monkeypatch):
-    monkeypatch.delattr(_cpu_kernels, f"unwind_{op}")
-    for seed in range(5):
-        check_random_gradients(op, seed)
 
 
 @OPS

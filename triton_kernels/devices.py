@@ -1,10 +1,13 @@
 """What the kernels need to know about the device they run on."""
 
+import ctypes
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import triton
+from triton.backends.nvidia.driver import libcuda_dirs
 
 from bridge.triton_kernels.arithmetic import INTERPRETED
 
@@ -25,6 +28,18 @@ def limits(device: torch.device) -> Limits:
 @cache
 def name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "interpreter"
+
+
+def describe(device: torch.device) -> dict[str, object]:
+    """What a kernel's behaviour can depend on. `why_not_on(device)` must be None."""
+    facts = {"name": name(device), **limits(device)._asdict(), "triton": triton.__version__}
+    if INTERPRETED:
+        return facts | {"name": "interpreter"}
+    # The driver reports only the CUDA version that it supports. Its own is in its library's real name.
+    drivers = sorted({Path(folder, "libcuda.so.1").resolve().name for folder in libcuda_dirs()})
+    cuda = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(cuda))
+    return facts | {"driver": f"{' '.join(drivers)}, for CUDA {cuda.value // 1000}.{cuda.value % 1000 // 10}"}
 
 
 @cache

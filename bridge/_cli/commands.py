@@ -31,7 +31,7 @@ def bridge(
 ) -> None:
     """Move models between TensorFlow, Keras, ONNX, TFLite and PyTorch.
 
-    Exit codes: 0 success, 1 the models differ, 2 wrong usage, 3 any other failure.
+    Exit codes: 0 success, 1 the models differ or a backend is wrong, 2 wrong usage, 3 any other failure.
     """
 
 
@@ -142,6 +142,16 @@ def bench(
         from bridge._cli.bench import run
 
         outcome = run(model, chosen, data, device)
+    finish(outcome, as_json)
+
+
+@app.command()
+def doctor(as_json: options.Json = False, debug: options.Debug = False) -> None:
+    """Describe this machine, and check every backend that can run on it. Exits 1 if one is wrong."""
+    with reporting(as_json, debug), progress("Checking each backend"):
+        from bridge._cli.doctor import run
+
+        outcome = run()
     finish(outcome, as_json)
 
 

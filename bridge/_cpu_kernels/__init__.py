@@ -4,16 +4,4 @@ from bridge._cpu_kernels.gemm import matmul
 from bridge._cpu_kernels.launch import gru, lstm, why_not_gru, why_not_lstm
 from bridge._cpu_kernels.reverse_launch import unwind_gru, unwind_lstm
 
-why_not_unwind_lstm = why_not_unwind_gru = why_not_lstm
-
-__all__ = [
-    "gru",
-    "lstm",
-    "matmul",
-    "unwind_gru",
-    "unwind_lstm",
-    "why_not_gru",
-    "why_not_lstm",
-    "why_not_unwind_gru",
-    "why_not_unwind_lstm",
-]
+__all__ = ["gru", "lstm", "matmul", "unwind_gru", "unwind_lstm", "why_not_gru", "why_not_lstm"]

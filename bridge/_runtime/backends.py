@@ -1,36 +1,27 @@
-"""Chooses the implementation that runs a recurrent op.
-
-A kernel package offers the first two of these, and any of the rest. Likewise for `gru`.
-
-- `lstm(call)`.
-- `why_not_lstm(call)`: None if it can run the call, and otherwise the reason.
-- `instead_of_lstm(call)`: a better implementation for `auto` to use, or None.
-- `unwind_lstm(call, tape, gradients)`, the reverse time loop, with `why_not_unwind_lstm(call)`. Then
-  `lstm(call, tape)` must fill a tape for every call that it runs. `_calls.Gradients` has the contract.
-- `matmul(left, right)`, which replaces `torch.mm` after `unwind_lstm`.
-"""
+"""Chooses the implementation that runs a recurrent op."""
 
 import importlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from types import ModuleType
 
-import torch
 from torch import Tensor
 
 from bridge._calls import GruCall, LstmCall
 from bridge._errors import BridgeError
-from bridge._runtime import backward_reference, reference
+from bridge._runtime import backward, backward_reference, reference
+from bridge._runtime.gpu import cudnn, routes
 
-_Forward = Callable[..., tuple[Tensor, ...]]
-Matmul = Callable[[Tensor, Tensor], Tensor]
+_Call = LstmCall | GruCall
 
 _NAMES = ("auto", "triton", "cpu", "reference")
-_PACKAGES = {"triton": "bridge.triton_kernels", "cpu": "bridge._cpu_kernels"}
+# What ran a forward. Its backward may be on another thread, and so cannot ask whether "triton" was forced.
+ROUTES = ("reference", "cpu", "triton", "forced triton", "cudnn")
 _chosen: ContextVar[str | None] = ContextVar("bridge_backend", default=None)
+_taken: ContextVar[set[str] | None] = ContextVar("bridge_routes", default=None)
 
 
 @contextmanager
@@ -46,47 +37,68 @@ def use_backend(name: str) -> Iterator[None]:
         _chosen.reset(token)
 
 
-def choose(op: str, call: LstmCall | GruCall) -> _Forward:
-    return _choose(op, call, needs_tape=False)[0]
+@contextmanager
+def routes_taken() -> Iterator[set[str]]:
+    """Collects those of the forwards in this block and thread."""
+    taken: set[str] = set()
+    token = _taken.set(taken)
+    try:
+        yield taken
+    finally:
+        _taken.reset(token)
 
 
-def choose_for_training(op: str, call: LstmCall | GruCall) -> tuple[_Forward, str | None]:
-    """The forward, and the backend to name to `backward_of`. That is None if the forward takes no tape."""
-    return _choose(op, call, needs_tape=True)
+def forward(op: str, call: _Call, tape: Tensor | None = None) -> tuple[tuple[Tensor, ...], str]:
+    """The results, and their route. Every route but cuDNN fills the tape."""
+    results, route = _forward(op, call, tape, _wanted())
+    if (taken := _taken.get()) is not None:
+        taken.add(route)
+    return results, route
 
 
-def backward_of(backend: str, op: str, call: LstmCall | GruCall) -> tuple[Callable[..., None], Matmul]:
-    """The reverse time loop and the GEMM. Tapes are all alike, so torch can unwind what a kernel cannot."""
-    if backend != "reference":
-        package = _load(backend)
-        if getattr(package, f"why_not_unwind_{op}")(call) is None:
-            return getattr(package, f"unwind_{op}"), getattr(package, "matmul", torch.mm)
-    return getattr(backward_reference, f"unwind_{op}"), torch.mm
+def under_autograd(op: str, call: _Call) -> tuple[Tensor, ...] | None:
+    """The results of a CUDA call that trains on cuDNN, which then keeps a tape of its own."""
+    return routes.under_autograd(op, call) if _wanted() == "auto" and call.x.numel() else None
 
 
-def _choose(op: str, call: LstmCall | GruCall, needs_tape: bool) -> tuple[_Forward, str | None]:
-    wanted = _chosen.get() or _checked(os.environ.get("BRIDGE_BACKEND") or "auto")
-    automatic = "cpu" if call.x.is_cpu else "triton" if call.x.is_cuda else "reference"
-    name = automatic if wanted == "auto" else wanted
-    if name == "reference" or call.x.numel() == 0:
-        return getattr(reference, op), "reference"
-    package = _load(name)
-    if isinstance(package, ImportError):
-        reason = f"it cannot be imported ({package})"
-    elif call.x_noise is not None or call.h_noise is not None:
-        reason = "it has no dropout inside the cell"
-    else:
-        reason = getattr(package, f"why_not_{op}")(call)
-        if needs_tape and reason is None and hasattr(package, f"unwind_{op}"):
-            return getattr(package, op), name
-        offer = getattr(package, f"instead_of_{op}", None) if wanted == "auto" else None
-        if offer and (other := offer(call)):
-            return other, None
-        if reason is None:
-            return getattr(package, op), None
-    if wanted != "auto":
-        raise BridgeError(f"the {name} backend cannot run this call of bridge::{op}: {reason}")
-    return getattr(reference, op), "reference"
+def gradients(
+    op: str, call: _Call, grads: Sequence[Tensor], tape: Tensor, route: str, wanted: Sequence[str]
+) -> list[Tensor]:
+    """A gradient for each tensor of the `wanted` fields, from those of the results that took `route`."""
+    backward.check(call, grads, tape)
+    if route == "cudnn":
+        return cudnn.gradients(call, grads, wanted)
+    if backward.needs_more_than_the_tape(call, wanted):
+        return backward.through_the_reference(op, call, grads, wanted)
+    tape = tape.contiguous()
+    if route.endswith("triton"):
+        steps = routes.unwind(op, call, grads, tape, wanted, forced=route != "triton")
+        return backward.gradients_from(call, tape, steps, wanted)
+    package = _cpu_kernels() if route == "cpu" else backward_reference
+    steps = backward.unwound(getattr(package, f"unwind_{op}"), call, grads, tape, wanted)
+    return backward.gradients_from(call, tape, steps, wanted, getattr(package, "matmul", Tensor.mm))
+
+
+def _forward(op: str, call: _Call, tape: Tensor | None, wanted: str) -> tuple[tuple[Tensor, ...], str]:
+    forced = wanted != "auto"
+    name = wanted if forced else "cpu" if call.x.is_cpu else "triton" if call.x.is_cuda else "reference"
+    if name != "reference" and call.x.numel():
+        if backward.has_dropout(call):
+            reason = "it has no dropout inside the cell"
+        elif name == "triton":
+            results, route = routes.forward(op, call, tape, forced)
+            return results, "forced triton" if forced else route
+        elif isinstance(package := _cpu_kernels(), ImportError):
+            reason = f"it cannot be imported ({package})"
+        elif (reason := getattr(package, f"why_not_{op}")(call)) is None:
+            return getattr(package, op)(call, tape), name
+        if forced:
+            raise BridgeError(f"the {name} backend cannot run this call of bridge::{op}: {reason}")
+    return getattr(reference, op)(call, tape), "reference"
+
+
+def _wanted() -> str:
+    return _chosen.get() or _checked(os.environ.get("BRIDGE_BACKEND") or "auto")
 
 
 def _checked(name: str) -> str:
@@ -96,8 +108,8 @@ def _checked(name: str) -> str:
 
 
 @cache
-def _load(name: str) -> ModuleType | ImportError:
+def _cpu_kernels() -> ModuleType | ImportError:
     try:
-        return importlib.import_module(_PACKAGES[name])
+        return importlib.import_module("bridge._cpu_kernels")
     except ImportError as error:
         return error

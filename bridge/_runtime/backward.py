@@ -8,12 +8,13 @@ from torch import Tensor
 
 from bridge._calls import Gradients, GruCall, LstmCall
 from bridge._errors import BridgeError
-from bridge._runtime import backends, reference
+from bridge._runtime import reference
 from bridge._runtime.int8 import ROUNDINGS
 from bridge._runtime.reference import float_weight
 
 _Call = LstmCall | GruCall
-_LSTM_VECTORS = ("bias", "peephole", "norm_gain")
+_Matmul = Callable[[Tensor, Tensor], Tensor]
+LSTM_VECTORS = ("bias", "peephole", "norm_gain")
 
 
 def tape_shape(call: _Call) -> tuple[int, ...]:
@@ -30,27 +31,17 @@ def has_dropout(call: _Call) -> bool:
     return call.x_noise is not None or call.h_noise is not None
 
 
-def gradients_of(
-    op: str, call: _Call, grads: Sequence[Tensor], tape: Tensor, backend: str | None, wanted: Sequence[str]
-) -> list[Tensor]:
-    """A gradient for each tensor of the `wanted` fields, from those of the op's results.
+def needs_more_than_the_tape(call: _Call, wanted: Sequence[str]) -> bool:
+    """The tape does not keep the levels to which each step rounded h, and a scale's gradient needs them."""
+    return has_dropout(call) or (call.compute == "uint8" and any(name.endswith("_scale") for name in wanted))
 
-    `backend` wrote the tape. If none did, the reference runs the forward again.
-    """
-    _check(call, grads, tape)
-    # The tape does not keep the levels to which each step rounded h, and a scale's gradient needs them.
-    if has_dropout(call) or (call.compute == "uint8" and any(name.endswith("_scale") for name in wanted)):
-        found = _through_the_reference(op, call, grads, wanted)
-    elif backend is None:
-        getattr(reference, op)(call, tape := torch.empty_like(tape, memory_format=torch.contiguous_format))
-        found = _derived(op, call, grads, tape, "reference", wanted)
-    else:
-        found = _derived(op, call, grads, tape.contiguous(), backend, wanted)
-    return [
-        gradient.to(tensor.dtype).contiguous()
-        for name in wanted
-        for tensor, gradient in zip(tensors_of(call, name), found[name], strict=True)
+
+def differentiable_fields(call: _Call) -> list[str]:
+    """Those that ordinary training wants gradients of: not the scales of int8 weights."""
+    given = [
+        n for n, field in call._asdict().items() if isinstance(field, Tensor | list | tuple) and len(field)
     ]
+    return [n for n in given if tensors_of(call, n)[0].is_floating_point() and not n.endswith("_scale")]
 
 
 def tensors_of(call: _Call, name: str) -> Sequence[Tensor]:
@@ -64,7 +55,7 @@ def result_shapes(call: _Call) -> list[tuple[int, ...]]:
     return [(steps, batch, directions * out), *((directions, batch, size) for size in sizes)]
 
 
-def _check(call: _Call, grads: Sequence[Tensor], tape: Tensor) -> None:
+def check(call: _Call, grads: Sequence[Tensor], tape: Tensor) -> None:
     """Kernels index by these sizes without looking again."""
     call.check()
     given = [(tensor.shape, tensor.device) for tensor in (tape, *grads)]
@@ -73,9 +64,10 @@ def _check(call: _Call, grads: Sequence[Tensor], tape: Tensor) -> None:
         raise BridgeError("the tape and the gradients must be those of this call's forward")
 
 
-def _derived(
-    op: str, call: _Call, grads: Sequence[Tensor], tape: Tensor, backend: str, wanted: Sequence[str]
-) -> dict[str, list[Tensor]]:
+def unwound(
+    unwind: Callable[..., None], call: _Call, grads: Sequence[Tensor], tape: Tensor, wanted: Sequence[str]
+) -> Gradients:
+    """What the reverse time loop `unwind` makes of the gradients of the op's results."""
     directions, steps, batch, _ = tape.shape
     dy, *dstate = grads
     gradients = Gradients(
@@ -84,13 +76,19 @@ def _derived(
         *(tape.new_empty(grad.shape).copy_(grad) for grad in dstate),
         **{
             n: tape.new_zeros(directions, batch, len(getattr(call, n)[0]))
-            for n in _LSTM_VECTORS
+            for n in LSTM_VECTORS
             if n in wanted
         },
     )
-    unwind, matmul = backends.backward_of(backend, op, call)
     unwind(_with_float_weights(call), tape, gradients)
+    return gradients
 
+
+def gradients_from(
+    call: _Call, tape: Tensor, gradients: Gradients, wanted: Sequence[str], matmul: _Matmul = torch.mm
+) -> list[Tensor]:
+    """A gradient for each tensor of the `wanted` fields."""
+    directions = len(tape)
     found: dict[str, list[Any]] = {name: [] for name in wanted} | {"h0": [gradients.h], "c0": [gradients.c]}
     sums = gradients.steps[..., : len(call.w_ih[0])].flatten(1, 2)
     if "x" in wanted:
@@ -105,11 +103,15 @@ def _derived(
                 found[name].append(_scale_gradient(call, name, d, rules[name.removesuffix("_scale")]()))
             elif name in rules:
                 found[name].append(rules[name]())
-    return found
+    return [
+        gradient.to(tensor.dtype).contiguous()
+        for name in wanted
+        for tensor, gradient in zip(tensors_of(call, name), found[name], strict=True)
+    ]
 
 
 def _parameter_rules(
-    call: _Call, d: int, tape: Tensor, gradients: Gradients, matmul: backends.Matmul
+    call: _Call, d: int, tape: Tensor, gradients: Gradients, matmul: _Matmul
 ) -> dict[str, Callable[[], Tensor]]:
     """How to compute each parameter's gradient, so that only the wanted ones cost anything."""
     h = tape[:, : call.w_hh[0].shape[1]]
@@ -155,16 +157,18 @@ def _with_float_weights(call: _Call) -> _Call:
     return call._replace(**changes)
 
 
-def _through_the_reference(
+def through_the_reference(
     op: str, call: _Call, grads: Sequence[Tensor], wanted: Sequence[str]
-) -> dict[str, list[Tensor]]:
+) -> list[Tensor]:
     def run(fields: dict[str, Any]) -> tuple[Tensor, ...]:
         return getattr(reference, op)(call._replace(**fields))
 
     pullback = torch.func.vjp(run, {name: getattr(call, name) for name in wanted})[1]
     found = call._replace(**pullback(tuple(grads))[0])
     # Autograd may hand back one of `grads`, and an op's result must be its own.
-    return {name: [gradient.clone() for gradient in tensors_of(found, name)] for name in wanted}
+    return [
+        g.clone(memory_format=torch.contiguous_format) for name in wanted for g in tensors_of(found, name)
+    ]
 
 
 def _wide_dtype(call: _Call) -> torch.dtype:

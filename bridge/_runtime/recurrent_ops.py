@@ -10,14 +10,7 @@ from torch._C import DispatchKey, DispatchKeySet, _any_requires_grad
 
 from bridge._calls import GruCall, LstmCall
 from bridge._runtime import backends, input_dropout
-from bridge._runtime.backward import (
-    gradients_of,
-    has_dropout,
-    new_rows,
-    result_shapes,
-    tape_shape,
-    tensors_of,
-)
+from bridge._runtime.backward import has_dropout, new_rows, result_shapes, tape_shape, tensors_of
 from bridge._runtime.backward_autograd import Invocation, record, refuse_tangents
 
 # Saved modules embed these. Add defaulted arguments only: tensors before the star, others at the end.
@@ -39,17 +32,17 @@ _GRU_ARGUMENTS = """
     bool repeat_output=False, str compute="float"
 """
 
-_TAPE_WRITERS = (None, "reference", "cpu", "triton")
 _library = torch.library.Library("bridge", "FRAGMENT")
 # A dispatch mode, a tensor subclass or a transform adds a key to these.
 _PLAIN_CPU = DispatchKeySet(DispatchKey.CPU).add(DispatchKey.AutogradCPU).raw_repr()
+_PLAIN_CUDA = DispatchKeySet(DispatchKey.CUDA).add(DispatchKey.AutogradCUDA).raw_repr()
 
 
 def _register(name: str, make_call: type[LstmCall] | type[GruCall], arguments: str, states: int) -> Any:
     def forward(*tensors: Any, **options: Any) -> tuple[Tensor, ...]:
         call = make_call(*tensors, **options)
         call.check()
-        return backends.choose(name, call)(call)
+        return backends.forward(name, call)[0]
 
     def fake_forward(*tensors: Any, **options: Any) -> tuple[Tensor, ...]:
         call = make_call(*tensors, **options)
@@ -58,10 +51,9 @@ def _register(name: str, make_call: type[LstmCall] | type[GruCall], arguments: s
     def with_tape(*tensors: Any, **options: Any) -> tuple[Tensor, ...]:
         call = make_call(*tensors, **options)
         call.check()
-        (run, backend), tape = backends.choose_for_training(name, call), new_rows(call, tape_shape(call))
-        if backend is None or has_dropout(call):
-            return *run(call), tape.zero_(), _as_tensor(None)
-        return *run(call, tape), tape, _as_tensor(backend)
+        tape = new_rows(call, tape_shape(call))
+        results, route = backends.forward(name, call, None if has_dropout(call) else tape)
+        return *results, tape.zero_() if route == "cudnn" else tape, _as_tensor(route)
 
     def fake_with_tape(*tensors: Any, **options: Any) -> tuple[Tensor, ...]:
         call = make_call(*tensors, **options)
@@ -73,7 +65,7 @@ def _register(name: str, make_call: type[LstmCall] | type[GruCall], arguments: s
     ) -> list[Tensor]:
         call = make_call(*tensors, **options)
         with torch._C._DisableAutocast():
-            return gradients_of(name, call, grads, tape, _TAPE_WRITERS[int(backend)], wanted.split())
+            return backends.gradients(name, call, grads, tape, backends.ROUTES[int(backend)], wanted.split())
 
     def fake_backward(
         grads: Sequence[Tensor], tape: Tensor, backend: Tensor, wanted: str, *tensors: Any, **options: Any
@@ -95,6 +87,10 @@ def _register(name: str, make_call: type[LstmCall] | type[GruCall], arguments: s
             # A second dispatch would be a quarter of a streaming step's cost.
             is_plain = keys.raw_repr() == _PLAIN_CPU
             if torch.is_grad_enabled() and _any_requires_grad(*tensors):
+                if keys.raw_repr() == _PLAIN_CUDA and op is forward_op:
+                    (call := make_call(*tensors, **options)).check()
+                    if results := backends.under_autograd(name, call):
+                        return results
                 taping = with_tape if is_plain else partial(_below_autograd, taping_op, keys)
                 return record(Invocation(make_call, tensors, options, taping, backward_op))[:result_count]
             return real(*tensors, **options) if is_plain else _below_autograd(op, keys, *tensors, **options)
@@ -133,9 +129,9 @@ def _below_autograd(op: Any, keys: Any, /, *tensors: Any, **options: Any) -> Any
         return op.redispatch(keys & torch._C._after_autograd_keyset, *tensors, **options)
 
 
-def _as_tensor(backend: str | None) -> Tensor:
+def _as_tensor(route: str) -> Tensor:
     """A compiled graph chooses its backend as it runs, and only tensors pass from there to its backward."""
-    return torch.scalar_tensor(_TAPE_WRITERS.index(backend), dtype=torch.uint8, device="cpu")
+    return torch.scalar_tensor(backends.ROUTES.index(route), dtype=torch.uint8, device="cpu")
 
 
 def _autocast(op: Any, make_call: Any, device: str, /, *tensors: Any, **options: Any) -> tuple[Tensor, ...]:

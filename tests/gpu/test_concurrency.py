@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from bridge.triton_kernels import cudnn
+from bridge._runtime.gpu import cudnn, verdicts
+from bridge.triton_kernels import launch
 from bridge.triton_kernels.coverage import why_not
 from tests.triton_kernels.cases import TOLERANCES, Case, allow_tf32, assert_matches_float64, run
 from tests.triton_kernels.gradients import expected_gradients, gradients, relative_error
@@ -104,11 +105,22 @@ def test_graphs_replay_side_by_side_on_new_inputs_and_weights(route):
             check(result, call)
 
 
-def test_a_timeout_is_an_error():
+def test_a_trial_that_times_out_leaves_the_context_usable(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(verdicts, "_known", {})
+    monkeypatch.setattr(launch, "PATIENCE", 0)
+    call = ROUTES["slices"].call("cuda")
+    with torch.no_grad(), pytest.warns(RuntimeWarning, match="timed out"):
+        results = run(call, backend="auto")
+    assert all(map(torch.equal, results, cudnn.run(call)))
+
+
+def test_a_timeout_after_the_trial_is_an_error():
     """In its own process, because a failed assertion on the device ends the CUDA context."""
     script = (
         "from bridge.triton_kernels import launch\n"
         "from tests.gpu.test_concurrency import CASE, run\n"
+        "run(CASE.call('cuda'))\n"
         "launch.PATIENCE = 0\n"
         "print('returned', run(CASE.call('cuda'))[0].sum().item())\n"
     )

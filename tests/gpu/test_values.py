@@ -1,13 +1,14 @@
 """The kernels on a GPU against float64."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
-from bridge import triton_kernels
 from bridge._runtime import backends
-from bridge.triton_kernels import cudnn, devices
+from bridge._runtime.gpu import cudnn
+from bridge.triton_kernels import devices
 from bridge.triton_kernels.coverage import why_not
 from tests.gpu.grid import DEVICE, MODE, allowed_error, layers, other_cells
 from tests.triton_kernels.cases import (
@@ -20,8 +21,10 @@ from tests.triton_kernels.cases import (
     assert_matches_float64,
     error,
     in_float64,
+    map_tensors,
     run,
 )
+from tests.triton_kernels.gradients import expected_gradients, gradients, relative_error
 
 pytestmark = pytest.mark.skipif(DEVICE == "cuda" and not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -104,8 +107,30 @@ def test_the_cudnn_route(variant):
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 def test_what_auto_picks_whatever_the_table_says():
-    assert backends.choose("lstm", Case(256, tensors="peephole").call(DEVICE)) is triton_kernels.lstm
-    assert backends.choose("lstm", Case(1025).call(DEVICE)) is cudnn.run
+    assert backends.forward("lstm", Case(256, tensors="peephole").call(DEVICE))[1] == "triton"
+    assert backends.forward("lstm", Case(1025).call(DEVICE))[1] == "cudnn"
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+@pytest.mark.parametrize(("steps", "batch"), [(70_000, 2), (2, 70_000)])
+def test_cudnn_takes_more_steps_and_rows_than_one_of_its_calls(steps, batch):
+    call = Case(8, steps=steps, batch=batch, directions=2).call(DEVICE)
+    with allow_tf32(torch.backends.cudnn.rnn, False):
+        assert (
+            error(
+                [result.cpu() for result in cudnn.run(call)], in_float64(map_tensors(torch.Tensor.cpu, call))
+            )
+            <= TOLERANCES["fp32"]
+        )
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("gru", [False, True])
+def test_training_on_cudnn(gru):
+    call = Case(40, batch=11, steps=20, directions=2, gru=gru).call(DEVICE)
+    with allow_tf32(torch.backends.cudnn.rnn, False):
+        found = gradients(partial(cudnn.run, trains=True), call)
+    assert relative_error(found, expected_gradients(call)) <= TOLERANCES["fp32"]
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")

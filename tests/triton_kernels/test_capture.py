@@ -31,7 +31,7 @@ class Recorder(TorchDispatchMode):
 
         with on_device(GPUS[90]), mock.patch.object(JITFunction, "run", launch), self:
             triton_kernels.lstm(call, tape)
-            if triton_kernels.why_not_unwind_lstm(call) is None:
+            if triton_kernels.why_not_unwind(call) is None:
                 triton_kernels.unwind_lstm(call, tape, gradients)
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):

@@ -9,6 +9,7 @@ import importlib
 import multiprocessing
 import os
 import traceback
+from types import SimpleNamespace
 
 import pytest
 
@@ -53,6 +54,9 @@ def _start(setup_module, interpret):
 def _serve(pipe, setup_module, interpret):
     os.environ |= {"TRITON_INTERPRET": interpret, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     importlib.import_module(setup_module).install()
+    # These tests are the kernels' own, and count launches. `test_trials.py` puts the trials back.
+    guarded = importlib.import_module("bridge._runtime.gpu.guarded")
+    guarded.verdicts = SimpleNamespace(known=lambda device, question: "")
     while True:
         module, name, arguments = pipe.recv()
         try:
