@@ -119,14 +119,14 @@ def quantize(module: _Module, *, compute: Compute = "float") -> _Module:
 
 
 def accelerate(module: _Module) -> _Module:
-    """Replace each `torch.nn.LSTM` in `module`, in place, with a `bridge.nn.LSTM` on the same parameters.
+    """Replace each `torch.nn.LSTM` and `GRU` in `module`, in place, with bridge's on the same parameters.
 
-    Subclasses are left alone. The LSTMs and Linears of `torch.ao.quantization.quantize_dynamic` become
-    layers like those of `quantize`.
+    Subclasses are left alone. The LSTMs, GRUs and Linears of `torch.ao.quantization.quantize_dynamic`
+    become layers like those of `quantize`.
     """
-    from bridge._passes.modules import replace_dynamically_quantized, replace_layers
+    from bridge._passes.modules import replace_layers
 
-    return replace_layers(replace_dynamically_quantized(module), (nn.LSTM,))
+    return replace_layers(module)
 
 
 def _request(

@@ -24,6 +24,7 @@ SIGNATURES = {
     "onnx_backend.prepare": "(model, device='CPU', **options)",
     "nn.LSTM": "(*args, peephole=False, coupled_gates=False, layer_norm=False, gate_clip=0.0, cell_clip=0.0, "
     "proj_clip=0.0, activations=('sigmoid', 'tanh', 'tanh'), **kwargs)",
+    "nn.GRU.forward": "(self, input, hx=None, *, mask=None)",
     "nn.LSTM.forward": "(self, input, hx=None, *, mask=None)",
 }
 SCHEMAS = {

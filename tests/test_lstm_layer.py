@@ -1,4 +1,4 @@
-"""`bridge.nn.LSTM` and `accelerate` against `torch.nn.LSTM`."""
+"""`bridge.nn`'s layers and `accelerate` against `torch.nn`'s."""
 
 import copy
 
@@ -19,11 +19,13 @@ OPTIONS = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=40)
+@pytest.mark.parametrize("name", ["LSTM", "GRU"])
+@settings(max_examples=30)
 @given(options=OPTIONS, form=st.sampled_from(["batched", "unbatched", "packed"]), with_state=st.booleans())
-def test_same_initialisation_results_and_gradients(options, form, with_state):
-    layers = []
-    for kind in (nn.LSTM, bridge.nn.LSTM):
+def test_same_initialisation_results_and_gradients(name, options, form, with_state):
+    layers, sizes = [], [options["proj_size"] or 6, 6] if name == "LSTM" else [6]
+    options = {key: value for key, value in options.items() if name == "LSTM" or key != "proj_size"}
+    for kind in (getattr(nn, name), getattr(bridge.nn, name)):
         torch.manual_seed(1)
         layers.append(kind(4, 6, **options))
     assert list(layers[1].state_dict()) == list(layers[0].state_dict())
@@ -35,14 +37,12 @@ def test_same_initialisation_results_and_gradients(options, form, with_state):
     else:
         x = x[:, 0] if form == "unbatched" else x.transpose(0, 1) if options["batch_first"] else x
     count = options["num_layers"] * (1 + options["bidirectional"])
-    state = (
-        tuple(torch.randn(count, *batch, size) for size in (options["proj_size"] or 6, 6))
-        if with_state
-        else None
-    )
+    state = tuple(torch.randn(count, *batch, size) for size in sizes)
+    state = None if not with_state else state if name == "LSTM" else state[0]
     results = []
     for layer in layers:
-        y, (h, c) = layer(x, state)
+        y, last = layer(x, state)
+        h, c = last if name == "LSTM" else (last, last)
         loss = (y[0] if form == "packed" else y).square().sum() + h.sum() + c.square().sum()
         results.append((y, h, c, torch.autograd.grad(loss, list(layer.parameters()))))
     torch.testing.assert_close(results[1], results[0], atol=1e-4, rtol=1e-4)
@@ -67,6 +67,16 @@ def test_accelerate_keeps_parameters_hooks_and_subclasses():
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     model.inner(torch.randn(5, 3, 4))
     assert calls == [1]
+
+
+def test_accelerate_takes_a_gru_which_then_takes_a_mask():
+    theirs, x = nn.GRU(4, 6, num_layers=2), torch.randn(5, 1, 4)
+    ours, mask = bridge.accelerate(copy.deepcopy(theirs)), torch.tensor([True, False, True, True, False])
+    assert type(ours) is bridge.nn.GRU
+    y, h = ours(x, mask=mask[:, None])
+    torch.testing.assert_close((y[mask], h), theirs(x[mask]))
+    with pytest.raises(ValueError, match="proj_size"):
+        bridge.nn.GRU(4, 6, proj_size=3)
 
 
 def test_a_state_of_the_wrong_size_is_refused():
@@ -113,9 +123,9 @@ def test_the_keywords_that_torch_lacks():
 
 
 class Classifier(nn.Module):
-    def __init__(self):
+    def __init__(self, kind):
         super().__init__()
-        self.lstm, self.head = nn.LSTM(4, 6, num_layers=2, bidirectional=True), nn.Linear(12, 3)
+        self.lstm, self.head = kind(4, 6, num_layers=2, bidirectional=True), nn.Linear(12, 3)
 
     def forward(self, x):
         return self.head(self.lstm(x)[0])
@@ -123,11 +133,12 @@ class Classifier(nn.Module):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    "config", ["default_dynamic_qconfig", "per_channel_dynamic_qconfig", "float16_dynamic_qconfig"]
+    ("kind", "config"),
+    [(nn.LSTM, "default"), (nn.LSTM, "per_channel"), (nn.LSTM, "float16"), (nn.GRU, "per_channel")],
 )
-def test_a_model_from_quantize_dynamic_keeps_its_weights_and_exports(config):
-    plain, x = Classifier().eval(), torch.randn(5, 2, 4)
-    configs = dict.fromkeys([nn.LSTM, nn.Linear], getattr(torch.ao.quantization, config))
+def test_a_model_from_quantize_dynamic_keeps_its_weights_and_exports(kind, config):
+    plain, x = Classifier(kind).eval(), torch.randn(5, 2, 4)
+    configs = dict.fromkeys([kind, nn.Linear], getattr(torch.ao.quantization, f"{config}_dynamic_qconfig"))
     packed = torch.ao.quantization.quantize_dynamic(plain, configs)
     weights = {f"lstm.{name}": w for name, w in packed.lstm.get_weight().items()} | {
         "head.weight": packed.head.weight()

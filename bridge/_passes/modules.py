@@ -14,39 +14,41 @@ _REPLACEMENTS = {nn.LSTM: LSTM, nn.GRU: GRU}
 _CUDNN_BOOKKEEPING = ("_flat_weights", "_flat_weight_refs", "_flat_weights_names", "_all_weights")
 
 
-def replace_layers(module: Any, kinds: tuple[type[nn.Module], ...]) -> Any:
+def replace_layers(module: Any) -> Any:
     """Changes each layer's class in place, so that parameters, hooks and every reference to it survive.
 
     A subclass may compute something else, and is left alone.
     """
-    for layer in module.modules():
-        if type(layer) in kinds:
+    for layer in _without_packed_layers(module).modules():
+        if type(layer) in _REPLACEMENTS:
             layer.__class__ = _REPLACEMENTS[type(layer)]
             for name in _CUDNN_BOOKKEEPING:
                 vars(layer).pop(name, None)
     return module
 
 
-def replace_dynamically_quantized(module: Any) -> Any:
+def _without_packed_layers(module: Any) -> Any:
     """Likewise for the layers of torch's `quantize_dynamic`. Their weights keep their values and scales."""
     for layer in list(module.modules()):
         # By name: torch has deprecated these classes.
-        if type(layer).__module__.startswith("torch.ao.nn.quantized.dynamic."):
-            unpack = {"LSTM": _unpacked_lstm, "Linear": _unpacked_linear}.get(type(layer).__name__)
-            if unpack:
-                replacement = unpack(layer).train(layer.training)
-                hooks = {
-                    name: value
-                    for name, value in vars(layer).items()
-                    if name.startswith(("_forward", "_backward"))
-                }
-                layer.__class__, layer.__dict__ = type(replacement), vars(replacement) | hooks
+        kind, is_packed = (
+            type(layer).__name__,
+            type(layer).__module__.startswith("torch.ao.nn.quantized.dynamic."),
+        )
+        if is_packed and kind in ("LSTM", "GRU", "Linear"):
+            replacement = (_unpacked_linear if kind == "Linear" else _unpacked_recurrent)(layer)
+            hooks = {k: v for k, v in vars(layer).items() if k.startswith(("_forward", "_backward"))}
+            layer.__class__, layer.__dict__ = (
+                type(replacement),
+                vars(replacement.train(layer.training)) | hooks,
+            )
     return module
 
 
-def _unpacked_lstm(packed: Any) -> nn.Module:
+def _unpacked_recurrent(packed: Any) -> nn.Module:
     options = ("input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional")
-    layer = LSTM(*(getattr(packed, name) for name in options), device="meta")
+    kind = LSTM if packed.mode == "LSTM" else GRU
+    layer = kind(*(getattr(packed, name) for name in options), device="meta")
     for name, tensor in (packed.get_weight() | packed.get_bias()).items():
         if name in layer._parameters:
             _install(layer, name, tensor, name, (-1,))
@@ -86,4 +88,4 @@ def with_bridge_layers(module: nn.Module) -> nn.Module:
     shared = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
     # Tensors that hooks compute, such as weight_norm's, are plain attributes and cannot be deep-copied.
     shared |= {id(x): x for part in module.modules() for x in vars(part).values() if isinstance(x, Tensor)}
-    return replace_layers(replace_dynamically_quantized(copy.deepcopy(module, shared)), tuple(_REPLACEMENTS))
+    return replace_layers(copy.deepcopy(module, shared))

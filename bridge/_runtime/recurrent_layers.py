@@ -216,12 +216,21 @@ class LSTM(Recurrent):
 
 
 class GRU(Recurrent):
-    """What `quantize` and the exporters turn a `torch.nn.GRU` into."""
+    """`torch.nn.GRU`'s constructor, parameters, initialisation and results, on `bridge::gru`."""
 
-    gate_count = 3
+    __module__ = "bridge.nn"
+    mode, gate_count = "GRU", 3
 
-    def forward(self, input: Any, hx: Tensor | None = None) -> tuple[Any, Tensor]:
-        output, (h,) = self._run(input, [hx])
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.proj_size:
+            raise ValueError("proj_size is only for an LSTM")
+
+    def forward(
+        self, input: Any, hx: Tensor | None = None, *, mask: Tensor | None = None
+    ) -> tuple[Any, Tensor]:
+        """`mask` is as for `LSTM`."""
+        output, (h,) = self._run(input, [hx], mask)
         return output, h
 
     def _layer(self, x: Tensor, layer: int, state: list[Any], *skipping: Tensor | None) -> tuple[Tensor, ...]:
