@@ -5,7 +5,12 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 .PHONY: demo test lint
 
+# A model's format is told from its content, and names the extra that it needs.
+EXTRA_OF := import sys, pathlib, bridge.frontends.formats as f; print(f.format_of(pathlib.Path(sys.argv[1])))
+
 demo: .venv/verify.installed
+	@extra=$$($(if $(MODEL),$(BIN)/python -c '$(EXTRA_OF)' "$(MODEL)" 2>/dev/null)); \
+	case "$$extra" in tf|tflite) $(MAKE) --no-print-directory .venv/$$extra.installed;; esac
 	$(BIN)/python examples/demo.py $(if $(MODEL),"$(MODEL)") $(if $(INPUTS),--inputs "$(INPUTS)")
 
 test: .venv/dev.installed

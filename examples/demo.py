@@ -1,27 +1,20 @@
-"""Import an ONNX model, quantise it and export it again, beside onnxruntime.
+"""Import a model, time it beside its own runtime, and export it, all with the `bridge` command.
 
 Without a file, it first trains a small bidirectional LSTM and saves that with PyTorch's own exporter.
 """
 
 import argparse
-import itertools
+import shlex
+import subprocess
 import sys
-import tempfile
 import time
-import timeit
 import warnings
-from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import onnxruntime
 import torch
-from rich.console import Console
-from rich.table import Table
 from torch import nn
-
-import bridge
 
 
 class Denoiser(nn.Module):
@@ -57,101 +50,33 @@ def train_and_save(path: Path) -> None:
         torch.onnx.export(model.eval(), (waves(1, 40)[0],), path, dynamo=False, **names)
 
 
-def session_of(path: Path) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    options.add_session_config_entry("session.x64quantprecision", "1")  # see docs/int8.md
-    return onnxruntime.InferenceSession(path, options)
+def bridge(*arguments: object) -> int:
+    words = list(map(str, arguments))
+    print(f"\n$ bridge {shlex.join(words)}", flush=True)
+    return subprocess.call([sys.executable, "-m", "bridge", *words])
 
 
-def made_up_inputs(session: onnxruntime.InferenceSession) -> dict[str, np.ndarray]:
-    """A file does not say which sizes and values are valid, so try common ones until the model runs."""
-    random = np.random.default_rng(0)
-    for length, scalar in itertools.product((100, 1, 576, 16000), (1, 16000)):
-        feeds = {}
-        for spec in session.get_inputs():
-            name = spec.type.removeprefix("tensor(").removesuffix(")")
-            dtype = np.dtype("float32" if name == "float" else name)
-            lengths = itertools.chain([1], itertools.repeat(length))  # the first dynamic size is the batch
-            shape = [size if isinstance(size, int) else next(lengths) for size in spec.shape]
-            values = random.random(shape) if dtype.kind == "f" else np.full(shape, 1 if shape else scalar)
-            feeds[spec.name] = np.asarray(values, dtype)
-        try:
-            session.run(None, feeds)
-        except Exception:  # onnxruntime's errors share no other base
-            continue
-        return feeds
-    sys.exit(
-        "No made-up inputs fit this model. Save some with numpy.savez, by name, and add INPUTS=file.npz."
-    )
-
-
-def compare(source: Path, feeds: dict[str, np.ndarray] | None, folder: Path) -> None:
-    module = bridge.to_torch(source)
-    original = session_of(source)
-    feeds = feeds or made_up_inputs(original)
-    tensors = {name: torch.from_numpy(x) for name, x in feeds.items()}
-    print("Inputs:", ", ".join(f"{name!r} {list(x.shape)}" for name, x in feeds.items()))
-
-    def in_torch(module: nn.Module) -> tuple[Callable[[], Any], int]:
-        return lambda: module(**tensors), sum(x.nbytes for x in module.state_dict().values())
-
-    def exported(module: nn.Module, name: str) -> tuple[Callable[[], Any], int]:
-        bridge.to_onnx(module, path=(path := folder / f"{name}.onnx"))
-        session = session_of(path)
-        return lambda: session.run(None, feeds), path.stat().st_size
-
-    small, fast = bridge.quantize(module), bridge.quantize(module, compute="int8")
-    contenders = {
-        "onnxruntime, the source file": (lambda: original.run(None, feeds), source.stat().st_size),
-        "bridge, float": in_torch(module),
-        "bridge, int8 weights": in_torch(small),
-        "bridge, int8 compute": in_torch(fast),
-        "onnxruntime, float export": exported(module, "float"),
-        "onnxruntime, int8 weights export": exported(small, "small"),
-        "onnxruntime, int8 compute export": exported(fast, "fast"),
-    }
-    expected = original.run(None, feeds)
-    errors = {name: largest_error(run(), expected) for name, (run, _) in contenders.items()}
-    rounds = [[timeit.timeit(run, number=3) / 3 for run, _ in contenders.values()] for _ in range(10)]
-    seconds = np.min(rounds, axis=0)
-    table = Table(
-        "", "Largest error", "Size, kB", "Time, ms", "Speed", caption="One thread; speed is against row 1"
-    )
-    for (name, (_, size)), took in zip(contenders.items(), seconds, strict=True):
-        table.add_row(
-            name,
-            f"{errors[name]:.1e}",
-            f"{size / 1e3:,.0f}",
-            f"{took * 1e3:.3f}",
-            f"{seconds[0] / took:.2f}x",
-        )
-    Console().print(table)
-
-
-def largest_error(actual: Any, expected: Sequence[np.ndarray]) -> float:
-    pairs = zip([actual] if isinstance(actual, torch.Tensor) else actual, expected, strict=True)
-    return float(np.max([np.abs(np.asarray(a).astype(float) - b).max(initial=0) for a, b in pairs]))
-
-
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", type=Path, help="an ONNX file")
+    parser.add_argument("model", nargs="?", type=Path, help="a TensorFlow, Keras, ONNX or TFLite model")
     parser.add_argument("--inputs", type=Path, help="an .npz file with an array for each input, by name")
+    parser.add_argument("--out", type=Path, default=Path("build", "demo"), help="a folder for the exports")
     arguments = parser.parse_args()
-    torch.manual_seed(0)
-    torch.set_num_threads(1)
-    source, feeds = arguments.model, dict(np.load(arguments.inputs)) if arguments.inputs else None
-    with tempfile.TemporaryDirectory() as folder:
-        if source is None:
-            train_and_save(source := Path(folder, "denoiser.onnx"))
-            feeds = feeds or {"noisy": waves(1, 200)[0].numpy()}
-        try:
-            with torch.inference_mode():
-                compare(source, feeds, Path(folder))
-        except bridge.BridgeError as error:
-            sys.exit(str(error))
+    source, out, data = arguments.model, arguments.out, ["--data", arguments.inputs] * bool(arguments.inputs)
+    out.mkdir(parents=True, exist_ok=True)
+    if source is None:
+        torch.manual_seed(0)
+        train_and_save(source := out / "denoiser.onnx")
+    commands = [
+        ["bench", source, "--device", "cuda" if torch.cuda.is_available() else "cpu"],
+        ["convert", source, out / "exported.onnx"],
+    ]
+    if find_spec("ai_edge_litert"):
+        commands.append(["convert", source, out / "exported.tflite"])
+    if arguments.model is None:  # whether int8 suits a model of your own is for your own data to say
+        commands.append(["convert", source, out / "exported_int8.onnx", "--int8"])
+    return next(filter(None, (bridge(*command, *data) for command in commands)), 0)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

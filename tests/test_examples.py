@@ -7,18 +7,28 @@ import sys
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
+
+import bridge
+from bridge._cli.commands import app
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
-def test_the_demo_trains_converts_and_agrees_with_onnxruntime():
-    output = subprocess.run(
-        [sys.executable, EXAMPLES / "demo.py"], capture_output=True, text=True, check=True
-    ).stdout
-    errors = [float(error) for error in re.findall(r"\d\.\de[-+]\d+", output)]
-    assert len(errors) == 7
-    assert max(errors[i] for i in (1, 4)) < 1e-4 < min(errors[i] for i in (2, 3, 5, 6))
-    assert max(errors) < 0.1
+def test_the_demo_trains_times_and_exports(tmp_path, monkeypatch, capsys):
+    def in_this_process(command):
+        result = CliRunner().invoke(app, command[3:])
+        print(result.output)
+        return result.exit_code
+
+    monkeypatch.setattr(subprocess, "call", in_this_process)
+    monkeypatch.setattr(sys, "argv", ["demo.py", "--out", str(tmp_path)])
+    assert runpy.run_path(str(EXAMPLES / "demo.py"))["main"]() == 0
+    output = capsys.readouterr().out
+    assert "Recurrent ops ran on: cpu" in output
+    assert re.search(r"onnxruntime +[\d.]+ ms", output)
+    for name in ("exported.onnx", "exported.tflite"):
+        assert bridge.verify(tmp_path / "denoiser.onnx", tmp_path / name).ok
 
 
 @pytest.mark.parametrize("name", ["fine_tune", "streaming"])

@@ -12,6 +12,7 @@ import bridge
 from bridge._cli.data import read_inputs
 from bridge._cli.terminal import Outcome
 from bridge._errors import BridgeError
+from bridge._runtime.backends import routes_taken
 from bridge._verify.comparison import trials_for
 from bridge._verify.pairing import paired
 from bridge._verify.runner import Arrays, Runner
@@ -30,9 +31,14 @@ def run(model: Path, chosen: dict[str, Any], data: Path | None, device: str) -> 
         trial = trials_for(pair, read_inputs(data), request)[0]
         runners = {"bridge": pair.converted, pair.source.runtime: pair.source.at_its_fastest()}
         times = {name: _milliseconds(runner, trial.calls[0]) for name, runner in runners.items()}
+        with routes_taken() as taken:
+            pair.converted.run(trial.calls[:1])
+    backends = sorted(route.removeprefix("forced ") for route in taken)
     lines = [f"One call at {trial}, from NumPy arrays to NumPy arrays:"]
     lines += [f"  {name:12}{time:10.3f} ms" for name, time in times.items()]
-    return Outcome("\n".join(lines), {"shapes": [x.shape for x in trial.calls[0]], "milliseconds": times})
+    lines.append(f"Recurrent ops ran on: {', '.join(backends)}" if backends else "No recurrent op ran.")
+    shapes = [x.shape for x in trial.calls[0]]
+    return Outcome("\n".join(lines), {"shapes": shapes, "milliseconds": times, "backends": backends})
 
 
 def _milliseconds(runner: Runner, inputs: Arrays) -> float:
