@@ -1,19 +1,24 @@
-"""Removes what only `module.train()` uses, for formats that hold a model at inference."""
+"""Removes what only training uses, for formats that hold a model at inference."""
 
 from typing import Any
 
 from bridge._builder import F, Node, vocabulary
+from bridge._builder.lowering import decomposed
 from bridge._builder.operations import recurrent
 from bridge._builder.programs.program import Program, Rewriter, rewrite
 from bridge._runtime import training
 
+_FOR_GRADIENTS = (*vocabulary.KINKED, *vocabulary.REROUTING)
+
 
 def for_inference(program: Program) -> Program:
-    trains = any(node.op in vocabulary.TRAINING for node in program.body.walk())
+    trains = any(node.op in (*vocabulary.TRAINING, *_FOR_GRADIENTS) for node in program.body.walk())
     return rewrite(program, _at_inference) if trains else program
 
 
 def _at_inference(rewriter: Rewriter, node: Node) -> Any:
+    if node.op in _FOR_GRADIENTS:
+        return decomposed(node.op, *rewriter.new(node.args))
     if node.op is training.refuse:
         return ()
     if node.op is training.dropout:

@@ -21,7 +21,15 @@ from bridge._runtime.precision import widen
 from bridge._runtime.signature import Port, Signature
 from bridge._runtime.state import State
 
-_MAY_ALIAS = (*vocabulary.VIEWS, *vocabulary.CASTS, training.dropout, torch.einsum, torch.real, torch.imag)
+_MAY_ALIAS = (
+    *vocabulary.VIEWS,
+    *vocabulary.CASTS,
+    *vocabulary.REROUTING,
+    training.dropout,
+    torch.einsum,
+    torch.real,
+    torch.imag,
+)
 _TAKES_NUMBER = (torch.add, torch.sub, torch.mul, torch.div, torch.pow, *vocabulary.COMPARISONS)
 _SCATTERED: dict[Any, int] = {torch.scatter: 3, torch.scatter_reduce: 3, torch.index_put: 2}  # the new values
 _LOCALS = (
