@@ -16,6 +16,7 @@ from bridge._passes.inference import for_inference
 from bridge._passes.modules import with_bridge_layers
 from bridge._passes.real_pairs import with_real_pairs
 from bridge._passes.recognition import Finding, fuse_recurrences
+from bridge._passes.stacks import without_unread_stacks
 from bridge._passes.state import with_state_mode
 from bridge._passes.training import with_training
 from bridge._runtime.module import ConvertedModule, metadata_of
@@ -36,7 +37,7 @@ def convert_with_findings(
 ) -> tuple[Program, list[Finding]]:
     program = formats.read(model, request)
     program, findings = fuse_recurrences(program) if fuse else (program, [])
-    program = cancel_transposes(with_training(program))
+    program = cancel_transposes(without_unread_stacks(with_training(program)))
     try:
         program = _with_requested_batch(program, request)
     except IsTime:  # a time-major source

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, fx, nn
 
 from bridge._builder import vocabulary
-from bridge._builder.graph.nodes import Block, Constant, Foreign, Kind, Node, Results, Value, map_nodes
+from bridge._builder.graph.nodes import Block, Constant, Foreign, Kind, Node, Results, Size, Value, map_nodes
 from bridge._builder.programs.names import Namer
 from bridge._builder.programs.program import Program
 from bridge._builder.programs.ties import unfolded
 from bridge._builder.recorder.record import signature_of
 from bridge._runtime import module as runtime
-from bridge._runtime import training
+from bridge._runtime import small_inputs, training
 from bridge._runtime.control_flow import If, Scan, While
 from bridge._runtime.precision import widen
 from bridge._runtime.signature import Port, Signature
@@ -142,6 +142,7 @@ class _Writer:
         if node.op in (If, Scan, While):
             return self._control(node)
         op = node.op.function if isinstance(node.op, Foreign) else node.op
+        op = small_inputs.STAND_INS[op] if _may_be_empty(node) else op
         args, kwargs = self.argument(_shortened(node))
         args = self._for_any_precision(node, args)
         if node.op in vocabulary.FACTORIES:
@@ -238,6 +239,16 @@ def _shortened(node: Node) -> tuple[Any, dict[str, Any]]:
         )
         args[1] = b.tensor.item() if exact else b
     return args, kwargs
+
+
+def _may_be_empty(node: Node) -> bool:
+    """Whether the call might get an empty input that torch refuses."""
+    if node.op not in small_inputs.STAND_INS:
+        return False
+    x, axes = node.args[:2]
+    return (
+        not x.static_numel if node.op in vocabulary.FFTS else any(isinstance(x.shape[i], Size) for i in axes)
+    )
 
 
 def _is_complex(node: Node) -> bool:

@@ -16,7 +16,7 @@ from bridge._builder.operations import control
 from bridge._builder.programs.program import Program, State, placeholder
 from bridge._builder.recorder.record import call
 from bridge._errors import Unsupported
-from bridge._runtime import control_flow, state
+from bridge._runtime import control_flow, small_inputs, state
 from bridge._runtime.module import ConvertedModule, metadata_of
 from bridge._runtime.precision import widen
 from bridge._runtime.signature import Signature
@@ -64,7 +64,7 @@ class _Reader:
                     values[node] = self._node(module, node, args, dict(kwargs))
 
     def _node(self, module: nn.Module, node: fx.Node, args: Any, kwargs: dict[str, Any]) -> Any:
-        target: Any = node.target
+        target: Any = small_inputs.ORIGINALS.get(node.target, node.target)
         if node.op == "get_attr":
             return self._attribute(module, target)
         if node.op == "call_module":
