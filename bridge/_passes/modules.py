@@ -1,12 +1,12 @@
 """Moves the recurrent layers of an ordinary `nn.Module` onto bridge's ops."""
 
-import copy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bridge._errors import BridgeError
+from bridge._passes.hooks import settled
 from bridge._runtime import int8_layers
 from bridge._runtime.recurrent_layers import GRU, LSTM
 
@@ -85,7 +85,4 @@ def _install(
 
 def with_bridge_layers(module: nn.Module) -> nn.Module:
     """A copy that shares the module's tensors."""
-    shared = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
-    # Tensors that hooks compute, such as weight_norm's, are plain attributes and cannot be deep-copied.
-    shared |= {id(x): x for part in module.modules() for x in vars(part).values() if isinstance(x, Tensor)}
-    return replace_layers(copy.deepcopy(module, shared))
+    return replace_layers(settled(module))

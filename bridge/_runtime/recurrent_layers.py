@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from bridge._calls import parse_activations
 from bridge._errors import BridgeError
@@ -92,8 +92,8 @@ class Recurrent(nn.Module):
     def _run(self, input: Any, state: list[Any], mask: Tensor | None = None) -> tuple[Any, list[Tensor]]:
         packed, lengths = input if isinstance(input, PackedSequence) else None, None
         if packed is not None:
-            x, lengths = pad_packed_sequence(packed)
-            lengths = lengths.to(x.device)
+            x, cpu_lengths = pad_packed_sequence(packed)
+            lengths = cpu_lengths.to(x.device)
             if mask is not None:
                 raise BridgeError("a PackedSequence takes no mask")
         elif input.dim() == 2:
@@ -118,16 +118,16 @@ class Recurrent(nn.Module):
             finals.append(last)
         stacked = [parts[0] if len(parts) == 1 else torch.cat(parts) for parts in zip(*finals, strict=True)]
         if packed is not None:
-            return _packed_like(x, packed), stacked
+            return _packed_like(x, cpu_lengths, packed), stacked
         if input.dim() == 2:
             return x.squeeze(1), [s.squeeze(1) for s in stacked]
         return x.transpose(0, 1) if self.batch_first else x, stacked
 
 
-def _packed_like(padded: Tensor, packed: PackedSequence) -> PackedSequence:
+def _packed_like(padded: Tensor, lengths: Tensor, packed: PackedSequence) -> PackedSequence:
     if packed.sorted_indices is not None:
-        padded = padded.index_select(1, packed.sorted_indices)
-    return packed._replace(data=padded[torch.arange(padded.shape[1]) < packed.batch_sizes[:, None]])
+        padded, lengths = padded.index_select(1, packed.sorted_indices), lengths[packed.sorted_indices.cpu()]
+    return packed._replace(data=pack_padded_sequence(padded, lengths).data)
 
 
 class LSTM(Recurrent):
