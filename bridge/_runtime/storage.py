@@ -46,8 +46,9 @@ def decode(data: dict[str, Any]) -> fx.Graph:
 def name_of(function: Any) -> str:
     if isinstance(function, torch._ops.OpOverload):
         return f"torch:ops.{function}"
-    name = function.__name__
     for namespace in _NAMESPACES:
+        # torch.fft.rfft calls itself fft_rfft.
+        name = function.__name__.removeprefix(namespace.__name__.rpartition(".")[2] + "_")
         if vars(namespace).get(name) is function:
             return f"{namespace.__name__}:{name}"
     return f"{function.__module__}:{function.__qualname__}"

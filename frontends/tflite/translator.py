@@ -1,7 +1,9 @@
 """Runs through a subgraph's operators in order, as the interpreter does, and hands each to its op."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from bridge._builder import Constant, Dim, Size, Value
 from bridge._builder.graph import limits, scope
 from bridge._builder.graph.constants import from_source, literal
 from bridge._builder.graph.nodes import Type
+from bridge._builder.operations import control
 from bridge._builder.operations.tflite_quantization import Grid, dequantized, quantized
 from bridge._builder.programs.program import State
 from bridge._errors import Invalid, Unsupported
@@ -163,7 +166,7 @@ class Frame:
     def __init__(self, translator: Translator, index: int, values: dict[int, Any]) -> None:
         self.translator, self.index, self.values = translator, index, values
         self.graph = translator.file.graphs[index]
-        self._given = set(values)
+        self._given, self._forks = set(values), 0
 
     def run(self, operators: Sequence[Operator], outputs: Sequence[int]) -> list[Any]:
         translator = self.translator
@@ -172,12 +175,37 @@ class Frame:
         limits.check_depth(len(translator.running))
         translator.running.append(self.index)
         try:
-            done = [self._guarded(operator) for operator in operators]
+            return self._operators(operators, outputs)
         finally:
             translator.running.pop()
+
+    def _operators(self, operators: Sequence[Operator], outputs: Sequence[int]) -> list[Any]:
+        done = []
+        for i, operator in enumerate(operators):
+            if (size := self._undecided_size(operator)) is not None:
+                return list(control.for_both(size, partial(self._in_branch, operators[i:], outputs)))
+            done.append(self._guarded(operator))
         if not all(done):
             raise Abandoned
         return [self._value(index) for index in outputs]
+
+    def _undecided_size(self, operator: Operator) -> Dim | None:
+        """The size that a SQUEEZE without axes may or may not drop. State cannot go into a branch."""
+        if (
+            operator.type != "SQUEEZE"
+            or operator.options.get("squeeze_dims")
+            or self._forks >= control.MOST_FORKS
+        ):
+            return None
+        translator, x = self.translator, self.values.get(operator.inputs[0])
+        has_state = translator.resources or any(tensor.isVariable for tensor in self.graph.tensors)
+        forks = isinstance(x, Value) and len(translator.running) == 1 and not has_state
+        return control.undecided(x) if forks else None
+
+    def _in_branch(self, operators: Sequence[Operator], outputs: Sequence[int]) -> list[Any]:
+        branch = copy.copy(self)
+        branch.values, branch._forks = dict(self.values), self._forks + 1
+        return branch._operators(operators, outputs)
 
     def _guarded(self, operator: Operator) -> bool:
         results: Sequence[Any] | None = None
@@ -187,11 +215,9 @@ class Frame:
                 with scope.labelled(operator.name):
                     results = self._operator(operator)
         except Unsupported as error:
-            self.translator.problems.add(operator.type, str(error), operator.name)
+            self._note(operator, error)
         except _MALFORMED as error:
-            self.translator.problems.add(
-                operator.type, f"its operands do not fit it ({error})", operator.name
-            )
+            self._note(operator, Invalid(f"its operands do not fit it ({error})"))
         except Abandoned:
             pass
         if results == []:
@@ -200,6 +226,11 @@ class Frame:
             if index not in self._given or self.graph.tensors[index].isVariable:
                 self.values[index] = result
         return results is not None
+
+    def _note(self, operator: Operator, error: Unsupported) -> None:
+        if isinstance(error, Invalid) and self._forks:  # it rules this rank out
+            raise Invalid(f"{operator.type} at {operator.name!r}: {error}") from error
+        self.translator.problems.add(operator.type, str(error), operator.name)
 
     def _value(self, index: int) -> Any:
         if index in self.values:

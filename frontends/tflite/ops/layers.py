@@ -63,6 +63,7 @@ def BATCH_MATMUL(
 
 @op
 def EMBEDDING_LOOKUP(indices: Value, table: Value) -> Value:
+    indices = indexing.unwrapped(indices)
     if (parts := quantized_parts(table)) is None or isinstance(indices, Constant):
         return indexing.gather(table, 0, indices)
     values, scale = parts
@@ -146,18 +147,18 @@ def _pool(function: Callable[..., Value]) -> Callable[..., Value]:
     def run(x: Value, *, filter_height: int, filter_width: int, strides: Ints, padding: Padding = 0) -> Value:
         kernel = [filter_height, filter_width]
         pads = _pads(x.shape[1:-1], kernel, strides, [1, 1], padding)
-        return tf.channels_last(function(tf.channels_first(x), kernel, strides, pads, [1, 1]))
+        return tf.channels_last(function(tf.channels_first(x), kernel, strides, pads, [1, 1], False))
 
     return run
 
 
 def _l2_pool(x: Value, *window: Any) -> Value:
-    return T.sqrt(windows.average_pool(x * x, *window))
+    return T.sqrt(windows.pool(x * x, "mean", *window))
 
 
-op.add_all(
-    {"MAX_POOL_2D": windows.max_pool, "AVERAGE_POOL_2D": windows.average_pool, "L2_POOL_2D": _l2_pool}, _pool
-)
+op.add("MAX_POOL_2D", _pool(lambda x, *window: windows.pool(x, "max", *window)))
+op.add("AVERAGE_POOL_2D", _pool(lambda x, *window: windows.pool(x, "mean", *window)))
+op.add("L2_POOL_2D", _pool(_l2_pool))
 
 
 def _resize(function: Callable[..., Value]) -> Callable[..., Value]:
