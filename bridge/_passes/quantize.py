@@ -4,7 +4,6 @@ Before: `linear(x, weight)`. After: `linear(x, weight_int8.float() * weight_scal
 `compute="int8"`, `bridge::int8_linear(x, weight_int8, weight_scale)`. Recurrent ops take both tensors.
 """
 
-import copy
 import re
 from typing import Any
 
@@ -19,6 +18,7 @@ from bridge._builder.programs.emit import to_module
 from bridge._builder.programs.lift import to_program
 from bridge._builder.programs.program import Rewriter, rewrite
 from bridge._errors import BridgeError
+from bridge._passes.hooks import copied, keeps_float_weights, with_hooks_of
 from bridge._passes.modules import with_bridge_layers
 from bridge._runtime import int8, int8_layers
 from bridge._runtime.module import ConvertedModule
@@ -34,16 +34,10 @@ def quantize_module(module: Any, compute: str) -> Any:
     done: dict[Tensor, tuple[Tensor, Tensor]] = {}  # tied weights stay tied
     for parent in list(holder.modules()):
         for name, child in parent._modules.items():
-            if isinstance(child, ConvertedModule):
-                parent._modules[name] = _quantize_graph(child, compute)
+            if isinstance(child, ConvertedModule) and not keeps_float_weights(child):
+                parent._modules[name] = with_hooks_of(child, _quantize_graph(child, compute))
         _quantize_layer(parent, compute, done)
-    computed = {
-        id(x): x.detach().clone()
-        for part in holder.modules()
-        for x in vars(part).values()
-        if isinstance(x, Tensor)
-    }
-    return copy.deepcopy(holder[0], computed)  # until here it shares tensors with the original
+    return copied(holder[0])  # until here it shares tensors with the original
 
 
 def _int8(weight: Tensor, name: str) -> tuple[Tensor, Tensor]:
@@ -61,6 +55,8 @@ def _quantize_layer(layer: Any, compute: str, done: dict[Tensor, tuple[Tensor, T
         delattr(layer, name)
         return done[weight] if weight in done else done.setdefault(weight, _int8(weight, name))
 
+    if isinstance(layer, (Recurrent, *int8_layers.BY_FLOAT_LAYER)) and keeps_float_weights(layer):
+        return
     if isinstance(layer, Recurrent):
         for name in [name for name in layer._parameters if re.fullmatch(r"weight_.._l\d+(_reverse)?", name)]:
             values, scale = taken(name)
