@@ -41,8 +41,6 @@ from tests.tflite.models import (
     unpacked,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:LiteRT zeroes")
-
 FUSED = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 VARIANTS = [Variant(*flags) for flags in itertools.product([False, True], repeat=3)]
 FULL = Variant(peephole=True, projection=True)
@@ -264,17 +262,21 @@ def test_state_that_a_later_op_overwrites():
     check_both_ways(graph.returns(y).pack(), *calls(2, INPUTS))
 
 
-def test_state_survives_a_change_of_length_only_in_a_loop():
-    module, x = bridge.to_torch(content := sequence_lstm(FULL)), normal(2, 5, INPUTS)
-    with pytest.warns(UserWarning, match="lstm='loop'"):
-        bridge.to_tflite(module)
-    (y,) = LiteRT(content)(x)
-    check_export(bridge.to_tflite(module, lstm="loop"), [[x[:, :2]], [x[:, 2:]]], [[y[:, :2]], [y[:, 2:]]])
+@pytest.mark.parametrize("form", ["fused", "loop"])
+@pytest.mark.parametrize("batch", [1, None])
+def test_state_survives_a_change_of_length(form, batch):
+    content, x = sequence_lstm(FULL, batch=1), normal(1, 60, INPUTS)
+    exported = bridge.to_tflite(bridge.to_torch(content, shapes={"x": (batch, None, INPUTS)}), lstm=form)
+    chunks = ([[chunk] for chunk in np.split(a, [2, 5, 8, 9, 55], 1)] for a in (x, *LiteRT(content)(x)))
+    check_export(exported, *map(list, chunks))
+    assert op_counts(exported)[FUSED] == (form == "fused")
 
 
-def test_exported_state_resets_as_the_source_does():
+def test_state_of_a_fixed_size_model_stays_in_the_op():
     x = normal(2, 3, INPUTS)
-    runtime = LiteRT(bridge.to_tflite(bridge.to_torch(sequence_lstm(FULL))))
+    exported = bridge.to_tflite(bridge.to_torch(sequence_lstm(FULL)), [x], dynamic_shapes={})
+    assert set(op_counts(exported)) == {"TRANSPOSE", FUSED}
+    runtime = LiteRT(exported)
     first = runtime(x)
     runtime.interpreter.reset_all_variables()
     assert_same(runtime(x), first)
@@ -352,7 +354,7 @@ def test_integer_cell_finer_than_the_kernel_takes():
     expected, module = FloatTwin(graph.pack())(x), bridge.to_torch(content)
     assert np.abs(np.int64(LiteRT(content)(x)) - np.int64(expected)).max() > 10
     assert_within_steps(outputs_of(module, x), expected, 1)
-    exported = bridge.to_tflite(module)
+    exported = bridge.to_tflite(module, [x], dynamic_shapes={})
     assert not {"QUANTIZE", "DEQUANTIZE"} & set(op_counts(exported))
     assert_within_steps(LiteRT(exported)(x), expected, 2)
 

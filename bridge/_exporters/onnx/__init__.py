@@ -18,11 +18,11 @@ from bridge._exporters.onnx import (  # noqa: F401  (they register rules)
     control,
     layers,
     ops,
-    random_values,
     recurrent,
     special,
     spectral,
 )
+from bridge._exporters.onnx.checks import check
 from bridge._exporters.onnx.writer import NeedsOpset, Writer, add_initializers, live_nodes, value_info
 from bridge._files import staged
 from bridge._runtime.metadata import Metadata
@@ -111,6 +111,7 @@ def _tied(program: Program) -> set[Node]:
 def finished(model: ModelProto, metadata: Metadata) -> ModelProto:
     """The last step of every export."""
     onnx_metadata.write(model, metadata)
+    check(model)
     return model
 
 

@@ -1,15 +1,16 @@
 """Writes TFLite flatbuffers, with builtin ops only."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from bridge._builder import Value
 from bridge._builder.formats.tflite_metadata import refitted
 from bridge._builder.graph import scope
 from bridge._builder.programs.program import Program
 from bridge._errors import BridgeError, Unsupported
-from bridge._exporters.tflite import control, idioms, reductions, state, tidy  # noqa: F401  (rules)
+from bridge._exporters.tflite import control, idioms, movement, products, reductions, state, tidy  # noqa: F401  (rules)
 from bridge._exporters.tflite.flatbuffer import pack
 from bridge._exporters.tflite.graph import Graph
 from bridge._exporters.tflite.integer import with_integer_ops
@@ -36,7 +37,22 @@ def from_program(program: Program, example_shapes: Sequence[Sequence[int]] | Non
     entries = program.metadata.entries
     if explicit:
         entries = refitted(entries, 0, range(len(input_names)), range(len(output_names)))
-    return pack(w.graph, replace(program.metadata, entries=entries))
+    content = pack(w.graph, replace(program.metadata, entries=entries))
+    _check(content, real_sizes=bool(example_shapes) or all(-1 not in x.signature for x in w.graph.inputs))
+    return content
+
+
+def _check(content: bytes, real_sizes: bool) -> None:
+    """Each op checks its operands when they are allocated, which a stand-in size of 1 may fail."""
+    try:
+        kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES  # a delegate would copy the weights
+        interpreter = Interpreter(model_content=content, experimental_op_resolver_type=kernels)
+        if real_sizes:
+            interpreter.allocate_tensors()
+    except (RuntimeError, ValueError) as error:
+        raise BridgeError(
+            f"the module would give a TFLite file that LiteRT refuses: {str(error)!r}"
+        ) from error
 
 
 def _add_input(w: Writer, x: Value, name: str) -> None:
@@ -52,12 +68,6 @@ def _write_body(w: Writer, program: Program, output_count: int) -> None:
     body, slots = program.body, dict(enumerate(program.state if program.keeps_state else ()))
     params, following = body.params[len(program.inputs) :], body.results[output_count:]
     owned = state.owned_by_lstms(program) if slots and w.model.fuses_lstm else {}
-    if owned and any(x.static_numel is None for x in program.inputs):
-        warnings.warn(
-            "LiteRT zeroes a fused LSTM's state when an input is resized; "
-            "to keep it across calls of different lengths, use lstm='loop'",
-            stacklevel=1,
-        )
     for place, i in owned.items():
         w.model.own_state[place] = slots.pop(i).name
         w.written[params[i]] = w.declare(params[i].type)  # only ops that end up unread take it

@@ -9,6 +9,7 @@ import torch
 
 from bridge._builder.formats.tflite_metadata import with_files
 from bridge._builder.formats.tflite_schema import DTYPES, schema
+from bridge._builder.formats.tflite_versions import version
 from bridge._builder.programs.names import Namer
 from bridge._errors import BridgeError
 from bridge._exporters.tflite.graph import Graph, Operator, Tensor
@@ -17,7 +18,6 @@ from bridge._runtime.metadata import FILE_PREFIX, Metadata
 _TYPES = {dtype: number for number, dtype in DTYPES.items()} | {None: schema.TensorType.RESOURCE}
 _MOST_BYTES = 2**31 - 2**24  # a flatbuffer's limit, less room for the graph
 _ALIGNMENT = 16  # runtimes map the file and read weights where they lie
-_OLDEST_VERSIONS = {"BROADCAST_TO": 2}
 _OPTIONS = {name.upper().removesuffix("OPTIONS"): name for name in vars(schema.BuiltinOptions)}
 _OPTIONS |= dict.fromkeys(("MAXPOOL2D", "AVERAGEPOOL2D"), "Pool2DOptions")
 _OPTIONS |= dict.fromkeys(("SUM", "MEAN", "REDUCEPROD", "REDUCEMAX", "REDUCEMIN"), "ReducerOptions")
@@ -34,7 +34,7 @@ def pack(main: Graph, metadata: Metadata) -> bytes:
     packer, model = _Packer(main.with_subgraphs()), schema.ModelT()
     model.version, model.description = 3, metadata.description or "bridge"
     model.subgraphs = list(map(packer.graph, packer.graphs))
-    model.buffers, model.operatorCodes = packer.buffers, list(map(_code, packer.types))
+    model.buffers, model.operatorCodes = packer.buffers, list(packer.codes.values())
     first = model.subgraphs[0]
     model.signatureDefs = [
         schema.SignatureDefT(
@@ -63,15 +63,13 @@ def _ports(tensors: Sequence[Tensor], indices: Sequence[int], aliases: Mapping[s
 def _code(type: str) -> Any:
     number = getattr(schema.BuiltinOperator, type)
     small = min(number, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
-    return schema.OperatorCodeT(
-        deprecatedBuiltinCode=small, builtinCode=number, version=_OLDEST_VERSIONS.get(type, 1)
-    )
+    return schema.OperatorCodeT(deprecatedBuiltinCode=small, builtinCode=number)
 
 
 class _Packer:
     def __init__(self, graphs: list[Graph]) -> None:
         self.graphs, self.buffers = graphs, [schema.BufferT()]
-        self.types: dict[str, int] = {}
+        self.codes: dict[str, Any] = {}
         self._contents: dict[bytes, int] = {}  # equal constants share a buffer
 
     def graph(self, graph: Graph) -> Any:
@@ -87,7 +85,7 @@ class _Packer:
             tensors=tensors,
             inputs=[indices[tensor] for tensor in graph.inputs],
             outputs=[indices[tensor] for tensor in graph.outputs],
-            operators=[self._operator(operator, indices) for operator in graph.operators],
+            operators=[self._operator(operator, indices, tensors) for operator in graph.operators],
             name="main" if graph is self.graphs[0] else f"subgraph_{self.graphs.index(graph)}",
         )
 
@@ -111,9 +109,10 @@ class _Packer:
             self.buffers.append(_AlignedBuffer(data=np.frombuffer(content, np.uint8)))
         return index
 
-    def _operator(self, operator: Operator, indices: dict[Any, int]) -> Any:
+    def _operator(self, operator: Operator, indices: dict[Any, int], tensors: list[Any]) -> Any:
+        code = self.codes.setdefault(operator.type, _code(operator.type))
         packed = schema.OperatorT(
-            opcodeIndex=self.types.setdefault(operator.type, len(self.types)),
+            opcodeIndex=list(self.codes).index(operator.type),
             inputs=[indices[tensor] for tensor in operator.inputs],
             outputs=[indices[tensor] for tensor in operator.outputs],
             intermediates=[indices[tensor] for tensor in operator.intermediates] or None,
@@ -125,4 +124,5 @@ class _Packer:
             }
             packed.builtinOptionsType = getattr(schema.BuiltinOptions, table)
             packed.builtinOptions = getattr(schema, f"{table}T")(**options)
+        code.version = max(code.version, version(operator.type, packed, tensors))
         return packed

@@ -9,25 +9,19 @@ from bridge._builder import Dim, T, Value
 from bridge._builder.formats.tflite_schema import schema
 from bridge._builder.graph.constants import is_zero, literal
 from bridge._builder.graph.nodes import Type
-from bridge._builder.lowering.recurrent_loops import as_loops
 from bridge._builder.operations.indexing import chunk
 from bridge._builder.operations.recurrent import arguments_of, float_weight
 from bridge._exporters.tflite import weights
-from bridge._exporters.tflite.writer import RULES, Writer, writes
+from bridge._exporters.tflite.writer import Writer, writes
 from bridge._runtime import recurrent_ops
 
-_FUNCTIONS = {"tanh": "TANH", "relu": "RELU", "clip(0.0,6.0)": "RELU6", "clip(-1.0,1.0)": "RELU_N1_TO_1"}
+_FUNCTIONS = ["sigmoid", "tanh", "tanh"]  # TFLite Micro accepts the op's other activations, and computes tanh
 _NORM_EPS = 1e-8
-
-RULES[recurrent_ops.gru] = lambda w, *_, **__: as_loops(arguments_of(w.node))
 
 
 def fused_weights(a: Any) -> list[list[Any]] | None:
     """For each direction, the op's inputs 1 to 17 and its four gains. None if the op does not fit."""
-    plain = all(
-        gate.name == "sigmoid" and candidate == cell and str(cell) in _FUNCTIONS
-        for gate, candidate, cell in a.functions
-    )
+    plain = all([function.name for function in functions] == _FUNCTIONS for functions in a.functions)
     skips = a.lengths is not None or a.mask is not None
     if not plain or skips or a.gate_clip > 0 or (a.norm_gain and a.norm_eps != _NORM_EPS):
         return None
@@ -74,10 +68,10 @@ def _weights(a: Any, d: int) -> list[Any]:
 
 
 @writes(recurrent_ops.lstm)
-def _lstm(w: Writer, *_: Any, **__: Any) -> Sequence[Value]:
+def _lstm(w: Writer, *_: Any, **__: Any) -> Sequence[Value] | None:
     node, a = w.node, arguments_of(w.node)
     if not w.model.fuses_lstm or (directions := fused_weights(a)) is None:
-        return as_loops(a)
+        return None
     (steps, batch, _), sizes = a.x.shape, (a.w_hh[0].shape[1], a.hidden_size)
     results = []
     for d, inputs in enumerate(directions):
@@ -88,13 +82,13 @@ def _lstm(w: Writer, *_: Any, **__: Any) -> Sequence[Value]:
             )
             for i, (state, size) in enumerate(zip((a.h0, a.c0), sizes, strict=True))
         )
+        # TFLite Micro would read a hybrid op's int8 weights as floats, but refuses the op's shorter form.
+        gains = [] if _is_hybrid(a) and not a.norm_gain else inputs[17:]
         y = w.op(
             "UNIDIRECTIONAL_SEQUENCE_LSTM",
-            *(T.flip(a.x, flipped), *inputs[:17], h, c, *inputs[17:]),
+            *(T.flip(a.x, flipped), *inputs[:17], h, c, *gains),
             like=Type(a.x.dtype, [steps, batch, sizes[0]]),
-            fusedActivationFunction=getattr(
-                schema.ActivationFunctionType, _FUNCTIONS[str(a.functions[d][2])]
-            ),
+            fusedActivationFunction=schema.ActivationFunctionType.TANH,
             cellClip=max(a.cell_clip, 0.0),
             projClip=max(a.proj_clip, 0.0),
             timeMajor=True,

@@ -21,10 +21,12 @@ from bridge._runtime import recurrent_ops
 def owned_by_lstms(program: Program) -> dict[tuple[Node, int, int], int]:
     """The slots that start at zero, go into one LSTM and come straight out of it, by where they go in.
 
-    Nothing can resize such a variable, so its shape must be fixed. So must every other's, because LiteRT
-    stops resetting variables at the first of dynamic size.
+    LiteRT zeroes such a variable whenever an input is resized, so every input's size must be fixed. So must
+    every variable's, because LiteRT stops resetting variables at the first of dynamic size.
     """
     body, owned = program.body, {}
+    if any(x.static_numel is None for x in program.inputs):
+        return {}
     if any(node.op is recurrent_ops.lstm and isinstance(node.args[0].shape[1], Size) for node in body.nodes):
         return {}
     params, following = body.params[len(program.inputs) :], body.results[len(program.outputs) :]
