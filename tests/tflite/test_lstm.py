@@ -233,6 +233,11 @@ def test_kept_state_with_a_dynamic_batch(form):
         for (x,), wanted in zip(inputs, expected, strict=True):
             assert_same(outputs_of(module, x), wanted)
         check_export(exported, inputs, expected)
+    for xnnpack in (False, True):  # a new batch must not start from the last one's state
+        (runtime := LiteRT(exported, xnnpack))(normal(1, 4, INPUTS))
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match="GATHER"):
+                runtime(normal(3, 4, INPUTS))
 
 
 def test_declared_dynamic_batch():
@@ -264,10 +269,12 @@ def test_state_that_a_later_op_overwrites():
 
 @pytest.mark.parametrize("form", ["fused", "loop"])
 @pytest.mark.parametrize("batch", [1, None])
-def test_state_survives_a_change_of_length(form, batch):
-    content, x = sequence_lstm(FULL, batch=1), normal(1, 60, INPUTS)
+@pytest.mark.parametrize(("stored_as", "twin"), [("float", "float"), ("int8", "dequantised")])
+def test_state_survives_a_change_of_length(form, batch, stored_as, twin):
+    content, twin = (sequence_lstm(replace(FULL, weights=w), batch=1) for w in (stored_as, twin))
+    x = normal(1, 60, INPUTS)
     exported = bridge.to_tflite(bridge.to_torch(content, shapes={"x": (batch, None, INPUTS)}), lstm=form)
-    chunks = ([[chunk] for chunk in np.split(a, [2, 5, 8, 9, 55], 1)] for a in (x, *LiteRT(content)(x)))
+    chunks = ([[chunk] for chunk in np.split(a, [2, 5, 8, 9, 55], 1)] for a in (x, *LiteRT(twin)(x)))
     check_export(exported, *map(list, chunks))
     assert op_counts(exported)[FUSED] == (form == "fused")
 

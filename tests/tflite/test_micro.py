@@ -52,7 +52,8 @@ def test_an_lstm_with_each_activation_keeps_its_state(activation):
 )
 def test_a_fused_lstm_that_micro_lacks_is_refused(variant):
     x = normal(2, 3, INPUTS)
-    assert op_counts(content := exported(sequence_lstm(Variant(**variant)), x, compute="int8"))[FUSED]
+    content = exported(sequence_lstm(Variant(**variant)), x, compute="int8")
+    assert op_counts(content)[FUSED]
     with pytest.raises(RuntimeError, match="failed to allocate"):
         in_micro(content, x)
 

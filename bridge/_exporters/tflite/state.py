@@ -8,13 +8,14 @@ import torch
 from bridge._builder import Node, Size, T, Value, call
 from bridge._builder.graph.constants import literal
 from bridge._builder.graph.nodes import Type
+from bridge._builder.graph.sizes import product
 from bridge._builder.operations.recurrent import arguments_of
-from bridge._builder.operations.tensors import cast
+from bridge._builder.operations.tensors import cast, require
 from bridge._builder.operations.tflite_quantization import as_dequantized, as_quantized
 from bridge._builder.programs.program import Program, State
 from bridge._exporters.tflite.graph import Graph, Operator, Tensor
 from bridge._exporters.tflite.recurrent import fused_weights
-from bridge._exporters.tflite.writer import Writer
+from bridge._exporters.tflite.writer import SIZE, Writer
 from bridge._runtime import recurrent_ops
 
 
@@ -67,23 +68,32 @@ def _only_feeds(lstm: Node, x: Node, nodes: list[Node], readers: Counter[Node]) 
     return True
 
 
-def _handle(graph: Graph, slot: State) -> Tensor:
-    options = {"container": "", "sharedName": slot.name}
-    return graph.add(
-        Operator("VAR_HANDLE", [], [Tensor(None, (), (), f"{slot.name}_handle")], options)
-    ).outputs[0]
+def _resource(w: Writer, first: Graph, name: str, initial: Value) -> Tensor:
+    """The main graph's handle of a variable that `first` sets to `initial`."""
+    options, handles = {"container": "", "sharedName": name}, []
+    for graph in first, w.graph:
+        handles += graph.add(
+            Operator("VAR_HANDLE", [], [Tensor(None, (), (), f"{name}_handle")], options)
+        ).outputs
+    first.add(Operator("ASSIGN_VARIABLE", [handles[0], w.tensor(initial)], []))
+    return handles[1]
 
 
 def read_resources(w: Writer, slots: dict[Value, State]) -> list[Tensor]:
     """Binds each param to its resource's contents, and returns the handles."""
     first, handles = Graph(), []
     w.ops("CALL_ONCE", [], [], initSubgraphIndex=first)
+    if sizes := dict.fromkeys(dim for slot in slots.values() for dim in slot.shape if isinstance(dim, Size)):
+        # Otherwise the state of a batch of one would be broadcast into a larger batch.
+        handle, now = _resource(w, first, "bridge/state_size", w.scalar(0)), w.scalar(product(sizes))
+        before = w.op("READ_VARIABLE", handle, like=SIZE)
+        require(T.eq(before, 0) | T.eq(before, now), "a new batch size needs a new interpreter")
+        w.ops("ASSIGN_VARIABLE", [handle, T.where(T.eq(before, 0), now, before)], [])
     for param, slot in slots.items():
         # One row serves any batch until the first call has run.
         shape = [1 if isinstance(dim, Size) else dim for dim in slot.shape]
         initial = as_held(slot, literal(slot.initial.tensor.broadcast_to(shape).contiguous()))
-        first.add(Operator("ASSIGN_VARIABLE", [_handle(first, slot), w.tensor(initial)], []))
-        handles.append(_handle(w.graph, slot))
+        handles.append(_resource(w, first, slot.name, initial))
         if _is_fixed(slot):
             w.written[param] = w.tensor(
                 w.op("READ_VARIABLE", handles[-1], like=w.declare(param.type, slot.name))
