@@ -16,6 +16,7 @@ from bridge._builder.programs.program import Program
 from bridge._errors import BridgeError
 from bridge._exporters.onnx import (  # noqa: F401  (they register rules)
     control,
+    integers,
     layers,
     ops,
     recurrent,
@@ -23,6 +24,7 @@ from bridge._exporters.onnx import (  # noqa: F401  (they register rules)
     spectral,
 )
 from bridge._exporters.onnx.checks import check
+from bridge._exporters.onnx.quantization import with_kernel_weights
 from bridge._exporters.onnx.writer import NeedsOpset, Writer, add_initializers, live_nodes, value_info
 from bridge._files import staged
 from bridge._runtime.metadata import Metadata
@@ -43,7 +45,7 @@ def checked_opset(opset: int | None, dtypes: set[torch.dtype]) -> int:
 
 def from_program(program: Program, opset: int | None) -> ModelProto:
     """With no `opset`, the default is raised as far as the graph needs."""
-    version = opset
+    program, version = with_kernel_weights(program), opset
     while True:
         try:
             return _written(program, version)

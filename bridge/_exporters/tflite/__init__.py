@@ -10,7 +10,16 @@ from bridge._builder.formats.tflite_metadata import refitted
 from bridge._builder.graph import scope
 from bridge._builder.programs.program import Program
 from bridge._errors import BridgeError, Unsupported
-from bridge._exporters.tflite import control, idioms, movement, products, reductions, state, tidy  # noqa: F401  (rules)
+from bridge._exporters.tflite import (  # noqa: F401  (rules)
+    control,
+    idioms,
+    movement,
+    products,
+    quantization,
+    reductions,
+    state,
+    tidy,
+)
 from bridge._exporters.tflite.flatbuffer import pack
 from bridge._exporters.tflite.graph import Graph
 from bridge._exporters.tflite.integer import with_integer_ops
