@@ -20,10 +20,10 @@ from bridge._errors import BridgeError
 from bridge._files import staged
 from bridge._runtime.signature import Port
 from bridge._verify import Report
-from bridge._verify.comparison import compare, trials_on
-from bridge._verify.given import given_arrays
+from bridge._verify.comparison import compare
+from bridge._verify.given import first_trial, given_arrays
 from bridge._verify.pairing import open_converted
-from bridge._verify.runner import CannotCheck, Refused
+from bridge._verify.runner import CannotCheck, Refused, random_state_kept
 from bridge._verify.torch_runner import Torch
 from bridge.frontends.request import Request
 
@@ -48,6 +48,7 @@ class _Different(Exception):
     """Abandons the draft."""
 
 
+@random_state_kept()
 def run(job: Job) -> Outcome:
     if job.target.exists() and job.source.exists() and job.target.samefile(job.source):
         raise BridgeError("the target is the source; choose another name")
@@ -94,8 +95,8 @@ class _Seeded(Torch):
 
 def _example(module: Any, inputs: Any) -> list[Tensor]:
     """Inputs that the module runs on, and then any explicit state."""
-    with torch.random.fork_rng([]), _Seeded(module) as runner:
-        first = trials_on(runner, program := to_program(module), inputs)[0].calls[0]
+    with _Seeded(module) as runner:
+        first = first_trial(runner, program := to_program(module), inputs).calls[0]
         with suppress(Refused):
             runner.run([doubled := list(map(_without_ones, program.signature.inputs, first))])
             first = doubled
@@ -124,13 +125,15 @@ class _Checks:
             if not job.int8:
                 return self._require("check", "", self._against_source(written, job.atol))
             self._require("check", "Before int8: ", self._against_source(exact, job.atol))
-            # Each runtime rounds activations in its own way, which is part of the loss that is printed below.
-            if not (isinstance(written, Path) and open_converted(written).rounds):
+            if open_converted(written).rounds:
+                report = self._against_source(written, job.atol)
+                self._require("export_check", "With int8: ", report)
+            else:
                 report = compare(module, written, self._inputs, Request(), job.atol)
                 self._require("export_check", "The file and the int8 module: ", report)
-            report = self._against_source(written, sys.float_info.max)
-            if not report.ok:  # it fails, or gives NaN or a wrong shape
-                self._require("export_check", "With int8 weights: ", report)
+                report = self._against_source(written, sys.float_info.max)
+                if not report.ok:  # it fails, or gives NaN or a wrong shape
+                    self._require("export_check", "With int8 weights: ", report)
             errors = self.data["int8_errors"] = dict(report.errors)
             self.lines += ["With int8 weights, against the source:"]
             self.lines += [f"  {name!r}: error {error:.2g}" for name, error in errors.items()]

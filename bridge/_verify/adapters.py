@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from bridge._verify.runner import Arrays, Names, Runner
+from bridge._verify.runner import Arrays, Calls, Names, Replaying, Runner
 from bridge._verify.torch_runner import to_array
 
 
@@ -24,6 +24,7 @@ class Carrying(Runner):
     def __init__(self, runner: Runner, count: int, first: Callable[[Arrays], Sequence[Tensor]]) -> None:
         self._runner, self._count, self._first = runner, count, first
         self.runtime, self.rounds = runner.runtime, runner.rounds
+        self.dims = runner.dims and runner.dims[:-count]
         self._state: Arrays = []
 
     def reset(self) -> None:
@@ -34,6 +35,16 @@ class Carrying(Runner):
         results = self._runner([*inputs, *(self._state or map(to_array, self._first(inputs)))])
         self._state = results[-self._count :]
         return results[: -self._count]
+
+
+class Afresh(Replaying):
+    """Every call starts from the initial state."""
+
+    def run(self, calls: Calls) -> Calls:
+        return [self._runner.run([inputs])[0] for inputs in calls]
+
+    def other_kernels(self) -> Sequence[Runner]:
+        return list(map(Afresh, self._runner.other_kernels()))
 
 
 def order_of(offered: Sequence[Sequence[str]], wanted: Sequence[Sequence[str]]) -> list[int] | None:

@@ -7,21 +7,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bridge._api import to_torch
-from bridge._builder.programs.program import Program
 from bridge._errors import BridgeError
+from bridge._verify.batches import require_own_shapes, with_converted_batch
 from bridge._verify.divergence import first_divergence
-from bridge._verify.given import given_trial
+from bridge._verify.given import first_trial
 from bridge._verify.pairing import Pair, paired
 from bridge._verify.report import Report
-from bridge._verify.runner import Arrays, Calls, CannotCheck, Refused, Runner, refusals
-from bridge._verify.samples import CALLS, Trial, generated_trials
-from bridge._verify.tolerance import Tolerance, largest_error, tolerances
+from bridge._verify.rounds import Round, rounds, rule_for, values_of
+from bridge._verify.runner import Arrays, Calls, CannotCheck, Refused, random_state_kept, refusals
+from bridge._verify.samples import Trial
+from bridge._verify.tolerance import Tolerance, distances, largest_error, typical_error
 from bridge._verify.torch_runner import Torch
 from bridge.frontends.request import Request
 
 
-class _Fault(NamedTuple):
+class Fault(NamedTuple):
     output: int
     calls: Calls  # up to the one that went wrong
     note: str
@@ -33,66 +33,73 @@ def compare(
     """`first_calls` is for a converted model that is meant to start afresh on every call."""
     if atol is not None and not 0 <= atol < math.inf:
         raise BridgeError(f"atol must be a finite number, and not negative; it is {atol}")
-    with paired(source, converted, request) as pair:
-        if first_calls:
-            pair = pair._replace(source=_Afresh(pair.source))
-        trials = trials_for(pair, inputs, request)
-        names = pair.program.signature.outputs
-        half = isinstance(pair.converted, Torch) and pair.converted.narrowed
-        limits = tolerances(pair.source, trials, half) if atol is None else [Tolerance(atol)] * len(names)
-        errors, fault = _judged(pair, trials, limits)
-        notes = [
-            f"Compared with {pair.source.runtime} over {CALLS} calls at {' and at '.join(map(str, trials))}."
-        ]
-        notes += [*([fault.note] if fault else []), *_caveats(pair, trials, generated=inputs is None)]
-        first = None if fault is None else _located(pair, converted, fault) or names[fault.output]
-        allowed = {name: limit.absolute for name, limit in zip(names, limits, strict=True)}
-        return Report(dict(zip(names, errors, strict=True)), allowed, first, tuple(notes))
+    with random_state_kept(), paired(source, converted, request) as pair:
+        pair = with_converted_batch(pair, request)
+        names, done = pair.program.signature.outputs, []
+        errors, fault = [0.0] * len(names), None
+        for round in rounds(pair, inputs, atol, first_calls):
+            done.append(round)
+            found = errors.copy()
+            fault = next(iter(list(faults(pair, round, found))), None)
+            if not round.of_logits and (fault or not round.remark):
+                errors = found
+            if fault:
+                break
+        trials = [trial for round in done if not round.of_logits for trial in round.trials]
+        if fault is None:
+            _require_evidence(pair, done, generated=inputs is None)
+        sizes = " and at ".join(dict.fromkeys(map(str, trials)))
+        count = sum(len(trial.calls) for trial in trials)
+        notes = [f"Compared with {pair.source.runtime} over {count} calls at {sizes}."]
+        notes += [fault.note] if fault else _gaps(pair, trials, generated=inputs is None)
+        first = None if fault is None else _located(pair, fault) or names[fault.output]
+        allowed = [limit.absolute for limit in done[0].limits]
+        by_name = (dict(zip(names, numbers, strict=True)) for numbers in (errors, allowed))
+        return Report(next(by_name), next(by_name), first, (*notes, *_remarks(pair, atol)))
 
 
 def trials_for(pair: Pair, inputs: Any, request: Request) -> list[Trial]:
-    for port in pair.program.signature.inputs:
-        for size, wanted in zip(port.dims or (), request.shapes.get(port.name, ()), strict=False):
-            if wanted is not None and size != wanted:
-                raise CannotCheck(f"the source takes {port.name!r} only as {port}")
-    return trials_on(pair.source, pair.program, inputs)
+    require_own_shapes(pair, request)
+    return [first_trial(pair.source, pair.program, inputs)]
 
 
-def trials_on(runner: Runner, program: Program, inputs: Any) -> list[Trial]:
-    if inputs is None:
-        return generated_trials(runner, program)
-    return [given_trial(runner, program.signature.inputs, inputs)]
-
-
-def _judged(
-    pair: Pair, trials: Sequence[Trial], limits: Sequence[Tolerance]
-) -> tuple[list[float], _Fault | None]:
+def faults(pair: Pair, round: Round, errors: list[float]) -> Iterator[Fault]:
+    """Raises each of `errors` to the largest that its output has shown so far."""
     names = pair.program.signature.outputs
-    errors, faults = [0.0] * len(names), []
-    for trial in trials:
+    titles = [f"the logit of {name!r}" if round.of_logits else repr(name) for name in names]
+    gaps: list[list[tuple[np.ndarray, np.ndarray]]] = [[] for _ in names]
+    for trial in round.trials:
         try:
-            results = pair.converted.run(trial.calls)
+            results = round.converted.run(trial.calls)
             if wrong := [len(outputs) for outputs in results if len(outputs) != len(names)]:
                 raise Refused(f"it returns {wrong[0]} outputs, and the source {len(names)}")
         except Refused as error:
-            errors = [math.inf] * len(names)
-            faults.append(_Fault(0, (), f"The converted model fails at {trial}: {error}"))
+            if not round.of_logits:
+                errors[:] = [math.inf] * len(names)
+                yield Fault(0, (), f"The converted model fails at {trial}{round.remark}: {error}")
             continue
         for call, outputs in enumerate(zip(results, trial.expected, strict=True)):
             for i, (got, expected) in enumerate(zip(*outputs, strict=True)):
+                if round.of_logits and got.shape != expected.shape:  # one model spells its softmax out
+                    continue
                 errors[i] = max(errors[i], largest_error(got, expected))
-                if cause := _difference(got, expected, limits[i], _keeps_dtypes(pair)):
-                    carried = call and not faults and _agree_afresh(pair, trial.calls[call], i, limits[i])
+                if cause := _difference(pair, got, expected, round.limits[i]):
+                    carried = call and _agree_afresh(pair, round, trial.calls[call], i)
                     hint = " As a first call it agrees, so check the state." if carried else ""
-                    note = f"In call {call + 1} at {trial}, {names[i]!r} {cause}.{hint}"
-                    faults.append(_Fault(i, trial.calls[: call + 1], note))
-    return errors, faults[0] if faults else None
+                    note = f"In call {call + 1} at {trial}{round.remark}, {titles[i]} {cause}.{hint}"
+                    yield Fault(i, trial.calls[: call + 1], note)
+                elif round.limits[i].typical < math.inf:
+                    gaps[i].append((distances(got, expected), expected))
+    for i, (limit, pairs) in enumerate(zip(round.limits, gaps, strict=True)):
+        if pairs and (typical := typical_error(*zip(*pairs, strict=True))) > limit.typical:
+            cause = f"is {typical:.2g} where {limit.typical:.2g} is allowed"
+            yield Fault(i, round.trials[0].calls, f"The root mean square error in {titles[i]} {cause}.")
 
 
-def _agree_afresh(pair: Pair, inputs: Arrays, output: int, limit: Tolerance) -> bool:
+def _agree_afresh(pair: Pair, round: Round, inputs: Arrays, output: int) -> bool:
     with suppress(Refused):
-        got, expected = (runner.run([inputs])[0][output] for runner in (pair.converted, pair.source))
-        return _difference(got, expected, limit, _keeps_dtypes(pair)) is None
+        got, expected = (runner.run([inputs])[0][output] for runner in (round.converted, round.source))
+        return _difference(pair, got, expected, round.limits[output]) is None
     return False
 
 
@@ -104,63 +111,77 @@ def _keeps_dtypes(pair: Pair) -> bool:
     )
 
 
-def _difference(got: np.ndarray, expected: np.ndarray, limit: Tolerance, keeps_dtypes: bool) -> str | None:
+def _difference(pair: Pair, got: np.ndarray, expected: np.ndarray, limit: Tolerance) -> str | None:
     if got.shape != expected.shape:
         return f"has shape {list(got.shape)}, not {list(expected.shape)}"
-    if got.dtype != expected.dtype and (keeps_dtypes or got.dtype.kind + expected.dtype.kind != "ff"):
+    if got.dtype != expected.dtype and (_keeps_dtypes(pair) or got.dtype.kind + expected.dtype.kind != "ff"):
         return f"is {got.dtype}, not {expected.dtype}"
-    if limit.admits(got, expected):
+    if (excess := limit.excess(got, expected)) is None:
         return None
-    error = largest_error(got, expected)
-    return f"is off by {error:.2g}" if error < math.inf else "differs in a NaN or an infinity"
+    if excess[0] == math.inf:
+        return "differs in a NaN or an infinity"
+    return "is off by {:.2g} where {:.2g} is allowed".format(*excess)
 
 
-def _located(pair: Pair, converted: Any, fault: _Fault) -> str | None:
+def _located(pair: Pair, fault: Fault) -> str | None:
     """A runtime may refuse to show its inner tensors. The verdict does not depend on them."""
     with suppress(Refused), refusals():
         if fault.calls and pair.converted.names is not None:  # an adapter has none, and nor has saved code
-            module = pair.converted if isinstance(pair.converted, Torch) else Torch(to_torch(converted))
-            return first_divergence(pair.source, module, fault.calls, fault.output)
+            return first_divergence(pair.source, pair.in_torch(), fault.calls, fault.output, rule_for(pair))
     return None
 
 
-def _caveats(pair: Pair, trials: Sequence[Trial], generated: bool) -> Iterator[str]:
+def _require_evidence(pair: Pair, done: Sequence[Round], generated: bool) -> None:
+    """Agreement on nothing, or on results that no input changed, would hold for an unrelated model too."""
     ports, names = pair.program.signature
-    if pair.is_part:
-        yield f"Only the source's part from {[port.name for port in ports]} to {list(names)} was compared."
-    if pair.source.rounds:
-        yield "The source rounds to integers, which no two kernels do alike, so the tolerance is wide."
-    elif pair.converted.rounds:
-        yield "The converted model rounds to integers and the source does not; choose an atol that suits you."
+    trials = [trial for round in done if not round.of_logits for trial in round.trials]
+    outputs = [_numbers(trials, i) for i in range(len(names))]
+    for name, values in zip(names, outputs, strict=True):
+        if values.size and values.dtype.kind in "fc" and np.isnan(values).all():
+            raise CannotCheck(f"the source's {name!r} is all NaN on these inputs")
+    if not any(np.isfinite(values).any() for values in outputs):
+        raise CannotCheck("the source gives no numbers to compare on these inputs")
+    arrays = [x for x in trials[0].calls[0] if x.ndim]
+    if arrays and not any(x.size for x in arrays):
+        raise CannotCheck("these inputs are empty")
+    logits = (_varies(round.trials, i) for round in done if round.of_logits for i in range(len(names)))
+    if generated and ports and not any(_varies(trials, i) for i in range(len(names))) and not any(logits):
+        raise CannotCheck("no generated input changes the source's results; give inputs of your own")
+
+
+def _gaps(pair: Pair, trials: Sequence[Trial], generated: bool) -> Iterator[str]:
+    """What a pass does not cover."""
+    ports, names = pair.program.signature
     for i, port in enumerate(ports if generated else ()):
         if port.dims is None:
             yield f"The source does not give the rank of {port.name!r}, so it was tried only as one number."
-        sizes = zip(*(trial.calls[0][i].shape for trial in trials), strict=True)
+        sizes = zip(*(trial.shapes[i] for trial in trials), strict=True)
         for axis, (dim, seen) in enumerate(zip(port.dims or (), sizes, strict=True)):
             if not isinstance(dim, int) and len(set(seen)) == 1:
                 yield f"The source ran at only one size of axis {axis} of {port.name!r}."
     for i, name in enumerate(names):
-        values = np.concatenate([outputs[i].reshape(-1) for trial in trials for outputs in trial.expected])
-        if generated and ports and len(np.unique(values)) <= 1:
+        if not (values := _numbers(trials, i)).size:
+            yield f"{name!r} was always empty, so only its shape was compared."
+        elif generated and ports and not _varies(trials, i):
             yield f"{name!r} never varied, so it proves little; give inputs of your own."
         if values.dtype.kind in "fc" and np.isnan(values).any():
-            if np.isnan(values).all():
-                raise CannotCheck(f"the source's {name!r} is all NaN on these inputs")
             yield f"The source's own {name!r} holds NaN."
 
 
-class _Afresh(Runner):
-    def __init__(self, runner: Runner) -> None:
-        self._runner, self.runtime, self.rounds = runner, runner.runtime, runner.rounds
+def _remarks(pair: Pair, atol: float | None) -> Iterator[str]:
+    ports, names = pair.program.signature
+    if pair.is_part:
+        yield f"Only the source's part from {[port.name for port in ports]} to {list(names)} was compared."
+    if atol is None and rule_for(pair).rounds:
+        model = "source" if pair.source.rounds else "converted model"
+        yield f"The {model} rounds to integers, which no two kernels do alike, so the tolerance is wide."
 
-    def reset(self) -> None:
-        self._runner.reset()
 
-    def __call__(self, inputs: Arrays) -> Arrays:
-        return self._runner.run([inputs])[0]
+def _numbers(trials: Sequence[Trial], output: int) -> np.ndarray:
+    return np.concatenate([x.reshape(-1) for x in values_of(trials, output)])
 
-    def sample_rates(self) -> Sequence[int]:
-        return self._runner.sample_rates()
 
-    def other_kernels(self) -> Sequence[Runner]:
-        return list(map(_Afresh, self._runner.other_kernels()))
+def _varies(trials: Sequence[Trial], output: int) -> bool:
+    """A result that is one number throughout does not vary by being longer."""
+    first, *others = values_of(trials, output)
+    return len(np.unique(_numbers(trials, output))) > 1 and any(largest_error(x, first) for x in others)

@@ -8,11 +8,11 @@ from torch import Tensor, fx
 
 from bridge._runtime.module import ConvertedModule
 from bridge._verify.runner import Calls, Inner, Runner
-from bridge._verify.tolerance import plain_tolerance
+from bridge._verify.tolerance import Rule, tolerance
 from bridge._verify.torch_runner import Torch, to_array
 
 
-def first_divergence(source: Runner, converted: Torch, calls: Calls, output: int) -> str | None:
+def first_divergence(source: Runner, converted: Torch, calls: Calls, output: int, rule: Rule) -> str | None:
     """The earliest tensor that differs in the last of `calls`, and whose fault reaches `output`.
 
     Each fx node knows the source node that it came from. Passes fuse nodes and change layouts, so a tensor
@@ -33,9 +33,9 @@ def first_divergence(source: Runner, converted: Torch, calls: Calls, output: int
     for inner in source.inner_tensors(calls):
         values = {node: to_array(interpreter.env[node]) for node in by_source[inner.node]}
         alike = [node for node, x in values.items() if _comparable(x, inner.value)]
-        tolerance = plain_tolerance([inner.value], source.rounds, converted.narrowed)
+        limit = tolerance([inner.value], (), rule)
         expected = np.sort(inner.value, axis=None)
-        equal = [node for node in alike if tolerance.admits(np.sort(values[node], axis=None), expected)]
+        equal = [node for node in alike if not limit.excess(np.sort(values[node], axis=None), expected)]
         right.update(equal[-1:])
         if alike and not equal:
             wrong.append((inner, alike))

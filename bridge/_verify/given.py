@@ -6,11 +6,21 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from bridge._builder.programs.program import Program
 from bridge._errors import BridgeError
 from bridge._runtime.signature import Port
+from bridge._verify.reading import Reading
 from bridge._verify.runner import CannotCheck, Refused, Runner, numpy_dtype
-from bridge._verify.samples import CALLS, Trial, is_random
+from bridge._verify.samples import Sampler, Trial, is_random
 from bridge._verify.torch_runner import to_array
+from bridge._verify.values import CALLS
+
+
+def first_trial(source: Runner, program: Program, inputs: Any) -> Trial:
+    """On the caller's inputs if there are any, and else on generated ones."""
+    if inputs is None:
+        return Sampler(source, Reading(program)).first
+    return given_trial(source, program.signature.inputs, inputs)
 
 
 def given_trial(source: Runner, ports: Sequence[Port], inputs: Any) -> Trial:

@@ -1,6 +1,6 @@
 """Runs ONNX in onnxruntime."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -16,7 +16,8 @@ from bridge._verify.runner import Arrays, Calls, Inner, Runner
 from bridge.frontends.onnx import protos
 from bridge.frontends.request import Request
 
-_ROUNDING_OPS = ("QuantizeLinear", "DynamicQuantize", "QLinear", "QGemm", "MatMulInteger", "ConvInteger")
+_CALIBRATED_OPS = ("QuantizeLinear", "QLinear", "QGemm")
+_ROUNDING_OPS = (*_CALIBRATED_OPS, "DynamicQuantize", "MatMulInteger", "ConvInteger")
 _Level = Literal["none", "exact", "fastest"]  # of optimisation
 
 
@@ -56,7 +57,13 @@ class _Onnx(Runner):
         self._inputs = [info.name for info in graph.input if info.name not in stored]
         self._outputs = [info.name for info in graph.output if info.name not in self._following]
         self.names = self._inputs, self._outputs
-        self.rounds = any(node.op_type.startswith(_ROUNDING_OPS) for node in protos.walk(graph.node))
+        self.dims = [_dims(info) for info in graph.input if info.name not in stored]
+        ops = {node.op_type for node in protos.walk(graph.node)}
+        narrow = any(tensor.data_type == onnx.TensorProto.INT8 for tensor in graph.initializer)
+        spelled_out = narrow and {"ReduceMax", "Floor"} <= ops  # as for a convolution's input
+        self.rounds = spelled_out or any(op.startswith(_ROUNDING_OPS) for op in ops)
+        self.calibrated = any(op.startswith(_CALIBRATED_OPS) for op in ops)
+        self._optimised = optimised
         self._files = _external_files(model, folder)  # the session reads from these
         self._session = _session(model, self._files, optimised)
         self.reset()
@@ -81,13 +88,21 @@ class _Onnx(Runner):
         return [self.at_its_fastest()]
 
     def inner_tensors(self, calls: Calls) -> Sequence[Inner]:
-        graph = (model := _loaded(self._model)).graph
-        makers = {name: protos.node_name(node) for node in graph.node for name in node.output if name}
-        _set_outputs(graph, list(dict.fromkeys([*makers, *self._following])))
-        opened = _Onnx(model, self._folder, "none", self._outputs)
-        values = [opened._results(inputs) for inputs in calls][-1]
-        named = zip(opened._outputs, values, strict=True)
-        return [Inner(name, makers[name], x) for name, x in named if isinstance(x, np.ndarray)]
+        nodes = self._model.graph.node
+        makers = {name: protos.node_name(node) for node in nodes for name in node.output if name}
+        values = self._shown(list(makers), calls, "none")[-1]
+        return [Inner(name, makers[name], x) for name, x in values.items() if isinstance(x, np.ndarray)]
+
+    def squashed(self, calls: Calls) -> Sequence[Mapping[str, np.ndarray]]:
+        nodes = (node for node in self._model.graph.node if node.op_type in ("Softmax", "Sigmoid"))
+        operands = {protos.node_name(node): node.input[0] for node in nodes}
+        shown = self._shown(list(operands.values()), calls, self._optimised) if operands else ()
+        return [{node: values[name] for node, name in operands.items()} for values in shown]
+
+    def _shown(self, names: Sequence[str], calls: Calls, optimised: _Level) -> list[dict[str, np.ndarray]]:
+        _set_outputs((model := _loaded(self._model)).graph, list(dict.fromkeys([*names, *self._following])))
+        opened = _Onnx(model, self._folder, optimised, self._outputs)
+        return [dict(zip(opened._outputs, opened._results(inputs), strict=True)) for inputs in calls]
 
 
 def _session(
@@ -140,6 +155,10 @@ def _carried(graph: onnx.GraphProto) -> list[str]:
 def _set_outputs(graph: onnx.GraphProto, names: Sequence[str]) -> None:
     del graph.output[:]
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+
+
+def _dims(info: onnx.ValueInfoProto) -> list[int | None]:
+    return [dim.dim_value if dim.dim_value > 0 else None for dim in info.type.tensor_type.shape.dim]
 
 
 def _declaration(port: Port) -> onnx.ValueInfoProto:

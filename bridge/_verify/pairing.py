@@ -26,6 +26,16 @@ class Pair(NamedTuple):
     converted: Runner
     program: Program  # the source's, which tells what inputs it takes
     is_part: bool  # whether the converted model's names chose a part of the source
+    file: Any  # the converted model as it was given
+
+    def in_torch(self) -> Torch:
+        """The converted model as a module that takes the source's inputs."""
+        if isinstance(self.converted, Torch):
+            return self.converted
+        if self.converted.names is None:
+            raise Refused("it needs an adapter")
+        with refusals():
+            return Torch(to_module(formats.read(self.file, Request())))
 
 
 @contextmanager
@@ -36,7 +46,7 @@ def paired(source: Any, converted: Any, request: Request) -> Iterator[Pair]:
             module = stack.enter_context(Torch(source))
             if count := state_count(candidate, len((program := to_program(source)).inputs)):
                 candidate = Carrying(candidate, count, module.initial_state)
-            yield Pair(module, candidate, program, is_part=False)
+            yield Pair(module, candidate, program, False, converted)
             return
         source, program, matched = _read(formats.normalised(source), request, candidate)
         if program.state and (count := state_count(candidate, len(program.inputs))):
@@ -46,7 +56,7 @@ def paired(source: Any, converted: Any, request: Request) -> Iterator[Pair]:
         reference = stack.enter_context(open_source(source, replace(matched, compute=compute), program))
         if not isinstance(candidate, Torch):
             candidate = in_order(candidate, [_names(program), *reference.namings])
-        yield Pair(reference, candidate, program, matched != request)
+        yield Pair(reference, candidate, program, matched != request, converted)
 
 
 def open_converted(model: Any, signature: str | None = None) -> Runner:

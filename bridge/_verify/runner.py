@@ -1,7 +1,8 @@
 """What verification needs of a model in its own runtime."""
 
+import random
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, Self
 
@@ -40,7 +41,9 @@ class Runner(ABC):
     names: Names | None = None  # without state that has a default
     aliases: Names | None = None  # what a signature calls the same tensors
     input_count: int | None = None  # of a saved module, which has no names
+    dims: Sequence[Sequence[int | str | None] | None] | None = None  # that a converted model's inputs declare
     rounds = False  # whether it rounds activations to integers
+    calibrated = False  # whether it does so with scales that the model stores
 
     @property
     def namings(self) -> list[Names]:
@@ -78,6 +81,10 @@ class Runner(ABC):
         """Those of the outermost graph, in order, during the last of `calls`."""
         return ()
 
+    def squashed(self, calls: Calls) -> Sequence[Mapping[str, np.ndarray]]:
+        """For each call, what each softmax and sigmoid of the outermost graph takes, by the node's name."""
+        return ()
+
     def run(self, calls: Calls) -> Calls:
         """Starts from the initial state."""
         with refusals():
@@ -85,6 +92,38 @@ class Runner(ABC):
             if self.names is not None and calls and len(calls[0]) != len(self.names[0]):
                 raise Refused(f"it takes the inputs {list(self.names[0])}, and is given {len(calls[0])}")
             return [self(inputs) for inputs in calls]
+
+
+class Replaying(Runner):
+    """Stands for another runner, and works on whole runs of calls."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self.runtime = runner, runner.runtime
+        self.rounds, self.calibrated = runner.rounds, runner.calibrated
+
+    @abstractmethod
+    def run(self, calls: Calls) -> Calls: ...
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        return self.run([inputs])[0]
+
+    def reset(self) -> None:
+        return None
+
+    def sample_rates(self) -> Sequence[int]:
+        return self._runner.sample_rates()
+
+
+@contextmanager
+def random_state_kept() -> Iterator[None]:
+    """Keras draws seeds as it builds a layer, and a model may draw numbers as it runs."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 @contextmanager

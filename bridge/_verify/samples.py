@@ -1,4 +1,4 @@
-"""Seeded inputs that the source accepts, at two sizes of each dynamic dimension."""
+"""Finds generated inputs that the source accepts: at several sizes and magnitudes, and down each branch."""
 
 import itertools
 import math
@@ -8,21 +8,21 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from bridge._builder import Dim, Value
 from bridge._builder.graph import limits
 from bridge._builder.programs.program import Program
-from bridge._runtime.signature import Port
-from bridge._verify.ranges import Uses, uses_of_inputs
-from bridge._verify.runner import Arrays, Calls, CannotCheck, Refused, Runner, numpy_dtype
-
-CALLS = 3
+from bridge._verify.ranges import uses_of_inputs
+from bridge._verify.reading import Reading
+from bridge._verify.runner import Calls, CannotCheck, Refused, Runner
+from bridge._verify.values import Draw, Shapes, cases, drawn
 
 # Files do not say which sizes a model needs, so these are tried in turn. The larger ones are frames of audio.
 _LENGTHS = (7, 12, 32, 64, 128, 224, 256, 512, 576, 1024, 4096, 16000, 24000)
-_MOST_ELEMENTS = 1 << 20
+_MOST_ELEMENTS, _FEW_ELEMENTS = 1 << 20, 1 << 16
 _SAMPLE_RATE = 16000
-
-Shapes = tuple[tuple[int, ...], ...]
+_QUIET, _LOUD = 1 / 8, 16.0
+_MOST_CASES = 4
+_MANY_ROWS = 256
+_RANKINGS = (torch.argmax, torch.argmin, torch.sort, torch.topk)
 
 
 class Trial(NamedTuple):
@@ -30,91 +30,132 @@ class Trial(NamedTuple):
 
     calls: Calls
     expected: Calls
+    draw: Draw = Draw()
+
+    @property
+    def shapes(self) -> Shapes:
+        return tuple(x.shape for x in self.calls[0])
 
     def __str__(self) -> str:
-        return ", ".join(str(list(x.shape)) for x in self.calls[0]) or "no inputs"
+        return ", ".join(str(list(shape)) for shape in self.shapes) or "no inputs"
 
 
-def generated_trials(source: Runner, program: Program) -> list[Trial]:
-    uses, ports = uses_of_inputs(program), program.signature.inputs
-    for i in source.sample_rates():
-        uses[i].special.insert(0, _SAMPLE_RATE)
-    causes: dict[Shapes, Refused] = {}
+class Sampler:
+    def __init__(self, source: Runner, reading: Reading) -> None:
+        self._source, self._reading = source, reading
+        self._program: Program = reading.program
+        self._uses = uses_of_inputs(self._program)
+        for i in source.sample_rates():
+            self._uses[i].special.insert(0, _SAMPLE_RATE)
+        self._causes: dict[Shapes, Refused] = {}
+        self._taken: dict[Shapes, tuple[int, int]] = {}
+        self.first = self._search(batch=2) or self._last_resort()
 
-    def first_accepted(candidates: Sequence[Shapes]) -> Trial | None:
-        """Audio that is shorter than one frame is accepted too, but its results are empty."""
-        empty = None
-        for shapes in candidates:
+    def usual(self) -> list[Trial]:
+        """The first trial, the same with smaller numbers, and one at other sizes."""
+        first = self.first
+        quiet = self._optional(first.shapes, first.draw._replace(gain=_QUIET))
+        return [trial for trial in (first, quiet, self._search(batch=3, unlike=first.shapes)) if trial]
+
+    def unusual(self) -> list[Trial]:
+        """Sizes of 1, longer and unequal sizes, and the other cases of a scalar that picks a branch."""
+        first, (batch, n) = self.first, self._taken[self.first.shapes]
+        choices = [(1, n), (batch, 1, n), (batch, n, 1), (1, 1), (batch, n, 2 * n), (batch, 9 * n, 8 * n)]
+        if any(x.dtype.kind in "biu" for x in first.expected[0]):  # a label shows little, so see many
+            choices.append((_MANY_ROWS, n))
+        most = max(_FEW_ELEMENTS, 2 * _elements(first.shapes))
+        others = dict.fromkeys(self._shapes(*sizes) for sizes in choices)
+        fitting = (shapes for shapes in others if shapes != first.shapes and _elements(shapes) <= most)
+        found = [self._optional(shapes, first.draw._replace(calls=2)) for shapes in fitting]
+        count = max(map(len, map(cases, self._program.inputs, self._uses)), default=0)
+        found += [self._search(batch=2, case=case) for case in range(1, min(count, _MOST_CASES))]
+        return [trial for trial in found if trial]
+
+    def loud(self) -> list[Trial]:
+        """Large numbers reach clips. They also saturate scores, and runtimes rank the ties differently."""
+        if self.first.draw.tame or any(node.op in _RANKINGS for node in self._program.body.walk()):
+            return []
+        trial = self._optional(self.first.shapes, Draw(gain=_LOUD))
+        return [trial] if trial else []
+
+    def _search(self, batch: int, unlike: Shapes | None = None, case: int = 0) -> Trial | None:
+        candidates = self._candidates(batch)
+        if unlike is not None:
+            candidates = [shapes for shapes in candidates if shapes != unlike and shapes not in self._causes]
+            candidates.sort(key=lambda shapes: _sizes_in_common(shapes, unlike))
+        for shapes, tame in itertools.product(candidates, (False, True)):
             try:
-                trial = _accepted(source, program, uses, shapes)
+                return self._trial(shapes, Draw(tame, case=case))
             except Refused as error:
-                causes[shapes] = error
-                continue
-            if any(x.size for outputs in trial.expected for x in outputs):
-                return trial
-            empty = empty or trial
-        return empty
+                if tame:
+                    self._causes[shapes] = error
+        return None
 
-    if (first := first_accepted(_candidates(ports, batch=2))) is None:
-        shapes, cause = next(iter(causes.items()))
+    def _last_resort(self) -> Trial:
+        """A size that seems too small may still show a wrong shape, or a fault in how the source was read."""
+        for shapes, cause in self._causes.items():
+            if isinstance(cause, _TooSmall) and (trial := self._optional(shapes, Draw(), strict=False)):
+                return trial
+        shapes, cause = next(iter(self._causes.items()))
         raise CannotCheck(
             f"the source needs inputs of your own. Of generated ones with shapes {list(map(list, shapes))}, "
-            f"{source.runtime} says: {cause}"
+            f"{self._source.runtime} says: {cause}"
         )
-    taken = tuple(x.shape for x in first.calls[0])
-    others = [shapes for shapes in _candidates(ports, batch=3) if shapes != taken and shapes not in causes]
-    second = first_accepted(sorted(others, key=lambda shapes: _sizes_in_common(shapes, taken)))
-    return [first] if second is None else [first, second]
 
+    def _optional(self, shapes: Shapes, draw: Draw, strict: bool = True) -> Trial | None:
+        try:
+            return self._trial(shapes, draw, strict)
+        except Refused:
+            return None
 
-def _candidates(ports: Sequence[Port], batch: int) -> list[Shapes]:
-    """An input's first dynamic axis is taken for its batch, and axes of one name share their size."""
+    def _trial(self, shapes: Shapes, draw: Draw, strict: bool = True) -> Trial:
+        calls = drawn(self._program, self._uses, shapes, draw)
+        if strict and self._reading.is_too_small(calls[0]):
+            raise _TooSmall("they are smaller than one of the model's windows")
+        trial = Trial(calls, self._source.run(calls), draw)
+        results = list(itertools.chain(*trial.expected))
+        if any(x.dtype.kind in "fc" and np.isnan(x).any() for x in results):
+            raise Refused("the results hold NaN")
+        if strict and not any(x.size for x in results):  # as for audio that is shorter than one frame
+            raise _TooSmall("the results are empty")
+        if is_random(self._source, trial):
+            raise Refused("the results are random")
+        return trial
 
-    def shapes(first: int, other: int) -> Shapes:
+    def _candidates(self, batch: int) -> list[Shapes]:
+        for shape in (first := self._shapes(batch, _LENGTHS[0])):
+            limits.check_size(shape, allocated=True)
+
+        def within(most: int, pairs: Iterable[tuple[int, int]]) -> Iterator[Shapes]:
+            for pair in pairs:
+                if _elements(shapes := self._shapes(*pair)) <= max(most, _elements(first)):
+                    self._taken.setdefault(shapes, pair)
+                    yield shapes
+
+        usual = within(_MOST_ELEMENTS, ((batch, n) for n in _LENGTHS))
+        alike = within(_FEW_ELEMENTS, ((n, n) for n in _LENGTHS))  # where the first axis is no batch
+        single = within(
+            _MOST_ELEMENTS, ((1, n) for n in (*_LENGTHS, 1))
+        )  # where the graph bakes its batch in
+        return list(dict.fromkeys([*usual, *alike, *single]))
+
+    def _shapes(self, batch: int, *others: int) -> Shapes:
+        """An input's first dynamic axis is taken for its batch, and axes of one name share their size."""
         named: dict[str, int] = {}
 
-        def sizes(port: Port) -> Iterator[int]:
-            choices = itertools.chain([first], itertools.repeat(other))
-            for dim in port.dims or ():
+        def sizes(dims: Sequence[int | str | None]) -> Iterator[int]:
+            choices = itertools.chain([batch], itertools.cycle(others))
+            for dim in dims:
                 if isinstance(dim, int):
                     yield dim
                 else:
                     yield next(choices) if dim is None else named.setdefault(dim, next(choices))
 
-        return tuple(tuple(sizes(port)) for port in ports)
-
-    for shape in (first := shapes(batch, _LENGTHS[0])):
-        limits.check_size(shape, allocated=True)
-
-    def within(most: int, pairs: Iterable[tuple[int, int]]) -> Iterator[Shapes]:
-        most = max(most, sum(map(math.prod, first)))
-        return (found for found in itertools.starmap(shapes, pairs) if sum(map(math.prod, found)) <= most)
-
-    usual = within(_MOST_ELEMENTS, ((batch, n) for n in _LENGTHS))
-    alike = within(_MOST_ELEMENTS // 16, ((n, n) for n in _LENGTHS))  # where the first axis is no batch
-    single = within(_MOST_ELEMENTS, ((1, n) for n in (*_LENGTHS, 1)))  # where the graph bakes its batch in
-    return list(dict.fromkeys([*usual, *alike, *single]))
+        return tuple(tuple(sizes(port.dims or ())) for port in self._program.signature.inputs)
 
 
-def _sizes_in_common(a: Shapes, b: Shapes) -> int:
-    return sum(x == y for x, y in zip(itertools.chain(*a), itertools.chain(*b), strict=True))
-
-
-def _accepted(source: Runner, program: Program, uses: Sequence[Uses], shapes: Shapes) -> Trial:
-    """Falls back on tame inputs where varied ones are invalid: under a logarithm, or as a dropout rate."""
-    try:
-        return _repeatable(source, _generated(program, uses, shapes, tame=False))
-    except Refused:
-        return _repeatable(source, _generated(program, uses, shapes, tame=True))
-
-
-def _repeatable(source: Runner, calls: Calls) -> Trial:
-    expected = source.run(calls)
-    if any(x.dtype.kind in "fc" and np.isnan(x).any() for outputs in expected for x in outputs):
-        raise Refused("the results hold NaN")
-    if is_random(source, trial := Trial(calls, expected)):
-        raise Refused("the results are random")
-    return trial
+class _TooSmall(Refused):
+    pass
 
 
 def is_random(source: Runner, trial: Trial) -> bool:
@@ -122,42 +163,9 @@ def is_random(source: Runner, trial: Trial) -> bool:
     return any(a.shape != b.shape or not np.allclose(a, b, 1e-3, 1e-5, equal_nan=True) for a, b in pairs)
 
 
-def _generated(program: Program, uses: Sequence[Uses], shapes: Shapes, tame: bool) -> Calls:
-    random, pairs = np.random.default_rng(0), zip(program.inputs, shapes, strict=True)
-    sizes = {dim: size for x, shape in pairs for dim, size in zip(x.dims or (), shape, strict=True)}
-    shortest = min((size for dim, size in sizes.items() if not isinstance(dim, int)), default=2)
+def _elements(shapes: Shapes) -> int:
+    return sum(map(math.prod, shapes))
 
-    def least(dims: Sequence[Dim]) -> int:
-        return min(dim if isinstance(dim, int) else sizes.get(dim, shortest) for dim in dims)
 
-    def values(x: Value, used: Uses, shape: tuple[int, ...], call: int) -> np.ndarray:
-        single = x.dims is None or x.static_numel == 1
-        if used.lengths:
-            return random.integers(1, max(least(used.lengths), 1), shape, endpoint=True)
-        if used.tables:
-            return random.integers(0, max(least(used.tables), 1), shape)
-        if single and used.special:
-            return np.full(shape, used.special[0])
-        if x.dtype == torch.bool:
-            return np.full(shape, call % 2 == 0) if single else random.random(shape) < 0.7
-        if x.dtype.is_floating_point or x.dtype.is_complex:
-            if tame:
-                return np.ones(shape) if single else random.uniform(0.1, 0.9, shape)
-            real, imaginary = random.standard_normal((2, *shape))
-            return real + 1j * imaginary if x.dtype.is_complex else real
-        if tame:
-            return np.ones(shape)
-        if x.dtype.itemsize <= 2:  # pixels, or quantised numbers
-            return random.integers(torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max, shape, endpoint=True)
-        # A vector may hold lengths or counts, and anything larger may be a mask.
-        return random.integers(1, 4, shape) if len(shape) < 2 else random.random(shape) < 0.7
-
-    def inputs(call: int) -> Arrays:
-        arrays = []
-        for x, used, shape in zip(program.inputs, uses, shapes, strict=True):
-            arrays.append(np.array(values(x, used, shape, call)).astype(numpy_dtype(x.dtype)))
-            if used.special and len(shape) > 1 and shape[1] > 1 and call == 1 and not tame:
-                arrays[-1][:1, shape[1] // 2 :] = np.asarray(used.special[0])  # a padded row
-        return arrays
-
-    return [inputs(call) for call in range(CALLS)]
+def _sizes_in_common(a: Shapes, b: Shapes) -> int:
+    return sum(x == y for x, y in zip(itertools.chain(*a), itertools.chain(*b), strict=True))

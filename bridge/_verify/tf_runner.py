@@ -1,7 +1,7 @@
 """Runs graphs and SavedModels in a TensorFlow session, and Keras models as Keras calls them."""
 
 import copy
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from bridge.frontends.tf.graph import Ref
 from bridge.frontends.tf.model import Model
 from bridge.frontends.tf.saved_models import choose_signature
 from bridge.frontends.tf.tensorflow import quietly, tf
+
+_SQUASHES = ("Softmax", "Sigmoid")
 
 
 def opened(model: Any, request: Request) -> Any:
@@ -99,10 +101,19 @@ class _Session(Runner):
         return [np.array(x) for x in self._session.run(fetches, feeds)]
 
     def inner_tensors(self, calls: Calls) -> Sequence[Inner]:
-        ops = [op for op in self._graph.get_operations() if op in self._reached]
-        tensors = _numeric(_outside_control_flow(ops))
+        tensors = _numeric(self._fetchable())
         self.run(calls[:-1])
         return _named(tensors, self._results(tensors, calls[-1]))
+
+    def squashed(self, calls: Calls) -> Sequence[Mapping[str, np.ndarray]]:
+        if not (operands := {op.name: op.inputs[0] for op in self._fetchable() if op.type in _SQUASHES}):
+            return ()
+        self.reset()
+        fetches = [*operands.values(), *self._fetches]  # the outputs advance the state
+        return [dict(zip(operands, self._results(fetches, inputs), strict=False)) for inputs in calls]
+
+    def _fetchable(self) -> list[Any]:
+        return _outside_control_flow(op for op in self._graph.get_operations() if op in self._reached)
 
 
 class _Function(Runner):
@@ -111,7 +122,6 @@ class _Function(Runner):
     def __init__(self, function: Any) -> None:
         self._function = function
         self._first = [(variable, variable.numpy().copy()) for variable in function.variables]
-        self._params = function.inputs[: len(function.inputs) - len(function.captured_inputs)]
 
     def reset(self) -> None:
         for variable, value in self._first:
@@ -120,12 +130,26 @@ class _Function(Runner):
     close = reset
 
     def __call__(self, inputs: Arrays) -> Arrays:
-        results = self._function._call_flat(list(map(tf.constant, inputs)), self._function.captured_inputs)
+        with tf.device("CPU"):  # a GPU may multiply in TF32
+            results = self._function._call_flat(
+                list(map(tf.constant, inputs)), self._function.captured_inputs
+            )
         return [np.array(x) for x in tf.nest.flatten(results) if x is not None]
 
     def inner_tensors(self, calls: Calls) -> Sequence[Inner]:
+        tensors = _numeric(self._function.graph.get_operations())
+        return _named(tensors, self._showing(tensors)(calls))
+
+    def squashed(self, calls: Calls) -> Sequence[Mapping[str, np.ndarray]]:
+        ops = self._function.graph.get_operations()
+        if not (operands := {op.name: op.inputs[0] for op in ops if op.type in _SQUASHES}):
+            return ()
+        show = self._showing(list(operands.values()))
+        return [dict(zip(operands, show(calls[: i + 1]), strict=True)) for i in range(len(calls))]
+
+    def _showing(self, tensors: Sequence[Any]) -> Callable[[Calls], Arrays]:
+        """A function that gives the values of `tensors` during the last of its calls."""
         function = self._function
-        tensors = _numeric(function.graph.get_operations())
 
         @tf.function(autograph=False)
         def inner(*inputs: Any) -> Any:
@@ -133,9 +157,12 @@ class _Function(Runner):
             mapped = {x.name: value for x, value in zip(function.inputs, given, strict=True)}
             return tf.import_graph_def(function.graph.as_graph_def(), mapped, [x.name for x in tensors])
 
-        self.run(calls[:-1])
-        with quietly():
-            return _named(tensors, [x.numpy() for x in inner(*map(tf.constant, calls[-1]))])
+        def show(calls: Calls) -> Arrays:
+            self.run(calls[:-1])
+            with quietly(), tf.device("CPU"):
+                return [x.numpy() for x in inner(*map(tf.constant, calls[-1]))]
+
+        return show
 
 
 def _concrete(model: Any, request: Request, signature: Signature) -> Any:

@@ -23,8 +23,12 @@ _HYBRID_OPS = (
 
 
 def rounds(model: Any) -> bool:
+    return is_calibrated(model) or any(_hybrid_weights(model))
+
+
+def is_calibrated(model: Any) -> bool:
     made = [g.tensors[i] for g in model.subgraphs for o in g.operators or () for i in ints(o.outputs)]
-    return any(map(_is_quantized, made)) or any(_hybrid_weights(model))
+    return any(map(_is_quantized, made))
 
 
 def dequantize_hybrid_weights(model: Any) -> None:
@@ -37,7 +41,7 @@ def dequantize_hybrid_weights(model: Any) -> None:
 
 def dequantize_lstms(model: Any) -> bool:
     """Puts each full-integer LSTM between DEQUANTIZE and QUANTIZE, and says whether there was one."""
-    lstms = [(g, o) for g, o in _operators(model, _LSTMS) if g.tensors[o.outputs[0]].type == _TYPES.INT8]
+    lstms = [(g, o) for g, o in operators(model, _LSTMS) if g.tensors[o.outputs[0]].type == _TYPES.INT8]
     for graph, operator in lstms:
         x, y, at = operator.inputs[0], operator.outputs[0], graph.operators.index(operator)
         if (cell := graph.tensors[operator.inputs[19]]).quantization is not None:  # its integers saturate
@@ -56,7 +60,7 @@ def _is_quantized(tensor: Any) -> bool:
     return integers and tensor.quantization is not None and bool(np.any(tensor.quantization.scale))
 
 
-def _operators(model: Any, wanted: tuple[int, ...]) -> Iterator[tuple[Any, Any]]:
+def operators(model: Any, wanted: tuple[int, ...]) -> Iterator[tuple[Any, Any]]:
     """Each with its subgraph."""
     codes = [max(code.builtinCode, code.deprecatedBuiltinCode) for code in model.operatorCodes or ()]
     return ((g, o) for g in model.subgraphs for o in g.operators or () if codes[o.opcodeIndex] in wanted)
@@ -64,7 +68,7 @@ def _operators(model: Any, wanted: tuple[int, ...]) -> Iterator[tuple[Any, Any]]
 
 def _hybrid_weights(model: Any) -> Iterator[tuple[Any, Any, int]]:
     """The subgraph, operator and input position of each."""
-    for graph, operator in _operators(model, _HYBRID_OPS):
+    for graph, operator in operators(model, _HYBRID_OPS):
         if graph.tensors[operator.outputs[0]].type == _TYPES.FLOAT32:
             for position, index in enumerate(ints(operator.inputs)):
                 if index >= 0 and _is_quantized(graph.tensors[index]):

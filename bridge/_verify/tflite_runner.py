@@ -1,7 +1,7 @@
 """Runs TFLite in LiteRT."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,11 @@ class _Lite(Runner):
         details = self._interpreter.get_input_details(), self._interpreter.get_output_details()
         self._inputs, self._outputs = ([x["index"] for x in part] for part in details)
         self.names = [x["name"] for x in details[0]], [x["name"] for x in details[1]]
-        self.rounds = tflite_floats.rounds(_unpacked(content))
+        self.dims = [
+            [size if size >= 0 else None for size in x["shape_signature"].tolist()] for x in details[0]
+        ]
+        model = _unpacked(content)
+        self.rounds, self.calibrated = tflite_floats.rounds(model), tflite_floats.is_calibrated(model)
 
     def reset(self) -> None:
         """A new interpreter, because `reset_all_variables` leaves resources alone."""
@@ -97,6 +101,22 @@ class _Lite(Runner):
         values = _Lite(_packed(model), self._kernels, self._strict).run(calls)[-1]
         names = _names(graph)
         return [Inner(names[i], names[makers[i]], x) for i, x in zip(graph.outputs, values, strict=True)]
+
+    def squashed(self, calls: Calls) -> Sequence[Mapping[str, np.ndarray]]:
+        graph = (model := _unpacked(self._content)).subgraphs[0]
+        kinds = schema.BuiltinOperator.SOFTMAX, schema.BuiltinOperator.LOGISTIC
+        if not (operators := [o for g, o in tflite_floats.operators(model, kinds) if g is graph]):
+            return ()
+        graph.outputs, names = list(dict.fromkeys(int(o.inputs[0]) for o in operators)), _names(graph)
+
+        def operand(operator: Any, results: Arrays) -> np.ndarray:
+            x, grid = results[graph.outputs.index(operator.inputs[0])], graph.tensors[operator.inputs[0]]
+            if x.dtype.kind != "f":
+                x = (x.astype(np.float32) - int(grid.quantization.zeroPoint[0])) * grid.quantization.scale[0]
+            return x * np.float32(getattr(operator.builtinOptions, "beta", 1))
+
+        shown = _Lite(_packed(model), self._kernels, self._strict).run(calls)
+        return [{names[o.outputs[0]]: operand(o, results) for o in operators} for results in shown]
 
 
 def _unpacked(content: bytes) -> Any:

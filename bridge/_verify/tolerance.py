@@ -2,28 +2,52 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
-from bridge._verify.runner import Arrays, Refused, Runner, refusals
-from bridge._verify.samples import Trial
+from bridge._verify.runner import Arrays
 
-FLOAT, HALF, ROUNDED = 1e-4, 2e-2, 2e-2  # fractions of an output's scale
-_NUDGE = 2**-22  # two steps of a float32
-_NOISE_MARGIN, _MOST_NOISE = 8, 1e-2
-_KERNEL_MARGIN, _MOST_DISAGREEMENT = 2, 0.25
 _MASK_VALUE = 1e4  # an element this large does not set the scale for the others
+_ENOUGH_VALUES = 9  # to know a column's scale by
+_LEAST_PROBABILITY = 1e-30
+
+
+class Rule(NamedTuple):
+    """An error may be `fraction` of the scale, or `margin` times the source's noise up to `most` of it."""
+
+    fraction: float
+    margin: float
+    most: float
+    rounds: bool = False
+
+
+FLOAT = Rule(1e-4, 8, 1e-2)
+HALF = Rule(2e-2, 8, 1e-2)
+CALIBRATED = Rule(2e-2, 2, 0.25, rounds=True)
+ROUNDED = Rule(2e-2, 3, 0.5, rounds=True)
 
 
 class Tolerance(NamedTuple):
     absolute: float
     relative: float = 0.0
+    columns: Sequence[np.ndarray] = ()  # tighter limits, each of which broadcasts along all axes but one
+    probability: float = math.inf  # the share of itself by which an element may be off, however small it is
+    typical: float = math.inf  # the limit on `typical_error`
 
-    def admits(self, got: np.ndarray, expected: np.ndarray) -> bool:
-        magnitudes = np.nan_to_num(np.abs(_wide(expected)), posinf=0)
-        return bool((distances(got, expected) <= np.maximum(self.absolute, self.relative * magnitudes)).all())
+    def excess(self, got: np.ndarray, expected: np.ndarray) -> tuple[float, float] | None:
+        """The largest error that is too large, and what was allowed there."""
+        magnitudes = _magnitudes(expected)
+        allowed = np.full(expected.shape, self.absolute)
+        for limits in self.columns:
+            allowed = np.minimum(allowed, limits)
+        if self.probability < math.inf:
+            allowed = np.minimum(allowed, self.probability * magnitudes + _LEAST_PROBABILITY)
+        allowed, errors = np.maximum(allowed, self.relative * magnitudes), distances(got, expected)
+        if not (wrong := errors > allowed).any():
+            return None
+        worst = np.argmax(np.where(wrong, errors, 0))
+        return float(errors.flat[worst]), float(np.ravel(allowed)[worst])
 
 
 def distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -41,60 +65,83 @@ def largest_error(got: np.ndarray, expected: np.ndarray) -> float:
     return float(distances(got, expected).max(initial=0)) if got.shape == expected.shape else math.inf
 
 
-def tolerances(source: Runner, trials: Sequence[Trial], half: bool) -> list[Tolerance]:
-    """One for each output. Only the source is consulted, so a fault cannot widen its own tolerance."""
-    columns = list(zip(*(outputs for trial in trials for outputs in trial.expected), strict=True))
-    if source.rounds:
-        others: Sequence[Runner] = ()
-        with suppress(Refused), refusals():
-            others = source.other_kernels()
-        reruns = [(other, trial.calls, trial) for other in others for trial in trials]
-        margin, most = _KERNEL_MARGIN, _MOST_DISAGREEMENT
-    else:
-        reruns, margin, most = [], _NOISE_MARGIN, _MOST_NOISE
-    random = np.random.default_rng(0)
-    reruns += [(source, [_nudged(inputs, random) for inputs in trial.calls], trial) for trial in trials]
-    noise = [0.0] * len(columns)
-    for runner, calls, trial in reruns:
-        with suppress(Refused):
-            for got, expected in zip(runner.run(calls), trial.expected, strict=True):
-                errors = map(largest_error, got, expected)
-                noise = [max(a, b) if b < math.inf else a for a, b in zip(noise, errors, strict=True)]
-    found = []
-    for values, spread in zip(columns, noise, strict=True):
-        absolute, relative = plain_tolerance(values, source.rounds, half)
-        measured = min(margin * spread, most * _scale(values)) if absolute or relative else 0.0
-        found.append(Tolerance(max(absolute, measured), relative))
+def typical_error(gaps: Arrays, values: Arrays) -> float:
+    """The root mean square. A wrong label counts as 1, and a mask value not at all."""
+    every, expected = _joined(gaps), _joined(values)
+    every = every > 0 if _is_label(expected.dtype) else np.where(_counts(expected), every, 0)
+    return math.sqrt(np.square(every, dtype=np.float64).mean()) if every.size else 0.0
+
+
+def tolerance(values: Arrays, noises: Sequence[Arrays], rule: Rule, columns: bool = False) -> Tolerance:
+    """For a tensor that took each of `values`. Each of `noises` is how far a harmless change moved them."""
+    dtype, scale = values[0].dtype, scale_of(values)
+    if dtype.kind not in "fc" and not rule.rounds:
+        return Tolerance(0.0)
+    typical = rule.margin * max((typical_error(gaps, values) for gaps in noises), default=0.0)
+    if _is_label(dtype):  # rounding flips the few that were nearly tied
+        few = math.sqrt(max(rule.fraction, 1.5 / max(_joined(values).size, 1)))
+        return Tolerance(float(np.finfo(np.float32).max), typical=min(max(few, typical), rule.most))
+    rule = HALF if dtype == np.float16 and not rule.rounds else rule
+    noise = [np.maximum.reduce([np.zeros(x.shape), *gaps]) for x, *gaps in zip(values, *noises, strict=True)]
+    step = float(dtype.kind in "iu")
+    measured = min(rule.margin * _joined(noise).max(initial=0), rule.most * scale)
+    return Tolerance(
+        float(max(rule.fraction * scale, measured, step)),
+        0.0 if step else rule.fraction,
+        _columns(values, noise, rule, scale) if columns and not step else (),
+        typical=max(rule.fraction * scale / 2, min(typical, rule.most * scale / 2), step)
+        if rule.rounds
+        else math.inf,
+    )
+
+
+def _columns(values: Arrays, noise: Arrays, rule: Rule, scale: float) -> list[np.ndarray]:
+    """A column is the elements with one index along an axis whose size never changes."""
+    if len({x.ndim for x in values}) > 1:
+        return []
+    magnitudes, found = [np.where(_counts(x), _magnitudes(x), 0) for x in values], []
+    for axis, sizes in enumerate(zip(*(x.shape for x in values), strict=True)):
+        if len(set(sizes)) > 1 or sizes[0] < 2:
+            continue
+        own, moved = (
+            np.hstack([np.moveaxis(np.abs(x), axis, 0).reshape(sizes[0], -1) for x in arrays])
+            for arrays in (magnitudes, noise)
+        )
+        if not own.any():
+            continue
+        scales = own.max(1)
+        # A column that is seldom seen or often zero may be small by chance, with its neighbours' errors.
+        unknown = (own == 0).any(1) | (own.shape[1] < _ENOUGH_VALUES)
+        usual = np.quantile(scales[scales > 0], 0.5, method="lower")
+        # Runtimes compute sigmoid, tanh and erf to a share of 1, however small the result.
+        least = np.maximum(min(scale, 1.0), np.where(unknown, usual, 0)) / 10
+        limits = np.maximum(rule.fraction * np.maximum(scales, least), 2 * rule.margin * moved.max(1))
+        found.append(limits.reshape(-1, *[1] * (values[0].ndim - axis - 1)))
     return found
 
 
-def plain_tolerance(values: Arrays, rounds: bool, half: bool) -> Tolerance:
-    """For a tensor that took each of `values`. Integers must be equal, unless they are quantised numbers."""
-    dtype = values[0].dtype
-    if dtype.kind not in "fc" and not (rounds and dtype.kind in "iu" and dtype.itemsize <= 2):
-        return Tolerance(0.0)
-    fraction = ROUNDED if rounds else HALF if half or dtype == np.float16 else FLOAT
-    if dtype.kind in "iu":
-        return Tolerance(max(fraction * _scale(values), 1.0))
-    return Tolerance(fraction * _scale(values), fraction)
+def scale_of(values: Arrays) -> float:
+    every = _joined(values)
+    if every.dtype.kind in "iu":  # its zero point could be anywhere
+        return float(np.ptp(_wide(every))) if every.size else 0.0
+    return float(_magnitudes(every).max(initial=0, where=_counts(every)))
 
 
-def _scale(values: Arrays) -> float:
-    if values[0].dtype.kind in "iu":  # its zero point could be anywhere
-        every = np.concatenate([x.reshape(-1) for x in values]).astype(np.float64)
-        return float(np.ptp(every)) if every.size else 0.0
-    magnitudes = [np.abs(_wide(x)) for x in values]
-    return max(float(x.max(initial=0, where=x < _MASK_VALUE)) for x in magnitudes)
+def _is_label(dtype: np.dtype) -> bool:
+    """Narrow integers are taken for quantised numbers."""
+    return dtype.kind == "b" or (dtype.kind in "iu" and dtype.itemsize > 2)
 
 
-def _nudged(inputs: Arrays, random: np.random.Generator) -> Arrays:
-    """Whole numbers stay, since they may be token ids or mask values."""
+def _counts(x: np.ndarray) -> np.ndarray:
+    return (np.abs(_wide(x)) < _MASK_VALUE) | (x.dtype.kind in "iu")
 
-    def nudged(x: np.ndarray) -> np.ndarray:
-        moved = x * (1 + _NUDGE * random.choice((-1.0, 1.0), x.shape))
-        return np.where(x == np.round(x), x, moved).astype(x.dtype)
 
-    return [nudged(x) if x.dtype.kind == "f" else x for x in inputs]
+def _magnitudes(x: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(np.abs(_wide(x)), posinf=0)
+
+
+def _joined(arrays: Arrays) -> np.ndarray:
+    return np.concatenate([np.ravel(x) for x in arrays])
 
 
 def _wide(x: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Runs a torch module."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,13 @@ from bridge._runtime.module import ConvertedModule
 from bridge._runtime.state import State, reset_state
 from bridge._verify.runner import Arrays, Runner
 
-_ROUNDINGS = (int8.linear, *int8.ROUNDINGS.values())
+
+def call_name(op: Any) -> str:
+    """The same for a function, a method and the op of an exported program."""
+    return getattr(op, "__name__", "").split(".")[0].strip("_")
+
+
+_ROUNDINGS = {*int8.ROUNDINGS, *map(call_name, (int8.linear, *int8.ROUNDINGS.values()))}
 
 
 class Torch(Runner):
@@ -23,18 +29,22 @@ class Torch(Runner):
 
     def __init__(self, module: nn.Module, input_count: int | None = None) -> None:
         self.module, self.input_count = module, input_count
-        self._explicit = 0  # how many of each call's last results are the last arguments of the next
+        self.explicit = 0  # how many of each call's last results are the last arguments of the next
         self.dtypes: list[torch.dtype] = []
         if isinstance(module, ConvertedModule):
             inputs, outputs = module.current_signature()
             self.dtypes = [port.dtype for port in inputs if not port.optional]
-            self._explicit = len(inputs) - len(self.dtypes)
+            self.explicit = len(inputs) - len(self.dtypes)
             names = [port.name for port in inputs[: len(self.dtypes)]]
-            self.names = names, outputs[: len(outputs) - self._explicit]
+            self.dims = [port.dims for port in inputs[: len(names)]]
+            self.names = names, outputs[: len(outputs) - self.explicit]
         parts = list(module.modules())
-        graphs = [part.graph for part in parts if isinstance(part, fx.GraphModule)]
-        self.rounds = any(_rounds(node) for graph in graphs for node in graph.nodes)
-        self._device = next((x.device for x in (*module.parameters(), *module.buffers())), None)
+        words = {word for part in parts for word in _words(part)}
+        tensors = (*module.parameters(), *module.buffers())
+        narrow = any(x.dtype in (torch.int8, torch.uint8) for x in tensors)
+        # An exported program spells the rounding of a convolution's input out.
+        self.rounds = narrow and (not words.isdisjoint(_ROUNDINGS) or {"amax", "floor"} <= words)
+        self._device = next((x.device for x in tensors), None)
         self._buffers = [(x, x.clone()) for x in module.buffers() if not x.is_inference()]
         self._states = [(part, part.value, part.fresh) for part in parts if isinstance(part, State)]
         self._modes = [(part, part.training) for part in parts]
@@ -77,7 +87,7 @@ class Torch(Runner):
                 tensors[i] = tensors[i].to(dtype)
         with torch.no_grad():
             results = pytree.tree_leaves(forward(*tensors, *self.state))
-        count = len(results) - self._explicit
+        count = len(results) - self.explicit
         self.state = results[count:]
         return [to_array(x) for x in results[:count]]
 
@@ -86,5 +96,12 @@ def to_array(x: Tensor) -> np.ndarray:
     return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True).copy()
 
 
-def _rounds(node: fx.Node) -> bool:
-    return node.target in _ROUNDINGS or node.kwargs.get("compute") in int8.ROUNDINGS
+def _words(part: nn.Module) -> Iterator[object]:
+    """The calls of a graph, one of bridge's layers or a source folder's class, and their `compute`."""
+    if isinstance(part, fx.GraphModule):
+        for node in part.graph.nodes:
+            yield from (call_name(node.target), node.kwargs.get("compute"))
+    elif isinstance(compute := getattr(part, "compute", None), str):
+        yield compute
+    elif code := getattr(part.forward, "__code__", None):
+        yield from (*code.co_names, *code.co_consts)

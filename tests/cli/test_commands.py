@@ -1,6 +1,7 @@
 """The command line, called in this process."""
 
 import json
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ import bridge
 from bridge._cli import torch_files
 from bridge._cli.commands import app
 from bridge._cli.terminal import with_flags
+from tests.bad_input.models import keras_model
 from tests.cli.models import running_sum, saved, tagger
 from tests.helpers import assert_same, run_onnx
 from tests.onnx_models import normal, parse
@@ -96,7 +98,27 @@ def test_convert_with_a_cut_a_shape_and_an_opset(source):
 def test_convert_to_int8_reports_the_loss(source, compute):
     result = run("convert", source, source.with_name("o.onnx"), "--int8", "--compute", compute, "--json")
     assert result["check"]["ok"] and 1e-5 < result["int8_errors"]["y"] < 0.05
-    assert compute == "int8" or result["export_check"]["ok"]
+    assert result["export_check"]["ok"]
+
+
+@pytest.mark.parametrize("name", ["out.onnx", "out.tflite", "out.pt2", "out"])
+def test_convert_and_verify_have_one_rule_for_int8_compute(tmp_path, name, monkeypatch):
+    if name.endswith("tflite"):
+        pytest.importorskip("ai_edge_litert")
+    text = "g (float[n, 4, 6, 6] x) => (y) { y = Conv(x, k) }"
+    right, wrong = (parse(text, k=gain * normal(5, 4, 3, 3)) for gain in (1, 1.1))
+    source, target, flags = (
+        saved(right, tmp_path / "conv.onnx"),
+        tmp_path / name,
+        ["--int8", "--compute", "int8"],
+    )
+    run("convert", source, target, *flags)
+    run("verify", source, target, "--trust-code")
+    broken = bridge.quantize(bridge.to_torch(wrong), compute="int8")
+    monkeypatch.setitem(vars(bridge), "quantize", lambda module, compute: broken)
+    assert "not written" in run("convert", source, target, *flags, code=1)
+    run("convert", source, target, *flags, "--no-check")
+    run("verify", source, target, "--trust-code", code=1)
 
 
 def test_an_int8_file_that_gives_nan_is_not_written(source, monkeypatch):
@@ -158,6 +180,21 @@ def test_a_random_model_is_written_unchecked(source):
     for flags in ([], ["--data", data]):
         result = run("convert", source, source.with_name("out.pt2"), *flags, "--json")
         assert result["written"] and "random" in result["not_checked"]
+
+
+@pytest.mark.parametrize("format", ["onnx", "keras"])
+def test_random_state_is_left_as_it_was(source, format):
+    def states():
+        return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+
+    if format == "keras":
+        keras_model().save(source := source.with_suffix(".keras"))
+    module = bridge.to_torch(source)
+    module.register_forward_hook(lambda _, inputs, y: y + 0 * torch.rand(()) * np.random.rand())
+    before = states()
+    assert bridge.verify(source, module).ok
+    run("convert", source, source.with_name("out.onnx"))
+    assert states() == before
 
 
 def test_verify_with_data(source):

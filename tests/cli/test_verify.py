@@ -18,13 +18,13 @@ def altered(source, change):
     return module
 
 
-def test_a_module_and_its_export_agree_at_two_sizes_of_each_dynamic_axis():
+def test_a_module_and_its_export_agree_at_several_sizes_of_each_dynamic_axis():
     module, seen = bridge.to_torch(tagger()), []
     module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape))
     for converted in (module, bridge.to_onnx(module)):
         report = bridge.verify(tagger(), converted)
         assert report and report.ok and report.first_mismatch is None and report.errors["y"] < 1e-5
-    assert [len(set(sizes)) for sizes in zip(*seen, strict=True)] == [2, 2, 1] and len(seen) == 6
+    assert all(1 in sizes and len(set(sizes)) > 2 for sizes in list(zip(*seen, strict=True))[:2])
 
 
 def test_a_swapped_gate_is_traced_to_its_tensor():

@@ -29,6 +29,7 @@ def test_hybrid_weights_are_held_against_the_same_arithmetic(compute):
     module = bridge.to_torch(source, compute=compute)
     report = bridge.verify(source, module)
     assert report.ok and max(report.errors.values()) < 1e-4
+    assert bridge.verify(source, bridge.to_onnx(module)).ok
     module.register_forward_hook(lambda _, inputs, y: y * (1.001 if compute == "float" else 1.1))
     assert not bridge.verify(source, module).ok
 
