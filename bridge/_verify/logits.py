@@ -21,6 +21,7 @@ SQUASHES = (torch.softmax, torch.sigmoid)
 _MOVES = {*map(call_name, vocabulary.VIEWS), "view", "squeeze", "transpose", "flatten", "slice"}
 _MOVES |= {"gather", "index", "index_select", "flip", "roll", "mean"}
 _POINTWISE = {*map(call_name, vocabulary.ELEMENTWISE), "clone", "contiguous", "float"}
+_POINTWISE |= {"quantize", "dequantize", "fake_quantize", "fake_quantize_range"}
 
 
 class Logits(Replaying):

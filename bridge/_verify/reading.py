@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
@@ -14,12 +14,13 @@ from torch.utils import _pytree as pytree
 from bridge._builder import vocabulary
 from bridge._builder.programs.emit import to_module
 from bridge._builder.programs.program import Program
-from bridge._runtime import recurrent_ops
+from bridge._runtime import recurrent_ops, small_inputs
 from bridge._verify.runner import Arrays, Refused
 from bridge._verify.torch_runner import Torch, call_name
 
-_WINDOWS = (*vocabulary.CONVS, *vocabulary.MAX_POOLS, *vocabulary.AVERAGE_POOLS, *vocabulary.FFTS)
-_WINDOW_NAMES = set(map(call_name, _WINDOWS))
+_POOLS = (*vocabulary.MAX_POOLS, *vocabulary.AVERAGE_POOLS, small_inputs.pool)
+_WINDOWS = {call_name(op) for op in (*vocabulary.CONVS, *_POOLS, *vocabulary.FFTS)}
+_WINDOWS |= {small_inputs.STAND_INS[op].__name__ for op in vocabulary.FFTS}
 _CONVS = {call_name(op) for op in (*vocabulary.CONVS, *vocabulary.TRANSPOSED_CONVS)}
 _PRODUCTS = {call_name(op) for op in (functional.linear, recurrent_ops.lstm, recurrent_ops.gru)}
 
@@ -34,25 +35,42 @@ class Reading:
 
     def is_too_small(self, inputs: Arrays) -> bool:
         """Whether a window overhangs its input. Runtimes then return nothing, or garbage, and no error."""
-        operands = (node.args[0] for node in self.program.body.walk() if node.op in _WINDOWS)
+        try:
+            if self._strict:
+                self._strict.run([inputs])
+        except Refused as error:
+            return isinstance(error, TooSmall)
+        return False
+
+    @cached_property
+    def _strict(self) -> Torch | None:
+        """A module whose windows must fit, if any meets a dynamic size."""
+        operands = (node.args[0] for node in self.program.body.walk() if call_name(node.op) in _WINDOWS)
         if all(x.dims is not None and all(isinstance(dim, int) for dim in x.dims[1:]) for x in operands):
-            return False
-        with suppress(Refused), (watch := _Windows()):
-            self.runner.run([inputs])
-        return watch.overhung
+            return None
+        module = to_module(self.program)
+        for part in (part for part in module.modules() if isinstance(part, fx.GraphModule)):
+            for node in part.graph.nodes:
+                if call_name(node.target) in _WINDOWS:
+                    node.target = _fitting(node.target)
+            part.recompile()
+        return Torch(module)
 
 
-class _Windows(TorchFunctionMode):
-    overhung = False
+class TooSmall(Refused):
+    """Inputs that the source takes, but that give it nothing to work on."""
 
-    def __torch_function__(self, op: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if call_name(op) not in _WINDOW_NAMES:
-            return op(*args, **kwargs or {})
-        self.overhung = True  # and it stays so if the call raises
-        if not (result := op(*args, **kwargs or {})).numel():
-            raise Refused("no window fits")
-        self.overhung = False
-        return result
+
+def _fitting(op: Any) -> Callable[..., Tensor]:
+    def window(*args: Any, **kwargs: Any) -> Tensor:
+        if op is small_inputs.pool:
+            args = (*args[:-1], False)  # no overhang
+        with suppress(RuntimeError):
+            if (result := op(*args, **kwargs)).numel():
+                return result
+        raise TooSmall
+
+    return window
 
 
 class Rounding(TorchFunctionMode):

@@ -11,7 +11,7 @@ import torch
 from bridge._builder.graph import limits
 from bridge._builder.programs.program import Program
 from bridge._verify.ranges import uses_of_inputs
-from bridge._verify.reading import Reading
+from bridge._verify.reading import Reading, TooSmall
 from bridge._verify.runner import Calls, CannotCheck, Refused, Runner
 from bridge._verify.values import Draw, Shapes, cases, drawn
 
@@ -94,7 +94,7 @@ class Sampler:
     def _last_resort(self) -> Trial:
         """A size that seems too small may still show a wrong shape, or a fault in how the source was read."""
         for shapes, cause in self._causes.items():
-            if isinstance(cause, _TooSmall) and (trial := self._optional(shapes, Draw(), strict=False)):
+            if isinstance(cause, TooSmall) and (trial := self._optional(shapes, Draw(), strict=False)):
                 return trial
         shapes, cause = next(iter(self._causes.items()))
         raise CannotCheck(
@@ -111,13 +111,13 @@ class Sampler:
     def _trial(self, shapes: Shapes, draw: Draw, strict: bool = True) -> Trial:
         calls = drawn(self._program, self._uses, shapes, draw)
         if strict and self._reading.is_too_small(calls[0]):
-            raise _TooSmall("they are smaller than one of the model's windows")
+            raise TooSmall("they are smaller than one of the model's windows")
         trial = Trial(calls, self._source.run(calls), draw)
         results = list(itertools.chain(*trial.expected))
         if any(x.dtype.kind in "fc" and np.isnan(x).any() for x in results):
             raise Refused("the results hold NaN")
         if strict and not any(x.size for x in results):  # as for audio that is shorter than one frame
-            raise _TooSmall("the results are empty")
+            raise TooSmall("the results are empty")
         if is_random(self._source, trial):
             raise Refused("the results are random")
         return trial
@@ -152,10 +152,6 @@ class Sampler:
                     yield next(choices) if dim is None else named.setdefault(dim, next(choices))
 
         return tuple(tuple(sizes(port.dims or ())) for port in self._program.signature.inputs)
-
-
-class _TooSmall(Refused):
-    pass
 
 
 def is_random(source: Runner, trial: Trial) -> bool:
