@@ -47,7 +47,9 @@ def main() -> None:
     by_kind: dict[str, Counter[str]] = defaultdict(Counter)
     by_model: dict[str, Counter[str]] = defaultdict(Counter)
     alarms = []
-    for path in sorted({path for pattern in args.patterns for path in args.folder.glob(pattern)}):
+    for path in dict.fromkeys(
+        path for pattern in args.patterns for path in sorted(args.folder.glob(pattern))
+    ):
         source, options, example = opened(path)
         try:
             alarm, verdicts = sweep(source, bridge.to_torch(source, **options), example, args.most)

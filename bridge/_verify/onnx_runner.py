@@ -116,6 +116,7 @@ def _session(
         # Its QDQ rewrites round what the model leaves alone, and without VNNI its int8 products saturate.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         options.add_session_config_entry("session.x64quantprecision", "1")
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the other model runs next
     if files:
         sizes = [data.size for data in files.values()]
         options.add_external_initializers_from_files_in_memory(list(files), list(files.values()), sizes)
