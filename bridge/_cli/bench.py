@@ -13,7 +13,8 @@ from bridge._cli.data import read_inputs
 from bridge._cli.terminal import Outcome
 from bridge._errors import BridgeError
 from bridge._runtime.backends import routes_taken
-from bridge._verify.comparison import trials_for
+from bridge._verify.batches import require_own_shapes
+from bridge._verify.given import first_trial
 from bridge._verify.pairing import paired
 from bridge._verify.runner import Arrays, Runner
 from bridge.frontends.request import Request
@@ -28,7 +29,8 @@ def run(model: Path, chosen: dict[str, Any], data: Path | None, device: str) -> 
         raise BridgeError(f"torch cannot use the device {device!r}: {str(error).splitlines()[0]}") from error
     module, request = bridge.to_torch(model, **chosen).to(device), Request(**chosen)
     with paired(model, module, request) as pair:
-        trial = trials_for(pair, read_inputs(data), request)[0]
+        require_own_shapes(pair, request)
+        trial = first_trial(pair.source, pair.program, read_inputs(data))
         runners = {"bridge": pair.converted, pair.source.runtime: pair.source.at_its_fastest()}
         times = {name: _milliseconds(runner, trial.calls[0]) for name, runner in runners.items()}
         with routes_taken() as taken:
