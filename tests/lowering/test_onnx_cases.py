@@ -1,0 +1,62 @@
+"""ONNX's own node cases, lowered to the core, against the eager module.
+
+A seeded sample runs by default, and all of them with BRIDGE_ALL_CASES=1.
+"""
+
+import os
+import random
+from collections import Counter
+
+import pytest
+import torch
+
+import bridge
+from bridge import onnx_backend
+from bridge._builder import vocabulary
+from bridge._builder.lowering import lowered
+from bridge._builder.programs.lift import to_program
+from bridge._passes.inference import for_inference
+from bridge._passes.real_pairs import with_real_pairs
+from tests.lowering import interpreter
+from tests.onnx import suite
+
+SAMPLE = 200
+NOT_LOWERED = {torch.det, torch.nn.functional.grid_sample}
+
+
+def outcome(case):
+    try:
+        prepared = onnx_backend.prepare(case.model)
+        prepared.run(suite._arrays(case.data_sets[0][0]))
+    except bridge.BridgeError:
+        return "not converted"
+    program = with_real_pairs(for_inference(to_program(prepared.module)))
+    ops = {node.op for node in program.body.walk()}
+    if ops & NOT_LOWERED:
+        with pytest.raises(bridge.BridgeError, match="no decomposition"):
+            lowered(program)
+        return "no decomposition"
+    with torch.no_grad():
+        expected = prepared.module(*prepared.fed.values())
+    actual = interpreter.run(lowered(program), *prepared.fed.values())
+    for got, want in zip(actual, expected if isinstance(expected, tuple) else [expected], strict=True):
+        assert (got.dtype, got.shape) == (want.dtype, want.shape)
+        if not ops.isdisjoint(vocabulary.RANDOM):
+            return "random"
+        got, want = (y.float() if y.is_floating_point() and y.itemsize == 1 else y for y in (got, want))
+        torch.testing.assert_close(got, want, equal_nan=True)
+    return "equal"
+
+
+def test_node_cases():
+    cases = sorted(suite.node_cases(), key=lambda case: case.name)
+    cases = cases if os.environ.get("BRIDGE_ALL_CASES") else random.Random(0).sample(cases, SAMPLE)
+    outcomes, failures = Counter(), []
+    for case in cases:
+        try:
+            outcomes[outcome(case)] += 1
+        except Exception as error:
+            failures.append(f"{case.name}: {type(error).__name__}: {' '.join(str(error).split())[:250]}")
+    print(dict(outcomes))
+    assert not failures, "\n".join(failures)
+    assert outcomes["equal"] > 0.9 * len(cases)
