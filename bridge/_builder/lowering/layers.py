@@ -16,6 +16,7 @@ from bridge._builder.recorder.record import T, call
 from bridge._builder.vocabulary import AVERAGE_POOLS, CONVS, MAX_POOLS, TRANSPOSED_CONVS
 from bridge._builder.vocabulary.rules import Ints
 from bridge._errors import Unsupported
+from bridge._runtime import small_inputs
 
 
 @decomposes(functional.batch_norm)
@@ -64,6 +65,13 @@ def _transposed_conv(
     w = move_axis(T.reshape(w, [groups, inputs // groups, outputs, *kernel]), 2, 1)
     w = T.flip(T.reshape(w, [groups * outputs, inputs // groups, *kernel]), list(range(2, x.ndim)))
     return call(CONVS[x.ndim - 3], x, w, bias, [1] * len(stride), [0] * len(stride), dilation, groups)
+
+
+@decomposes(small_inputs.pool)
+def _pool(
+    x: Value, kind: str, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, overhang: bool
+) -> Value:
+    return windows.plain_pool(x, kind, kernel, stride, [(p, p) for p in padding], dilation, overhang)
 
 
 @decomposes(*MAX_POOLS)

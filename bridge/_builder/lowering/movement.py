@@ -11,7 +11,7 @@ from bridge._builder.graph.nodes import Dim, Value
 from bridge._builder.graph.sizes import axis_of, common_shape, largest, nonnegative, pad_pairs, product
 from bridge._builder.lowering.table import decomposes
 from bridge._builder.operations import windows
-from bridge._builder.operations.indexing import gather, slice_axis, wrap_negative
+from bridge._builder.operations.indexing import flat_position, gather, slice_axis
 from bridge._builder.operations.tensors import along
 from bridge._builder.recorder.record import T
 
@@ -48,13 +48,7 @@ def _pad(x: Value, pad: Sequence[Dim], mode: str, value: float | None) -> Value 
 
 
 def _flat_position(indices: Sequence[Value], shape: Sequence[Dim]) -> Value:
-    """One index for the first axes of `shape`, taken as one."""
-    if len(indices) == 1:
-        return indices[0]
-    flat = wrap_negative(indices[0], shape[0])
-    for index, size in zip(indices[1:], shape[1:], strict=False):
-        flat = flat * size + wrap_negative(index, size)
-    return flat
+    return indices[0] if len(indices) == 1 else flat_position(indices, shape)
 
 
 @decomposes(operator.getitem)

@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 
 from bridge._builder.graph.nodes import Dim, Type, Value
-from bridge._builder.graph.sizes import agree, axis_of, broadcast
+from bridge._builder.graph.sizes import agree, axis_of, broadcast, largest, smallest
 from bridge._builder.vocabulary.groups import AVERAGE_POOLS, CONVS, MAX_POOLS, TRANSPOSED_CONVS
 from bridge._builder.vocabulary.rules import Ints, float_dtype, of_rank, replace_axis, shared_dtype, types
 from bridge._errors import Invalid
+from bridge._runtime import small_inputs
 
 
 @types(torch.matmul)
@@ -98,6 +99,20 @@ def _max_pool(x: Value, kernel: Ints, stride: Ints, padding: Ints, dilation: Int
 @types(*AVERAGE_POOLS)
 def _average_pool(x: Value, kernel: Ints, stride: Ints, padding: Ints, /, *, count_include_pad: bool) -> Type:
     return _max_pool(x, kernel, stride, padding, [1] * len(kernel))
+
+
+@types(small_inputs.pool)
+def _pool(
+    x: Value, kind: str, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, overhang: bool
+) -> Type:
+    batch, channels, *sizes = of_rank(x, len(kernel) + 2, "the input")
+    counts = []
+    for size, k, s, p, d in zip(sizes, kernel, stride, padding, dilation, strict=True):
+        least = d * (k - 1) + 1 - 2 * p
+        short = smallest(largest(least - size, 0), s - 1) if overhang and least > 1 and s > 1 else 0
+        count = (size + short + (s - least)) // s
+        counts.append(max(count, 0) if isinstance(count, int) else count)
+    return Type(float_dtype(x), [batch, channels, *counts])
 
 
 @types(F.interpolate)

@@ -1,5 +1,6 @@
 """ONNX for linear layers, convolutions, pools, normalisations and resizing."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,9 +8,10 @@ import torch
 from torch.nn import functional
 
 from bridge._builder import Dim, F, T, Value, call, vocabulary
+from bridge._builder.operations import windows
 from bridge._builder.operations.tensors import dequantize, full
 from bridge._exporters.onnx.writer import RULES, UnknownCall, Writer, writes
-from bridge._runtime import int8
+from bridge._runtime import int8, small_inputs
 
 Ints = Sequence[int]
 
@@ -74,6 +76,16 @@ def _grid_sample(w: Writer, x: Value, grid: Value, mode: str, padding_mode: str,
     w.needs(16 if x.ndim == 4 else 20, f"GridSample of rank {x.ndim}")
     mode = mode.removeprefix("bi") if w.opset >= 20 else mode
     return w.op("GridSample", x, grid, mode=mode, padding_mode=padding_mode, align_corners=int(align_corners))
+
+
+@writes(small_inputs.pool)
+def _pool(
+    w: Writer, x: Value, kind: str, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, overhang: bool
+) -> Value:
+    pads = [(p, p) for p in padding]
+    y = windows.plain_pool(x, kind, kernel, stride, pads, dilation, overhang=False)  # onnxruntime overhangs
+    counts = windows.window_counts(x.shape[2:], kernel, stride, pads, dilation)
+    return y if overhang else call(operator.getitem, y, [slice(None)] * 2 + [slice(n) for n in counts])
 
 
 @writes(functional.interpolate)

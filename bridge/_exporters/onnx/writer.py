@@ -47,7 +47,12 @@ class Writer:
         self.tensors: dict[str, Tensor] = {}  # the initializers, all of which go in the main graph
         self.kept: set[str] = set()  # results of assertions, which nothing reads
         self.tied: set[Node] = set()  # constants that more than one kind of op reads
-        self.node: Any = None  # the one being written
+        self.unfinished: list[Any] = [None]  # a rule's own calls come after the call that they spell
+
+    @property
+    def node(self) -> Any:
+        """The one being written."""
+        return self.unfinished[-1]
 
     def name(self, x: Any) -> Any:
         """The ONNX name of a node, which is written now if it has not been. Tuples give tuples."""
@@ -65,7 +70,7 @@ class Writer:
     def _write(self, node: Node) -> Any:
         if node.op is operator.getitem and isinstance(node.args[0], Results):
             return self.name(node.args[0])[node.args[1]]
-        outer, self.node = self.node, node
+        self.unfinished.append(node)
         try:
             with scope.labelled(node.label):
                 result = RULES[node.op](self, *node.args, **node.kwargs) if node.op in RULES else None
@@ -75,7 +80,7 @@ class Writer:
         except Unsupported as error:
             raise BridgeError(f"cannot write {node.op_name} at {node.label!r} as ONNX: {error}") from error
         finally:
-            self.node = outer
+            self.unfinished.pop()
 
     def op(
         self, op_type: str, *inputs: Any, outputs: int | None = None, domain: str = "", **attributes: Any

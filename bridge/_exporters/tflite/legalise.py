@@ -21,7 +21,7 @@ from bridge._builder.programs.program import Program, Rewriter, rewrite
 from bridge._builder.vocabulary import AVERAGE_POOLS, CONVS, MAX_POOLS, TRANSPOSED_CONVS
 from bridge._errors import BridgeError, Unsupported
 from bridge._exporters.tflite.products import ROUNDINGS, centred, sums_exactly
-from bridge._runtime import integer
+from bridge._runtime import integer, small_inputs
 
 Ints = Sequence[int]
 
@@ -64,7 +64,7 @@ def legalised(program: Program) -> Program:
 def _has_kernel(node: Node) -> bool:
     """False for a layer that must be taken apart now, so that its parts go channels last too."""
     if node.op not in (*TRANSPOSED_CONVS, *MAX_POOLS, *AVERAGE_POOLS, functional.interpolate):
-        return True
+        return node.op is not small_inputs.pool
     x, *args = node.args
     if x.ndim > 4:
         return False

@@ -16,7 +16,7 @@ from bridge._builder.graph.sizes import from_start, nonnegative, pad_pairs, with
 from bridge._builder.lowering import ranks, widened
 from bridge._builder.lowering.movement import puts_rows, scatters_vectors
 from bridge._builder.operations import windows
-from bridge._builder.operations.indexing import gather, wrap_negative
+from bridge._builder.operations.indexing import flat_position, gather, wrap_negative
 from bridge._builder.operations.tensors import along, cast, full
 from bridge._builder.recorder.record import computed_in
 from bridge._errors import Unsupported
@@ -150,7 +150,7 @@ def _index_put(w: Writer, x: Value, indices: Sequence[Value], values: Value) -> 
     """SCATTER_ND would add updates that meet, so each row looks up the last that is meant for it."""
     if not puts_rows(x, indices, values):
         return None
-    numbers, rows = cast(T.arange(values.shape[0]), torch.int32) + 1, wrap_negative(indices[0], x.shape[0])
+    numbers, rows = cast(T.arange(values.shape[0]), torch.int32) + 1, flat_position(indices, x.shape)
     last = T.maximum(_segments(w, "MAX", numbers, rows, x.shape[0]), 0)
     values = T.cat([full([1, *x.shape[1:]], 0, x.dtype), values])
     return T.where(along(last > 0, 0, x.ndim), gather(values, 0, last), x)
