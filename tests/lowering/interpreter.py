@@ -177,7 +177,8 @@ class _Frame:
                     for is_own, dim in zip(own, node.shape, strict=True)
                 ]
             )
-        foretold = isinstance(node, Value) and node.dims is not None and maker.op not in _SHAPED_BY_DATA
+        ranked = all(x.dims is not None for x in (node, *node.inputs) if isinstance(x, Value))
+        foretold = isinstance(node, Value) and ranked and maker.op not in _SHAPED_BY_DATA
         shape = map_nodes(result_sizes(node), self.value) if foretold else None
         args = list(map(self._argument, node.args))
         if node.op is Tensor.view:

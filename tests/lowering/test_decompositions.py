@@ -140,7 +140,6 @@ def test_every_other_call_has_a_decomposition():
     removed_by_passes = {*vocabulary.TRAINING, torch.complex, torch.real, torch.imag}
     rest = set(vocabulary.RULES) - {*vocabulary.CORE, *DECOMPOSITIONS, *removed_by_passes}
     private = {"opaque", "channels_last"}  # of the torch.compile backend, and of the TFLite writer
-    private |= {"integer_conv", "integer_matmul", "dynamic_quantize", "int8_linear.default"}
     assert {op.__name__ for op in rest} - private == {"det", "grid_sample"}
 
 

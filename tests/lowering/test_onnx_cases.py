@@ -5,9 +5,9 @@ A seeded sample runs by default, and all of them with BRIDGE_ALL_CASES=1.
 
 import os
 import random
+import re
 from collections import Counter
 
-import pytest
 import torch
 
 import bridge
@@ -21,7 +21,7 @@ from tests.lowering import interpreter
 from tests.onnx import suite
 
 SAMPLE = 200
-NOT_LOWERED = {torch.det, torch.nn.functional.grid_sample}
+NOT_LOWERED = "cannot lower (det|grid_sample) .* no decomposition|length of a Fourier transform must be fixed"
 
 
 def outcome(case):
@@ -32,19 +32,24 @@ def outcome(case):
         return "not converted"
     program = with_real_pairs(for_inference(to_program(prepared.module)))
     ops = {node.op for node in program.body.walk()}
-    if ops & NOT_LOWERED:
-        with pytest.raises(bridge.BridgeError, match="no decomposition"):
-            lowered(program)
-        return "no decomposition"
+    try:
+        core = lowered(program)
+    except bridge.BridgeError as error:
+        assert re.search(NOT_LOWERED, str(error))
+        return "not lowered"
     with torch.no_grad():
         expected = prepared.module(*prepared.fed.values())
-    actual = interpreter.run(lowered(program), *prepared.fed.values())
+    actual = interpreter.run(core, *prepared.fed.values())
     for got, want in zip(actual, expected if isinstance(expected, tuple) else [expected], strict=True):
         assert (got.dtype, got.shape) == (want.dtype, want.shape)
         if not ops.isdisjoint(vocabulary.RANDOM):
             return "random"
         got, want = (y.float() if y.is_floating_point() and y.itemsize == 1 else y for y in (got, want))
-        torch.testing.assert_close(got, want, equal_nan=True)
+        # A transform's error in each bin follows its largest bin.
+        scaled = (
+            {} if ops.isdisjoint(vocabulary.FFTS) else {"rtol": 0, "atol": 1e-6 * float(want.abs().max())}
+        )
+        torch.testing.assert_close(got, want, equal_nan=True, **scaled)
     return "equal"
 
 

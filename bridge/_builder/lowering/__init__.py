@@ -3,14 +3,16 @@
 from bridge._builder.lowering import (  # noqa: F401  (they register decompositions)
     elementwise,
     gradients,
+    integers,
     layers,
     movement,
     products,
+    quantization,
     recurrent_loops,
     reductions,
-    roundings,
     spectral,
 )
-from bridge._builder.lowering.table import DECOMPOSITIONS, decomposed, lowered, widened
+from bridge._builder.lowering.table import DECOMPOSITIONS, decomposed, lowered
+from bridge._builder.lowering.widening import widened
 
 __all__ = ["DECOMPOSITIONS", "decomposed", "lowered", "widened"]

@@ -12,6 +12,7 @@ from torch.nn import functional
 from bridge._builder.graph.constants import literal
 from bridge._builder.graph.nodes import Value
 from bridge._builder.lowering.table import DECOMPOSITIONS, decomposes
+from bridge._builder.lowering.widening import in_float32
 from bridge._builder.operations.indexing import gather
 from bridge._builder.operations.tensors import cast
 from bridge._builder.recorder.record import F, T, call
@@ -21,8 +22,8 @@ DECOMPOSITIONS |= {
     Tensor.type_as: lambda x, other: call(Tensor.to, x, other.dtype),
     # Tests and logic
     torch.ne: lambda a, b: ~T.eq(a, b),
-    torch.gt: lambda a, b: b < a,
-    torch.ge: lambda a, b: b <= a,
+    torch.gt: lambda a, b: T.lt(b, a),
+    torch.ge: lambda a, b: T.le(b, a),
     torch.isnan: lambda x: T.ne(x, x),
     torch.isinf: lambda x: T.eq(T.abs(x), math.inf) if x.dtype.is_floating_point else T.ne(x, x),
     torch.logical_not: lambda x: T.bitwise_xor(x, True),
@@ -98,6 +99,7 @@ def _asinh(x: Value) -> Value:
 
 
 @decomposes(torch.erfc)
+@in_float32
 def _erfc(x: Value) -> Value:
     """t * exp(p(t) - x * x) with t = 2 / (2 + |x|). Unlike 1 - erf(x), it keeps the digits of the tail."""
 

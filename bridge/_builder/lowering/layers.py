@@ -8,6 +8,7 @@ from torch.nn import functional
 from bridge._builder.graph.nodes import Dim, Value
 from bridge._builder.graph.sizes import product
 from bridge._builder.lowering.table import decomposes
+from bridge._builder.lowering.widening import in_float32
 from bridge._builder.operations import windows
 from bridge._builder.operations.indexing import gather
 from bridge._builder.operations.resize import Alignment, Axis, Filter, float32, resampled
@@ -20,6 +21,7 @@ from bridge._runtime import small_inputs
 
 
 @decomposes(functional.batch_norm)
+@in_float32
 def _batch_norm(x: Value, mean: Value, var: Value, weight: Value, bias: Value, eps: float) -> Value:
     scale = weight / T.sqrt(var + eps)
     return x * along(scale, 1, x.ndim) + along(bias - mean * scale, 1, x.ndim)
@@ -31,6 +33,7 @@ def _normalised(x: Value, axes: Ints, eps: float) -> Value:
 
 
 @decomposes(functional.layer_norm)
+@in_float32
 def _layer_norm(x: Value, shape: Ints, weight: Value | None, bias: Value | None, eps: float) -> Value:
     y = _normalised(x, list(range(-len(shape), 0)), eps)
     y = y if weight is None else y * weight
@@ -38,6 +41,7 @@ def _layer_norm(x: Value, shape: Ints, weight: Value | None, bias: Value | None,
 
 
 @decomposes(functional.group_norm)
+@in_float32
 def _group_norm(x: Value, groups: int, weight: Value, bias: Value, eps: float) -> Value:
     y = _normalised(T.reshape(x, [x.shape[0], groups, product(x.shape[1:]) // groups]), [2], eps)
     return T.reshape(y, x.shape) * along(weight, 1, x.ndim) + along(bias, 1, x.ndim)

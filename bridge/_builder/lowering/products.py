@@ -8,6 +8,7 @@ from torch.nn import functional
 from bridge._builder.graph.nodes import Dim, Value
 from bridge._builder.graph.sizes import common_shape, product
 from bridge._builder.lowering.table import decomposes
+from bridge._builder.lowering.widening import in_float32
 from bridge._builder.operations.tensors import along, as_value, cast, full, reduce
 from bridge._builder.recorder.record import T
 
@@ -20,6 +21,7 @@ def _matmul(a: Value, b: Value) -> Value | None:
 
 
 @decomposes(functional.scaled_dot_product_attention)
+@in_float32
 def _attention(
     q: Value, k: Value, v: Value, bias: Value | None, is_causal: bool, scale: float | None
 ) -> Value:

@@ -7,17 +7,20 @@ import torch
 from bridge._builder.graph.nodes import Value
 from bridge._builder.graph.sizes import product
 from bridge._builder.lowering.table import decomposes
+from bridge._builder.lowering.widening import in_float32
 from bridge._builder.operations import control
 from bridge._builder.operations.tensors import full, move_axis, reduce
 from bridge._builder.recorder.record import T
 
 
 @decomposes(torch.mean)
+@in_float32
 def _mean(x: Value, dim: Sequence[int], keepdim: bool) -> Value:
     return T.sum(x, dim, keepdim) / product(x.shape[axis] for axis in dim)
 
 
 @decomposes(torch.logsumexp)
+@in_float32
 def _logsumexp(x: Value, dim: Sequence[int], keepdim: bool) -> Value:
     peak = reduce(torch.amax, x, dim, True)
     peak = T.where(T.isinf(peak), 0.0, peak)
@@ -26,12 +29,14 @@ def _logsumexp(x: Value, dim: Sequence[int], keepdim: bool) -> Value:
 
 
 @decomposes(torch.softmax)
+@in_float32
 def _softmax(x: Value, dim: int) -> Value:
     powers = T.exp(x - reduce(torch.amax, x, [dim], True))
     return powers / T.sum(powers, [dim], True)
 
 
 @decomposes(torch.log_softmax)
+@in_float32
 def _log_softmax(x: Value, dim: int) -> Value:
     shifted = x - reduce(torch.amax, x, [dim], True)
     return shifted - T.log(T.sum(T.exp(shifted), [dim], True))
@@ -48,6 +53,7 @@ def _argmin(x: Value, dim: int, keepdim: bool) -> Value:
 
 
 @decomposes(torch.cumprod)
+@in_float32
 def _cumprod(x: Value, dim: int) -> Value:
     rows = move_axis(x, dim, 0)
     ones = full(rows.shape[1:], 1, x.dtype)

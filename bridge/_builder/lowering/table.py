@@ -3,12 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from bridge._builder.graph import scope
-from bridge._builder.graph.nodes import Node, Results, nodes_in
+from bridge._builder.graph.nodes import Node, Results
 from bridge._builder.programs.program import Program, Rewriter, rewrite
-from bridge._builder.recorder.record import computed_in
 from bridge._builder.vocabulary import CORE
 from bridge._builder.vocabulary.rules import registrar
 from bridge._errors import BridgeError, Unsupported
@@ -17,8 +14,7 @@ from bridge._errors import BridgeError, Unsupported
 # It returns None for a form that it cannot simplify.
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
 decomposes = registrar(DECOMPOSITIONS)
-
-_NARROW = (torch.bool, torch.int8, torch.uint8, torch.int16)
+_MOST_ROUNDS = 32  # a decomposition that leads back to its own call would go on for ever
 
 
 def decomposed(op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -47,23 +43,12 @@ def lowered(program: Program, accepts: Callable[[Node], bool] = lambda node: Fal
         changed |= result is not None
         return result
 
-    changed = True
-    while changed and not all(map(is_wanted, program.body.walk())):
+    for _ in range(_MOST_ROUNDS):
         changed = False
-        program = rewrite(program, rule)
+        program = program if all(map(is_wanted, program.body.walk())) else rewrite(program, rule)
+        if not changed:
+            break
     for node in program.body.walk():
         if node.op not in CORE and not is_wanted(node):
             raise BridgeError(f"cannot lower {node.op_name} at {node.label!r}: it has no decomposition")
     return program
-
-
-def widened(rule: Callable[..., Any]) -> Callable[..., Any]:
-    """A writer's rule that computes narrow integers as int32, since runtimes have few kernels for them."""
-
-    def run(w: Any, *args: Any, **kwargs: Any) -> Any:
-        operand: Any = next(iter(nodes_in(args[w.node.op is torch.where :])))
-        if operand.dtype in _NARROW:
-            return computed_in(torch.int32, w.node.op, args, kwargs)
-        return rule(w, *args, **kwargs)
-
-    return run

@@ -10,6 +10,7 @@ from bridge._builder.vocabulary import (  # noqa: F401  (they register rules)
     integers,
     layers,
     movement,
+    quantization,
     recurrent,
     reductions,
     training,

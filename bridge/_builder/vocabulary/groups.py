@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bridge._runtime import gradients, training
+from bridge._runtime import gradients, quantization, training
 
 FLOAT_UNARY = (
     *(torch.exp, torch.expm1, torch.log, torch.log1p, torch.sqrt, torch.rsqrt, torch.reciprocal, torch.erf),
@@ -48,9 +48,10 @@ KINKED = (
     *(gradients.elu, gradients.sqrt, gradients.rsqrt, gradients.reciprocal),
 )
 REROUTING = (torch.detach, gradients.with_slope, gradients.refuse)  # folding would lose a gradient's route
+QUANTIZATION = tuple(quantization.CALLS.values())
 ELEMENTWISE = (
     *(*FLOAT_UNARY, *UNARY, *BINARY, *CASTS, torch.where, torch.clamp, torch.clone, torch.logical_not),
-    *(*KINKED, torch.detach),
+    *(*QUANTIZATION, *KINKED, torch.detach),
     *(F.elu, F.leaky_relu, F.gelu, torch.isnan, torch.isinf, torch.real, torch.imag, torch.complex),
 )
 TRAINING = (training.dropout, training.dropout_mask, training.batch_norm, training.refuse)

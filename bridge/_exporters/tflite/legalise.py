@@ -13,14 +13,15 @@ from torch.nn import functional
 from bridge._builder import Block, Constant, Node, T, Value, call, vocabulary
 from bridge._builder.graph.nodes import Type
 from bridge._builder.lowering import decomposed, lowered
+from bridge._builder.lowering.quantization import in_integer_steps
 from bridge._builder.operations import windows
 from bridge._builder.operations.indexing import chunk
-from bridge._builder.operations.tensors import along, cast, move_axis
+from bridge._builder.operations.tensors import along, move_axis
 from bridge._builder.programs.layout import cancel_transposes
 from bridge._builder.programs.program import Program, Rewriter, rewrite
 from bridge._builder.vocabulary import AVERAGE_POOLS, CONVS, MAX_POOLS, TRANSPOSED_CONVS
 from bridge._errors import BridgeError, Unsupported
-from bridge._exporters.tflite.products import ROUNDINGS, centred, sums_exactly
+from bridge._exporters.tflite.products import ROUNDINGS
 from bridge._runtime import integer, small_inputs
 
 Ints = Sequence[int]
@@ -41,7 +42,7 @@ vocabulary.RULES[channels_last] = _channels_last_type
 
 
 def legalised(program: Program) -> Program:
-    program = lowered(program, _has_kernel)
+    program = lowered(in_integer_steps(program), _has_kernel)
     blocks = [program.body]
     for node in program.body.walk():
         blocks += [arg for arg in node.args if isinstance(arg, Block)]
@@ -64,7 +65,7 @@ def legalised(program: Program) -> Program:
 def _has_kernel(node: Node) -> bool:
     """False for a layer that must be taken apart now, so that its parts go channels last too."""
     if node.op not in (*TRANSPOSED_CONVS, *MAX_POOLS, *AVERAGE_POOLS, functional.interpolate):
-        return node.op is not small_inputs.pool
+        return node.op not in (small_inputs.pool, integer.integer_conv)
     x, *args = node.args
     if x.ndim > 4:
         return False
@@ -122,15 +123,7 @@ def _transposed_conv(op: Any, x: Value, weight: Value, bias: Value | None, *geom
     return windows.pad(y, [(-p, e - p) for p, e in zip(padding, extra, strict=True)])
 
 
-def _integer_conv(op: Any, x: Value, weight: Value, x_zero: Value, weight_zero: Value, *window: Any) -> Value:
-    if not sums_exactly(T.reshape(weight, [weight.shape[0], -1]), T.reshape(weight_zero, [-1, 1]), axis=1):
-        raise Unsupported("its sums may exceed the integers that float32 holds")
-    filters = centred(weight, along(weight_zero, 0, weight.ndim))
-    return cast(T.round(_conv(CONVS[x.ndim - 3], centred(x, x_zero), filters, None, *window)), torch.int32)
-
-
 _REWRITES: dict[Any, Any] = {
-    integer.integer_conv: _integer_conv,
     **dict.fromkeys(ROUNDINGS, _rounding),
     **dict.fromkeys(CONVS, _conv),
     **dict.fromkeys(TRANSPOSED_CONVS, _transposed_conv),
