@@ -58,6 +58,15 @@ def test_a_fused_lstm_that_micro_lacks_is_refused(variant):
         in_micro(content, x)
 
 
+def test_the_loop_form_runs_what_the_fused_op_lacks():
+    source, x = sequence_lstm(Variant(True, True, True, True)), normal(2, 3, INPUTS)
+    content, reference = (
+        bridge.to_tflite(bridge.to_torch(source), [x], dynamic_shapes={}, lstm="loop"),
+        LiteRT(source),
+    )
+    assert_same(in_micro(content, x), reference(x) + reference(x))
+
+
 @pytest.mark.parametrize("name", ["no bias", "reverse", "learned state", "chained", "hard sigmoid"])
 def test_a_stateless_lstm(name):
     check(VARIANTS[name][0], normal(4, 2, 5))
