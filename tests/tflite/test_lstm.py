@@ -277,6 +277,7 @@ def test_state_survives_a_change_of_length(form, batch, stored_as, twin):
     chunks = ([[chunk] for chunk in np.split(a, [2, 5, 8, 9, 55], 1)] for a in (x, *LiteRT(twin)(x)))
     check_export(exported, *map(list, chunks))
     assert op_counts(exported)[FUSED] == (form == "fused")
+    check_import(exported, [x[:, :2]], [x[:, 2:5]])
 
 
 def test_state_of_a_fixed_size_model_stays_in_the_op():

@@ -51,7 +51,8 @@ def with_files(content: bytes, entries: Mapping[str, bytes]) -> bytes:
     """They are not compressed, because TFLite's libraries read them where they lie."""
     if not (names := [name for name in entries if name.startswith(FILE_PREFIX)]):
         return content
-    with zipfile.ZipFile(file := io.BytesIO(content), "a") as archive:
+    (file := io.BytesIO()).write(content)
+    with zipfile.ZipFile(file, "w") as archive:
         for name in names:
             archive.writestr(zipfile.ZipInfo(name.removeprefix(FILE_PREFIX)), entries[name])
     return file.getvalue()
