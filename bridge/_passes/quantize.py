@@ -1,27 +1,31 @@
 """Symmetric int8 weights, with one scale for each row.
 
-Before: `linear(x, weight)`. After: `linear(x, weight_int8.float() * weight_scale)`, or with
+Before: `linear(x, weight)`. After: `linear(x, dequantize(weight_int8, weight_scale))`, or with
 `compute="int8"`, `bridge::int8_linear(x, weight_int8, weight_scale)`. Recurrent ops take both tensors.
 """
 
 import re
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bridge._builder import Constant, Kind, Node, T, call, vocabulary
+from bridge._builder import Constant, Kind, Node, T, Value, call, vocabulary
+from bridge._builder.graph.nodes import map_nodes
 from bridge._builder.operations import recurrent
-from bridge._builder.operations.tensors import dequantize, quantized_parts
+from bridge._builder.operations.quantization import dequantize, quantized_parts
 from bridge._builder.programs.emit import to_module
 from bridge._builder.programs.lift import to_program
 from bridge._builder.programs.program import Rewriter, rewrite
 from bridge._errors import BridgeError
+from bridge._passes.fixed_transforms import is_fixed_transform
 from bridge._passes.hooks import copied, keeps_float_weights, with_hooks_of
 from bridge._passes.modules import with_bridge_layers
-from bridge._runtime import int8, int8_layers
+from bridge._runtime import int8, int8_layers, old_weights
 from bridge._runtime.module import ConvertedModule
+from bridge._runtime.quantization import fake_quantize, fake_quantize_range, quantize
 from bridge._runtime.recurrent_layers import Recurrent
 
 _CONVS = (*vocabulary.CONVS, *vocabulary.TRANSPOSED_CONVS)
@@ -55,14 +59,18 @@ def _quantize_layer(layer: Any, compute: str, done: dict[Tensor, tuple[Tensor, T
         delattr(layer, name)
         return done[weight] if weight in done else done.setdefault(weight, _int8(weight, name))
 
-    if isinstance(layer, (Recurrent, *int8_layers.BY_FLOAT_LAYER)) and keeps_float_weights(layer):
+    is_plain = type(layer) in int8_layers.BY_FLOAT_LAYER and "weight" in layer._parameters
+    if (isinstance(layer, (Recurrent, *int8_layers.BY_FLOAT_LAYER)) and keeps_float_weights(layer)) or (
+        is_plain and is_fixed_transform(layer.weight)
+    ):
+        layer.register_load_state_dict_pre_hook(old_weights.unrounded)
         return
     if isinstance(layer, Recurrent):
         for name in [name for name in layer._parameters if re.fullmatch(r"weight_.._l\d+(_reverse)?", name)]:
             values, scale = taken(name)
             layer.register_buffer(name, values)
             layer.register_buffer(f"{name}_scale", scale[:, 0].clone())
-    elif type(layer) in int8_layers.BY_FLOAT_LAYER and "weight" in layer._parameters:
+    elif is_plain:
         values, scale = taken("weight")
         layer.__class__ = int8_layers.BY_FLOAT_LAYER[type(layer)]
         layer.register_buffer("weight_int8", values)
@@ -72,8 +80,36 @@ def _quantize_layer(layer: Any, compute: str, done: dict[Tensor, tuple[Tensor, T
     layer.compute = compute
 
 
+def _is_static(node: Node) -> bool:
+    computed = node.op in (*vocabulary.ELEMENTWISE, *vocabulary.VIEWS, *vocabulary.REROUTING)
+    return isinstance(node, Constant) or (computed and all(map(_is_static, node.inputs)))
+
+
+def _evaluated(node: Node) -> Tensor:
+    return (
+        node.tensor
+        if isinstance(node, Constant)
+        else node.op(*map_nodes(node.args, _evaluated), **node.kwargs)
+    )
+
+
+def _rounded_for_good(node: Any) -> Value | None:
+    """A weight that quantisation-aware training rounds at each call. With a scale, it keeps that."""
+    if not isinstance(weight := node.args[0], Constant) or not _is_static(node):
+        return None
+    if node.op is fake_quantize_range:
+        return Constant(_evaluated(node), weight.name, weight.kind)
+    values = quantize(*map_nodes(node.args, _evaluated), **node.kwargs)
+    return (
+        dequantize(Constant(values, weight.name, Kind.STORED), *node.args[1:3])
+        if all(isinstance(x, Constant) for x in node.inputs)
+        else None
+    )
+
+
 def _quantize_graph(module: ConvertedModule, compute: str) -> ConvertedModule:
     done: dict[Node, Any] = {}
+    is_fixed = cache(is_fixed_transform)
 
     def parts(weight: Any) -> Any:
         """The int8 values and one scale for each row or for all, if the weight is or can become so."""
@@ -93,6 +129,8 @@ def _quantize_graph(module: ConvertedModule, compute: str) -> ConvertedModule:
         )
 
     def rule(rewriter: Rewriter, node: Node) -> Any:
+        if node.op in (fake_quantize, fake_quantize_range):
+            return _rounded_for_good(node)
         if node.op in recurrent.CALLS:
             arguments = recurrent.CALLS[node.op](*rewriter.new(node.args), **rewriter.new(node.kwargs))
             changes = {}
@@ -105,7 +143,7 @@ def _quantize_graph(module: ConvertedModule, compute: str) -> ConvertedModule:
         if node.op is not functional.linear and node.op not in _CONVS:
             return None
         x, weight, *rest = rewriter.new(node.args)
-        if (pair := parts(weight)) is None:
+        if (isinstance(weight, Constant) and is_fixed(weight.tensor)) or (pair := parts(weight)) is None:
             return None
         if compute == "int8" and node.op is functional.linear:
             return call(int8.linear, x, pair[0], T.reshape(pair[1], [-1]), *rest)

@@ -6,14 +6,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from bridge._runtime.integer import dynamic_quantize
-
-
-def dequantize(weight: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
-    values = weight.to(scale.dtype)
-    return (values if zero is None else values - zero.to(scale.dtype)) * scale
+from bridge._runtime.quantization import dequantize, kept_whole
 
 
 def quantize_rows(x: Tensor, dims: Sequence[int] = (-1,)) -> tuple[Tensor, Tensor]:
@@ -26,10 +21,9 @@ def quantize_rows(x: Tensor, dims: Sequence[int] = (-1,)) -> tuple[Tensor, Tenso
     return torch.sign(scaled) * torch.floor(scaled.abs() + 0.5), peak / 127
 
 
+@kept_whole
 def round_rows(x: Tensor, dims: Sequence[int] = (-1,)) -> Tensor:
     """`x` as an int8 dot product sees it. Gradients pass straight through."""
-    if has_torch_function_unary(x):  # an exporter keeps the call whole
-        return handle_torch_function(round_rows, (x,), x, dims)
     values, scale = quantize_rows(x.detach(), dims)
     return values * scale + (x - x.detach())
 

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from bridge._runtime import int8
+from bridge._runtime.quantization import dequantize
 
 
 class _Int8Weight(nn.Module):
@@ -14,7 +15,7 @@ class _Int8Weight(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        return int8.dequantize(self.weight_int8, self.weight_scale)
+        return dequantize(self.weight_int8, self.weight_scale)
 
 
 class Linear(_Int8Weight, nn.Linear):  # type: ignore[override]

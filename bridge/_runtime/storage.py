@@ -9,11 +9,12 @@ import pkgutil
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 from bridge._errors import BridgeError
+from bridge._runtime import migration
 
-FORMAT = 1
+FORMAT = 2
 # Public homes, because many functions report a private module that torch may rename.
 _NAMESPACES = (torch, torch.nn.functional, torch.fft, torch.linalg, torch.special, operator)
 
@@ -28,7 +29,8 @@ def encode(graph: fx.Graph) -> dict[str, Any]:
     return {"format": FORMAT, "nodes": nodes}
 
 
-def decode(data: dict[str, Any]) -> fx.Graph:
+def decode(data: dict[str, Any], root: nn.Module | None = None) -> fx.Graph:
+    """`root` has the tensors that the graph names."""
     if data["format"] > FORMAT:
         raise BridgeError(
             f"this module was saved in format {data['format']} by a newer bridge; upgrade bridge"
@@ -37,9 +39,13 @@ def decode(data: dict[str, Any]) -> fx.Graph:
     nodes: dict[str, fx.Node] = {}
     for name, op, target, args, kwargs, source in data["nodes"]:
         args, kwargs = _map((args, kwargs), set, lambda used: nodes[min(used)])
+        if data["format"] == 1 and op == "call_function":
+            target = target.replace("torch._C._fft:fft_", "torch.fft:")
         target = pkgutil.resolve_name(target) if op == "call_function" else target
         nodes[name] = graph.create_node(op, target, args, kwargs, name)
         nodes[name].meta["source"] = source
+    if data["format"] == 1 and root is not None:
+        migration.from_format_1(graph, root)
     return graph
 
 

@@ -7,8 +7,8 @@ import torch
 
 from bridge._builder import Constant, Kind, Value
 from bridge._builder.graph import scope
-from bridge._builder.operations.tensors import dequantize, full
-from bridge._builder.operations.tflite_quantization import QUANTIZED_DTYPES, dequantized, quantized
+from bridge._builder.operations.quantization import QUANTIZED_DTYPES, dequantize
+from bridge._builder.operations.tensors import full
 from bridge._errors import Invalid
 from bridge.frontends.tflite.storage import Quantization, dtype_of, grid_of, has_zero_scale, quantization_of
 
@@ -64,16 +64,17 @@ class Operands:
         if isinstance(x, Constant):
             return _real_constant(x, quantization, self.hybrid)
         grid = grid_of(tensor)
-        return x if grid is None else dequantized(x, grid)
+        return x if grid is None else grid.dequantize(x)
 
     def stored(self, result: Any, tensor: Any) -> Any:
         """`result` as the declared `tensor` holds it."""
         if not isinstance(result, Value):
             return result
         if not self._raw and result.dtype.is_floating_point and (grid := grid_of(tensor)) is not None:
-            return quantized(
-                result, grid if self._copied is None else grid_of(self._tensors[self._copied]) or grid
-            )
+            grid = grid if self._copied is None else grid_of(self._tensors[self._copied]) or grid
+            # Each integer kernel has its own way with a tie.
+            from_floats = self._type == "QUANTIZE" and dtype_of(self._tensors[0]).is_floating_point
+            return grid.quantize(result, "away" if from_floats else "any")
         if result.dtype != dtype_of(tensor):
             raise Invalid(f"it makes {result.dtype}, and the file declares {dtype_of(tensor)}")
         return result

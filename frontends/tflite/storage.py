@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bridge._builder.formats.tflite_schema import DTYPES, TYPE_NAMES, schema
 from bridge._builder.graph import limits
-from bridge._builder.operations.tflite_quantization import QUANTIZED_DTYPES, Grid
+from bridge._builder.operations.quantization import QUANTIZED_DTYPES, Grid
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.tflite.flatbuffer import ints
 

@@ -13,7 +13,7 @@ from bridge._builder.graph import limits, scope
 from bridge._builder.graph.constants import from_source, literal
 from bridge._builder.graph.nodes import Type
 from bridge._builder.operations import control
-from bridge._builder.operations.tflite_quantization import Grid, dequantized, quantized
+from bridge._builder.operations.quantization import Grid
 from bridge._builder.programs.program import State
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.request import Problems
@@ -136,7 +136,7 @@ class Variable:
     @property
     def value(self) -> Value:
         x = self.frame.values[self.index]
-        return x if self.grid is None else dequantized(x, self.grid)
+        return x if self.grid is None else self.grid.dequantize(x)
 
     def read(self, batch: Dim, size: Dim) -> Value:
         """Until something writes it, it is state that starts at zero."""
@@ -151,7 +151,7 @@ class Variable:
         return self.value
 
     def write(self, x: Value) -> None:
-        self.frame.values[self.index] = x if self.grid is None else quantized(x, self.grid)
+        self.frame.values[self.index] = x if self.grid is None else self.grid.quantize(x)
 
 
 def _from_inputs(size: Size) -> bool:

@@ -174,7 +174,7 @@ def test_our_own_int8_export_imports_again(compute):
     module = bridge.to_torch(parse(NETWORK, **WEIGHTS))
     exported, x = exported_onnx(bridge.quantize(module, compute=compute)), normal(3, 3, 8, 8)
     again = bridge.to_torch(exported)
-    assert sum(tensor.dtype == torch.int8 and tensor.ndim > 1 for tensor in again.state_dict().values()) == 4
+    assert sum(tensor.element_size() == 1 and tensor.ndim > 1 for tensor in again.state_dict().values()) == 4
     assert_same(outputs_of(again, x), run_onnx(exported, x))
 
 

@@ -13,7 +13,7 @@ from tests.helpers import assert_same, exported_onnx, outputs_of, run_onnx
 from tests.saving import models
 
 HERE = Path(__file__).parent
-FORMATS = [HERE / f"format_{version}" for version in range(1, storage.FORMAT + 1)]
+FORMATS = sorted(HERE.glob("format_*"))
 
 
 def test_what_this_and_every_earlier_release_stored_opens_without_the_source_frameworks(tmp_path):
@@ -38,4 +38,4 @@ def test_stored_weights_fit_a_new_conversion_and_a_stored_module_exports(folder)
 
 def test_a_module_from_a_newer_release_says_so():
     with pytest.raises(bridge.BridgeError, match="upgrade bridge"):
-        storage.decode({"format": storage.FORMAT + 1})
+        storage.decode({"format": storage.FORMAT + 1}, torch.nn.Module())

@@ -11,7 +11,7 @@ from bridge._builder.lowering.table import decomposes, lowered
 from bridge._builder.operations.quantization import Grid
 from bridge._builder.programs.program import Program
 from bridge._builder.recorder.record import T, call
-from bridge._builder.vocabulary import CONVS
+from bridge._builder.vocabulary import CONVS, QUANTIZATION
 from bridge._runtime import gradients, integer, quantization
 from bridge._runtime.quantization import LEVELS, dequantize, quantize
 
@@ -24,9 +24,7 @@ def in_integer_steps(program: Program) -> Program:
             return not all(isinstance(x, Constant) for x in node.inputs)
         return node.op not in (quantization.fake_quantize, quantization.requantize, gradients.with_slope)
 
-    if not any(
-        node.op in quantization.CALLS.values() and node.op is not dequantize for node in program.body.walk()
-    ):
+    if not any(node.op in QUANTIZATION and node.op is not dequantize for node in program.body.walk()):
         return program
     return lowered(program, lambda node: stays(node) and node.op is not torch.detach)
 

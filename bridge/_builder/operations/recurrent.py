@@ -11,10 +11,16 @@ import torch
 from bridge._builder.graph.constants import is_zero, renamed
 from bridge._builder.graph.nodes import Constant, Kind, Node, Value
 from bridge._builder.operations.indexing import chunk
-from bridge._builder.operations.tensors import dequantize, quantized_parts
+from bridge._builder.operations.quantization import (
+    dequantize,
+    is_quantized_weight,
+    quantized_parts,
+    rearranged,
+)
 from bridge._builder.recorder.record import F, T, call
 from bridge._calls import Activation, GruCall, LstmCall
 from bridge._runtime import recurrent_ops
+from bridge._runtime.quantization import fake_quantize
 
 CALLS: dict[Any, Any] = {recurrent_ops.lstm: LstmCall, recurrent_ops.gru: GruCall}
 MATRICES = ("w_ih", "w_hh", "w_proj")
@@ -74,6 +80,12 @@ def _named(tensors: Sequence[Value], layer: str, field: str) -> list[Value]:
     key = field.replace(matrix, _KEYS[matrix]) if matrix else field
     named = []
     for tensor, suffix in zip(tensors, ("", "_reverse"), strict=False):
+        if tensor.op is fake_quantize and is_quantized_weight(tensor):
+            names = f"{layer}_{key}{suffix}", f"{layer}_{key}_scale{suffix}"
+            named.append(
+                call(tensor.op, *map(renamed, tensor.args, names), *tensor.args[2:], **tensor.kwargs)
+            )
+            continue
         stored = tensor.dtype == torch.int8 or field.endswith("_scale")
         frozen = isinstance(tensor, Constant) and tensor.kind in (Kind.FROZEN, Kind.STORED)
         kind = Kind.STORED if stored else None if frozen else Kind.WEIGHT
@@ -83,12 +95,12 @@ def _named(tensors: Sequence[Value], layer: str, field: str) -> list[Value]:
 
 def reorder_gates(rows: Value, source: str, target: str) -> Value:
     """The blocks of `rows` that `target` names, where `source` names all of them in their order."""
-    if (parts := quantized_parts(rows)) is not None:
-        values, scale = parts
-        per_row = scale.ndim == rows.ndim and scale.shape[0] != 1
-        return dequantize(
-            reorder_gates(values, source, target), reorder_gates(scale, source, target) if per_row else scale
-        )
+    if is_quantized_weight(rows):
+
+        def reordered(x: Value) -> Value:
+            return reorder_gates(x, source, target) if x.ndim == rows.ndim and x.shape[0] != 1 else x
+
+        return rearranged(rows, reordered, reordered)
     blocks = dict(zip(source, chunk(rows, 0, len(source)), strict=True))
     return rows if source == target else T.cat([blocks[gate] for gate in target])
 

@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bridge._builder.graph.constants import as_stored, as_weight, is_zero, number_in
+from bridge._builder.graph.constants import as_weight, is_zero, number_in
 from bridge._builder.graph.nodes import Constant, Dim, Value
 from bridge._builder.graph.sizes import with_rank
-from bridge._builder.operations.tensors import dequantize, is_weight, quantized_parts
+from bridge._builder.operations.quantization import dequantize, is_quantized_weight, rearranged
+from bridge._builder.operations.tensors import is_weight
 from bridge._builder.recorder.record import SIMPLIFICATIONS, F, T, call
-from bridge._builder.vocabulary import CASTS, CONVS, RULES, TRANSPOSED_CONVS
+from bridge._builder.vocabulary import CONVS, RULES, TRANSPOSED_CONVS
 from bridge._builder.vocabulary.rules import registrar
 from bridge._errors import Invalid
+from bridge._runtime.quantization import fake_quantize_range
 
 _simplifies = registrar(SIMPLIFICATIONS)
 
@@ -47,6 +49,8 @@ def _reshape(x: Value, shape: Sequence[Dim]) -> Value | None:
         rows = flattened[0]  # formats whose product takes only matrices flatten the rows around it
         if rows.dims and (*rows.shape[:-1], x.shape[-1]) == dims and rows.shape[-1] == x.args[0].shape[-1]:
             return F.linear(rows, *x.args[1:])
+    if x.op is fake_quantize_range and is_quantized_weight(x) and x.args[1].dims in ((), dims[-1:]):
+        return rearranged(x, lambda weight: T.reshape(weight, shape), lambda part: part)
     source = _undo(x, torch.reshape) or _undo(x, torch.unsqueeze)
     return T.reshape(source[0], shape) if source else None
 
@@ -55,10 +59,13 @@ def _reshape(x: Value, shape: Sequence[Dim]) -> Value | None:
 def _permute(x: Value, dims: Sequence[int]) -> Value | None:
     if x.dims is not None and list(dims) == sorted(dims):
         return x
-    if parts := quantized_parts(x):  # an int8 weight is stored the way its layer reads it
-        values, scale = parts
-        aligned = T.reshape(scale, with_rank(scale.shape, x.ndim))
-        return dequantize(T.permute(values, dims), T.permute(aligned, dims))
+    if is_quantized_weight(x):  # a weight is stored the way its layer reads it
+
+        def permuted(part: Value) -> Value:
+            return T.permute(T.reshape(part, with_rank(part.shape, x.ndim)), dims)
+
+        keeps_scalars = x.op is fake_quantize_range
+        return rearranged(x, permuted, lambda p: p if keeps_scalars and not p.ndim else permuted(p))
     if x.op is torch.detach and isinstance(x.args[0], Constant):
         return T.detach(T.permute(x.args[0], dims))
     source = _undo(x, torch.permute)
@@ -163,10 +170,18 @@ def _add(a: Value, b: Value) -> Value | None:
 def _mul(a: Value, b: Value) -> Value | None:
     if isinstance(a, Constant) and not isinstance(b, Constant):
         return b * a
-    if a.op in CASTS and isinstance(a.args[0], Constant) and a.args[0].dtype == torch.int8:
-        as_stored(b)  # the scale of an int8 weight is not trained
-        return None
+    floats, zero = a.args if a.op is torch.sub else (a, None)
+    if (values := _cast_weight(floats)) is not None and isinstance(b, Constant):
+        # This is how a source spells a weight that its runtime must not fuse into an integer kernel.
+        offset = zero if isinstance(zero, Constant | None) else _cast_weight(zero)
+        if offset is not None or zero is None:
+            return dequantize(values, b, offset)
     return a if b.dims == () and number_in(b) == 1 else None
+
+
+def _cast_weight(x: Value) -> Constant | None:
+    source = x.args[0] if x.op is Tensor.type_as else None
+    return source if isinstance(source, Constant) and source.dtype in (torch.int8, torch.uint8) else None
 
 
 @_simplifies(torch._assert_async)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bridge._builder import vocabulary
-from bridge._builder.graph.constants import as_stored, literal
+from bridge._builder.graph.constants import literal
 from bridge._builder.graph.nodes import Constant, Dim, Kind, Size, Value
 from bridge._builder.graph.sizes import axis_of, ceil_div, largest, product
+from bridge._builder.operations.quantization import dequantize, is_quantized_weight, quantized_parts  # noqa: F401
 from bridge._builder.recorder.record import T, call
 from bridge._builder.recorder.shape_values import read_items
 from bridge._errors import Invalid
@@ -144,24 +144,9 @@ def einsum(equation: str, operands: Sequence[Value]) -> Value:
     return T.einsum(f"{','.join(terms)}->{output.replace('...', spare)}", *operands)
 
 
-def dequantize(values: Value, scale: Value, zero: Value | None = None) -> Value:
-    """The one spelling of an int8 weight. `scale` and `zero` must broadcast against `values`."""
-    floats, scale = cast(as_stored(values), scale.dtype), as_stored(scale)
-    return (floats if zero is None else floats - cast(zero, scale.dtype)) * scale
-
-
-def quantized_parts(x: Value) -> tuple[Constant, Constant] | None:
-    """The int8 values and the scale, if `x` is a symmetric `dequantize` of constants."""
-    if x.op is torch.mul and x.args[0].op in vocabulary.CASTS:
-        values, scale = x.args[0].args[0], x.args[1]
-        stored = isinstance(values, Constant) and isinstance(scale, Constant)
-        return (values, scale) if stored and values.dtype == torch.int8 and values.dims == x.dims else None
-    return None
-
-
 def is_weight(x: Value) -> bool:
     """Whether `x` is a tensor that the source stores, as floats or as int8."""
     while x.op in (torch.permute, torch.reshape, torch.detach):
         x = x.args[0]
     named = isinstance(x, Constant) and (bool(x.name) or x.kind != Kind.LITERAL)
-    return named or quantized_parts(x) is not None
+    return named or is_quantized_weight(x)

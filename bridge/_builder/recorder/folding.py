@@ -10,6 +10,7 @@ from bridge._builder.graph.constants import is_zero, literal
 from bridge._builder.graph.nodes import Constant, Kind, Node, Type, map_nodes, nodes_in
 from bridge._builder.graph.sizes import product
 from bridge._errors import Invalid, Unsupported
+from bridge._runtime.quantization import dequantize
 
 # Elements that folding may add, in one call and in one program. A mel matrix fits; a file that
 # describes a huge tensor in a few bytes does not get to allocate it.
@@ -51,8 +52,14 @@ def fold(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], typed: Any) -> 
 def _worth_folding(op: Any, operands: list[Constant], source: Constant | None, types: list[Type]) -> bool:
     kind = source.kind if source is not None else Kind.LITERAL
     numel = sum(int(product(dim or 1 for dim in type.dims or ())) for type in types)
-    if op in vocabulary.CASTS and kind == Kind.STORED and operands[0].dtype.itemsize == 1:
-        return False  # a dequantisation: int8 weights stay int8
+    if (
+        op in (*vocabulary.CASTS, dequantize)
+        and operands[0].kind == Kind.STORED
+        and operands[0].dtype.itemsize == 1
+    ):
+        return False  # int8 weights stay int8
+    if op in vocabulary.QUANTIZATION and operands[0].kind >= Kind.FROZEN:
+        return False  # a weight trains unrounded
     if op is torch.nn.functional.linear and kind != Kind.LITERAL and is_zero(operands[0]):
         return False  # a zero initial state: the product would become a weight of its own
     growth = numel - sum(operand.tensor.numel() for operand in operands)

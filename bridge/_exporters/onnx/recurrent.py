@@ -8,9 +8,11 @@ import torch
 from bridge._builder import Constant, Kind, T, Value
 from bridge._builder.graph.constants import renamed
 from bridge._builder.operations.indexing import chunk
+from bridge._builder.operations.quantization import dequantize
 from bridge._builder.operations.recurrent import arguments_of, reorder_gates
-from bridge._builder.operations.tensors import cast, dequantize, full
+from bridge._builder.operations.tensors import cast, full
 from bridge._calls import ACTIVATION_ARITY, Activation
+from bridge._exporters.onnx.integers import unsigned
 from bridge._exporters.onnx.writer import Writer, writes
 from bridge._runtime import recurrent_ops
 
@@ -105,7 +107,6 @@ def _unnamed(x: Value) -> Value:
 
 
 def _as_floats(values: Value, scale: Value | None, zero: Value | None = None) -> Value:
-    """Cast and Mul, since onnxruntime fuses DequantizeLinear into kernels that also round activations."""
     return (
         values
         if scale is None
@@ -114,25 +115,17 @@ def _as_floats(values: Value, scale: Value | None, zero: Value | None = None) ->
 
 
 def _as_integers(values: Value, scale: Value, zero: Value | None) -> tuple[Value, Value, Value] | None:
-    """A matrix as onnxruntime's DynamicQuantizeLSTM takes it, if it does."""
+    """A matrix as onnxruntime's DynamicQuantizeLSTM takes it, if it does. As int8 it could saturate."""
     values = T.permute(values, [0, 2, 1])
-    if zero is None:  # a new one each time: onnxruntime fails to convert one that two weights share
-        return (
-            values,
-            scale,
-            Constant(torch.zeros(tuple(map(int, scale.shape)), dtype=torch.int8), "zero_point"),
-        )
-    # It takes zero points for uint8 only, and one for each direction.
-    if not (isinstance(values, Constant) and isinstance(scale, Constant) and isinstance(zero, Constant)):
-        return None
-    if not all((x.tensor == x.tensor[:, :1]).all() for x in (scale, zero)):
-        return None
-    stored = (
-        (values.tensor.view(torch.uint8) ^ 128, values.name),
-        (zero.tensor[:, 0].view(torch.uint8) ^ 128, zero.name),
+    zero = (
+        Constant(torch.zeros(tuple(map(int, scale.shape)), dtype=torch.int8), "zero_point")
+        if zero is None
+        else zero
     )
-    values, zero = (Constant(tensor, name, Kind.STORED) for tensor, name in stored)
-    return values, scale[:, 0], zero
+    if not (isinstance(values, Constant) and isinstance(zero, Constant)):
+        return None
+    # Rows may have their own scales, and not their own zero points.
+    return (unsigned(values), scale, unsigned(zero)) if (zero.tensor == zero.tensor[:, :1]).all() else None
 
 
 def _lengths(a: Any) -> Value | None:

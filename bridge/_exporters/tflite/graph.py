@@ -6,7 +6,11 @@ from typing import Any
 
 import torch
 
-from bridge._builder.operations.tflite_quantization import Grid
+from bridge._builder.operations.quantization import Grid
+
+# The positions of the input, the weight and the bias, and the weight's axis of output channels.
+LAYERS = {"CONV_2D": (0, 1, 2, 0), "DEPTHWISE_CONV_2D": (0, 1, 2, 3), "FULLY_CONNECTED": (0, 1, 2, 0)}
+LAYERS |= {"TRANSPOSE_CONV": (2, 1, 3, 0)}
 
 
 @dataclass(eq=False)

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from bridge._builder.operations.tflite_quantization import Grid
-from bridge._exporters.tflite.graph import Graph, Operator, Tensor
+from bridge._builder.operations.quantization import Grid
+from bridge._exporters.tflite.graph import LAYERS, Graph, Operator, Tensor
 from bridge._exporters.tflite.tidy import COPYING
 
 # These only pick among their float inputs' elements, so they may round before or after.
@@ -34,13 +34,11 @@ _FIXED_GRIDS = {
     "L2_NORMALIZATION": {Grid(torch.int8, 2**-7, 0), Grid(torch.uint8, 2**-7, 128)},
     "LOG_SOFTMAX": {Grid(torch.int8, 2**-4, 127), Grid(torch.uint8, 2**-4, 255)},
 }
-# The positions of the input, the weight and the bias, and the weight's axis of output channels.
-_LAYERS = {"CONV_2D": (0, 1, 2, 0), "DEPTHWISE_CONV_2D": (0, 1, 2, 3), "FULLY_CONNECTED": (0, 1, 2, 0)}
-_LAYERS |= {"TRANSPOSE_CONV": (2, 1, 3, 0)}
 _ORDER_ONLY = {"SHAPE", "ARG_MAX", "ARG_MIN"}
 
 
 def with_integer_ops(graph: Graph) -> None:
+    _signed_where_hidden(graph)
     operators, graph.operators = graph.operators, []
     converter = _Converter(graph)
     replaced: dict[Tensor, Tensor] = {}
@@ -54,8 +52,21 @@ def with_integer_ops(graph: Graph) -> None:
                 replaced[operator.outputs[0]] = rounded
                 continue
             _warn_of_floats(operator.inputs[0])
+            del operator.inputs[:-1]
         graph.add(operator)
     graph.outputs = [replaced.get(tensor, tensor) for tensor in graph.outputs]
+
+
+def _signed_where_hidden(graph: Graph) -> None:
+    """uint8 that only DEQUANTIZE reads becomes int8, whose layers may have a scale for each channel."""
+    stored = (o.inputs[0] for o in graph.operators if o.type == "DEQUANTIZE" and o.inputs[0].data is not None)
+    symmetric = [not _retyped(x, torch.int8).zero for x in stored if len(x.shape) > 1]
+    if not all(symmetric) or any(x.dtype == torch.uint8 for x in graph.inputs):
+        return
+    seen = {*graph.outputs, *(x for o in graph.operators if o.type != "DEQUANTIZE" for x in o.inputs)}
+    for operator in graph.operators:
+        if operator.type == "QUANTIZE" and (x := operator.outputs[0]).dtype == torch.uint8 and x not in seen:
+            x.dtype, x.zero = torch.int8, x.zero - 128
 
 
 def _warn_of_floats(x: Tensor) -> None:
@@ -136,8 +147,10 @@ class _Converter:
             return self._add(
                 operator, [self.rounded(t, grid) if _is_float(t) else t for t in operator.inputs], grid
             )
-        if type in _LAYERS:
-            return self._layer(operator, grid)
+        if type in LAYERS:
+            if (y := self._layer(operator, grid)) or grid.dtype == torch.int16:
+                return y
+            return self._requantized(self._layer(operator, _other_sign(grid)), grid)  # for its weight's sake
         if type == "UNIDIRECTIONAL_SEQUENCE_LSTM":
             return self._lstm(operator, grid)
         any_grid = type in _ANY_GRID or type in _ANY_GRID_BY_DTYPE[grid.dtype]
@@ -165,16 +178,19 @@ class _Converter:
         return self._requantized(self._add(operator, [true, integers, after], cell_grid), grid)
 
     def _layer(self, operator: Operator, grid: Grid) -> Tensor | None:
-        at_x, at_weight, at_bias, channel_axis = _LAYERS[operator.type]
+        at_x, at_weight, at_bias, channel_axis = LAYERS[operator.type]
         inputs, unsigned = list(operator.inputs), grid.dtype == torch.uint8
-        x = inputs[at_x] = self.exact(inputs[at_x])
+        x = self.exact(inputs[at_x])
         weight = inputs[at_weight] = self.exact(inputs[at_weight], torch.uint8 if unsigned else torch.int8)
-        if not (x and weight and x.grid and x.dtype == grid.dtype) or weight.dtype == torch.int16:
+        if not (x and weight and x.grid) or weight.dtype == torch.int16:
             return None
         if (weight.zero and not unsigned) or (
             len(weight.scales) > 1 and (unsigned or weight.axis != channel_axis)
         ):
             return None
+        if x.dtype != grid.dtype and torch.int16 in (x.dtype, grid.dtype):
+            return None
+        inputs[at_x] = x if x.dtype == grid.dtype else self._requantized(x, _other_sign(x.grid))
         if at_bias < len(inputs) and (bias := inputs[at_bias]) is not None:
             inputs[at_bias] = _bias(
                 bias, x.grid.scale, weight, torch.int64 if grid.dtype == torch.int16 else torch.int32
@@ -215,6 +231,11 @@ class _Converter:
 def _bias(bias: Tensor, input_scale: float, weight: Tensor, dtype: torch.dtype) -> Tensor | None:
     scales = [input_scale * scale for scale in weight.scales]
     return None if bias.data is None else _rounded_constant(bias, scales, 0, dtype)
+
+
+def _other_sign(grid: Grid) -> Grid:
+    signed = grid.dtype == torch.int8
+    return Grid(torch.uint8 if signed else torch.int8, grid.scale, grid.zero + (128 if signed else -128))
 
 
 def _retyped(x: Tensor, dtype: torch.dtype | None) -> Tensor:

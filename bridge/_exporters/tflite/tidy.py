@@ -3,7 +3,7 @@
 import torch
 
 from bridge._builder.formats.tflite_schema import schema
-from bridge._builder.operations.tflite_quantization import QUANTIZED_DTYPES
+from bridge._builder.operations.quantization import QUANTIZED_DTYPES
 from bridge._exporters.tflite.graph import Graph, Operator, Tensor
 
 _ACTIVATED = {

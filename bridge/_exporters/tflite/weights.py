@@ -8,6 +8,7 @@ import torch
 from bridge._builder import Constant, Value, vocabulary
 from bridge._builder.graph.nodes import map_nodes, nodes_in
 from bridge._exporters.tflite.graph import Tensor
+from bridge._runtime.quantization import dequantize
 
 _MOVES = (*vocabulary.VIEWS, torch.flip, torch.cat, torch.stack)
 _PLAIN: WeakSet[Value] = WeakSet()  # or every node of a long chain of moves would search all of it
@@ -62,20 +63,12 @@ def _traced(x: Any) -> _Parts | None:
             for i in range(3)
         )
         return _Parts(values, scale, zero, first.name)
-    if x.op is not torch.mul or not isinstance(x.args[1], Constant):
+    if x.op is not dequantize or not all(isinstance(part, Constant) for part in x.inputs):
         return None
-    floats, zero = x.args[0].args if x.args[0].op is torch.sub else (x.args[0], None)
-    values, offset = _integers(floats), zero if isinstance(zero, Constant | None) else _integers(zero)
-    if values is None or values.dims != x.dims or (offset is None and zero is not None):
+    values, scale, zero = (torch.zeros(()) if part is None else part.tensor for part in x.args)
+    if values.dtype not in (torch.int8, torch.uint8) or values.shape != x.dims:
         return None
-    zeros = torch.zeros(()) if offset is None else offset.tensor.float()
-    shape = values.tensor.shape
-    return _Parts(values.tensor, x.args[1].tensor.expand(shape), zeros.expand(shape), values.name)
-
-
-def _integers(x: Value) -> Constant | None:
-    source = x.args[0] if x.op in vocabulary.CASTS else None
-    return source if isinstance(source, Constant) and source.dtype in (torch.int8, torch.uint8) else None
+    return _Parts(values, scale.expand(values.shape), zero.float().expand(values.shape), x.args[0].name)
 
 
 def hybrid(weight: Value, channel_axis: int | None) -> Tensor | None:

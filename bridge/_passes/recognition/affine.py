@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from bridge._builder import Constant, Value
-from bridge._builder.operations.tensors import quantized_parts
+from bridge._builder.operations.quantization import quantized_parts
 from bridge._passes.recognition.contents import number
 from bridge._passes.recognition.findings import Refusal
 from bridge._passes.recognition.graph import is_local
@@ -69,7 +69,7 @@ def terms_of(total: Span, projections: Projections, folded: bool = False) -> Ter
         elif span.op is torch.sub and (offset := number(span.value.args[1])) is not None:
             terms.offset -= offset
             pending.append(span.operand(0))
-        elif span.op is torch.mul and quantized_parts(span.value) is None:
+        elif span.op is torch.mul:
             terms.products.append(span)
         elif is_product(span.value) and is_local(span.value):
             _add_product(terms, span)

@@ -7,7 +7,7 @@ from typing import Any
 from bridge._builder import Value
 from bridge._builder.recorder import record
 from bridge._errors import Invalid
-from bridge._runtime import int8, recurrent_ops
+from bridge._runtime import int8, quantization, recurrent_ops
 from bridge.frontends.onnx.ops.table import op
 
 
@@ -29,5 +29,6 @@ for _name, _function in {
     "gru": recurrent_ops.gru,
     "int8_linear": int8.linear,
     "round_rows": int8.round_rows,
+    **quantization.CALLS,
 }.items():
     op.add(_name, _placeholder(_function), "bridge")

@@ -7,15 +7,18 @@ import torch
 from onnx import TensorProto
 
 from bridge._builder import Constant, F, Kind, T, Value, call
+from bridge._builder.formats.onnx_types import FLOAT8_DTYPES, NARROW_TYPES
 from bridge._builder.graph.constants import as_stored, as_weight, is_zero, literal
 from bridge._builder.graph.sizes import axis_of
-from bridge._builder.operations import tensors, windows
+from bridge._builder.operations import windows
 from bridge._builder.operations.indexing import gather
+from bridge._builder.operations.quantization import dequantize, levels_of
 from bridge._builder.operations.tensors import along, cast, move_axis
 from bridge._errors import Invalid, Unsupported
 from bridge._runtime import integer
+from bridge._runtime.quantization import quantize, requantize
 from bridge.frontends.onnx import protos
-from bridge.frontends.onnx.ops.casts import Cast, code_of, integer_range
+from bridge.frontends.onnx.ops.casts import Cast, code_of
 from bridge.frontends.onnx.ops.layers import AutoPad, delegated, geometry
 from bridge.frontends.onnx.ops.table import op, op_in, widened
 from bridge.frontends.onnx.values import Narrow, plain
@@ -55,7 +58,7 @@ def DequantizeLinear(
     if factor.dtype != dtype or values.dtype.itemsize > 1:  # half precision holds 8-bit integers only
         factor = cast(factor, torch.float32)
     offset = _spread(zero, values, axis, block_size) if zero is not None and _matters(zero) else None
-    return cast(tensors.dequantize(values, factor, offset), dtype)
+    return cast(dequantize(values, factor, offset), dtype)
 
 
 @op
@@ -74,19 +77,14 @@ def QuantizeLinear(
     code = output_dtype or (TensorProto.UINT8 if zero is None else code_of(zero))
     factor = _spread(scale, x, axis, block_size)
     dtype = protos.dtype(precision) if precision else factor.dtype
-    y = widened(cast(x, dtype) / cast(factor, dtype))
-    offset = (
-        cast(_spread(zero, x, axis, block_size), y.dtype) if zero is not None and _matters(zero) else None
-    )
-    if protos.holder(code).is_floating_point:
-        return Cast(y if offset is None else y + offset, to=code, saturate=saturate)
-    y = _saturated(y, offset, code)
-    return y if code == code_of(y) else Narrow(y, code)
-
-
-def _saturated(x: Value, zero: Value | None, code: int) -> Value:
-    whole = T.round(x) if zero is None else T.round(x) + cast(zero, x.dtype)
-    return cast(T.clamp(whole, *map(float, integer_range(code))), protos.holder(code))
+    x, factor, holder = cast(x, dtype), cast(factor, dtype), protos.holder(code)
+    offset = _spread(zero, x, axis, block_size) if zero is not None and _matters(zero) else None
+    if holder.is_floating_point and not (saturate and code in FLOAT8_DTYPES):
+        y = widened(x / factor)
+        return Cast(y if offset is None else y + cast(offset, y.dtype), to=code, saturate=saturate)
+    levels = levels_of(holder) if holder.is_floating_point else TensorProto.DataType.Name(code).lower()
+    y = call(quantize, x, factor, offset, levels)
+    return Narrow(y, code) if code in NARROW_TYPES else y
 
 
 @op
@@ -138,9 +136,14 @@ def _scale(scale: Value) -> Value:
     return widened(T.reshape(scale, []) if scale.static_numel == 1 else scale)
 
 
-def _requantized(sums: Value, scale: Value, y_scale: Value, y_zero: Value) -> Value:
-    scaled = cast(sums, torch.float32) * (scale / _scale(y_scale))
-    return _saturated(scaled, _zero_of(y_zero, y_zero), code_of(y_zero))
+def _requantized(sums: Value, x_scale: Value, scale: Value, y_scale: Value, y_zero: Value) -> Value:
+    """`scale` is that of the sums."""
+    units = [
+        x.tensor.item() if isinstance(x, Constant) and x.static_numel == 1 else 1.0
+        for x in (x_scale, y_scale)
+    ]
+    zero = _zero_of(y_zero, y_zero) if _matters(y_zero) else None
+    return call(requantize, sums, scale / _scale(y_scale), zero, levels_of(y_zero.dtype), units=units)
 
 
 @op
@@ -158,7 +161,7 @@ def QLinearMatMul(
     if y_scale.static_numel != 1:
         raise Unsupported("its result must have one scale")
     scale = _per_row(_scale(a_scale)) * _scale(b_scale)
-    return _requantized(MatMulInteger(a, b, a_zero, b_zero), scale, y_scale, y_zero)
+    return _requantized(MatMulInteger(a, b, a_zero, b_zero), a_scale, scale, y_scale, y_zero)
 
 
 @op
@@ -177,7 +180,7 @@ def QLinearConv(
     """For 1 to 3 spatial axes."""
     sums = delegated("ConvInteger", [x, w, x_zero, w_zero], window)
     sums = sums if bias is None else sums + along(as_stored(bias), 1, x.ndim)
-    return _requantized(sums, along(_scale(x_scale) * _scale(w_scale), 1, x.ndim), y_scale, y_zero)
+    return _requantized(sums, x_scale, along(_scale(x_scale) * _scale(w_scale), 1, x.ndim), y_scale, y_zero)
 
 
 @microsoft
@@ -201,7 +204,7 @@ def QGemm(
     sums = sums if c is None else sums + as_stored(c)
     if y_scale is None or y_zero is None:
         return cast(sums, torch.float32) * scale
-    return _requantized(sums, scale, y_scale, y_zero)
+    return _requantized(sums, a_scale, scale, y_scale, y_zero)
 
 
 @microsoft
@@ -234,7 +237,7 @@ def DynamicQuantizeMatMul(
     if _compute == "int8":
         rounded, a_scale, a_zero = DynamicQuantizeLinear(a)
         return MatMulIntegerToFloat(rounded, b, a_scale, b_scale, a_zero, b_zero, bias)
-    y = a @ tensors.dequantize(b, _scale(b_scale), b_zero if _matters(b_zero) else None)
+    y = a @ dequantize(b, _scale(b_scale), b_zero if _matters(b_zero) else None)
     return y if bias is None else y + as_weight(bias)
 
 
@@ -276,7 +279,7 @@ def MatMulNBits(
         zeros = _unpacked(zeros, N, bits, middle)[:, :blocks]
     elif zeros is not None:
         zeros = as_stored(zeros) - middle
-    weight = tensors.dequantize(
+    weight = dequantize(
         T.reshape(_unpacked(b, N, bits, middle), [N, blocks, block_size]),
         T.reshape(as_stored(scales), [N, blocks, 1]),
         None if zeros is None else T.reshape(zeros, [N, blocks, 1]),

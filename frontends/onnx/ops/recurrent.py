@@ -1,6 +1,6 @@
 """LSTM, GRU and RNN. Where the specification is silent, these do what onnxruntime does."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,9 +11,10 @@ from bridge._builder.graph.constants import as_stored, as_weight, is_zero
 from bridge._builder.graph.sizes import agree
 from bridge._builder.lowering import recurrent_loops
 from bridge._builder.operations import recurrent
-from bridge._builder.operations.indexing import chunk
+from bridge._builder.operations.indexing import checked, chunk
+from bridge._builder.operations.quantization import is_quantized_weight, rearranged
 from bridge._builder.operations.recurrent import reorder_gates
-from bridge._builder.operations.tensors import cast, dequantize, quantized_parts
+from bridge._builder.operations.tensors import cast
 from bridge._calls import ACTIVATION_ARITY, Activation
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.onnx.ops.table import op, op_in
@@ -81,13 +82,13 @@ class _Layer:
         if weights.ndim != rank:
             raise Invalid(f"a weight must have rank {rank}, and is {weights}")
         agree(weights.shape[0], self.count, what="the layer's and the weights' directions")
-        if (parts := quantized_parts(weights)) is None or parts[1].ndim not in (0, rank):
+        if not is_quantized_weight(weights) or weights.args[1].ndim not in (0, rank):
             return [T.select(as_weight(weights), 0, d) for d in range(self.count)]
-        values, scale = parts
-        return [
-            dequantize(values[d], scale[min(d, int(scale.shape[0]) - 1)] if scale.ndim else scale)
-            for d in range(self.count)
-        ]
+
+        def picked(d: int) -> Callable[[Value], Value]:
+            return lambda x: x[min(d, int(x.shape[0]) - 1)] if x.ndim else x
+
+        return [rearranged(weights, picked(d), picked(d)) for d in range(self.count)]
 
     def gates(self, weights: Value | None, rank: int, source: str, target: str) -> list[Value] | None:
         return (
@@ -136,6 +137,8 @@ class _Layer:
 
     def results(self, y: Value, *finals: Value) -> list[Value]:
         steps, batch, _ = y.shape
+        if self.lengths is not None:
+            checked(self.lengths, steps + 1)
         y = T.reshape(y, [steps, batch, self.count, finals[0].shape[2]])
         if self.lengths is not None:  # an empty row's state is zeroed, not kept
             finals = tuple(T.where((self.lengths > 0)[:, None], state, 0.0) for state in finals)

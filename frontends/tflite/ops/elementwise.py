@@ -1,6 +1,5 @@
 """Arithmetic, comparison, logic and casts."""
 
-import math
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from bridge._builder import T, Value, call
 from bridge._builder.formats import tf_semantics as tf
 from bridge._builder.graph.constants import literal
+from bridge._builder.operations.quantization import fake_quantize_nudged
 from bridge._builder.operations.tensors import cast
 from bridge._errors import Unsupported
 from bridge.frontends.registry import Floats
@@ -74,13 +74,8 @@ def DEQUANTIZE(x: Value) -> Value:
 @op
 def FAKE_QUANT(x: Value, *, min: float = 0, max: float = 0, num_bits: int = 0) -> Value:
     """Without `narrow_range`."""
-    levels = 2 ** np.clip(num_bits, 1, 16).item() - 1
-    scale = float(np.float32(max - min) / np.float32(levels))
-    zero = np.clip(
-        math.floor(0.5 - min / scale), 0, levels
-    ).item()  # the range moves until it holds 0 exactly
-    low, high = -zero * scale, (levels - zero) * scale
-    return T.floor((T.clamp(x, low, high) - low) / scale + 0.5) * scale + low
+    ends = literal(min, x.dtype), literal(max, x.dtype)
+    return fake_quantize_nudged(x, *ends, np.clip(num_bits, 1, 16).item(), False, "shifted product")
 
 
 @op

@@ -8,7 +8,8 @@ from bridge._builder.formats import tf_semantics as tf
 from bridge._builder.graph.constants import as_weight
 from bridge._builder.graph.sizes import largest, product
 from bridge._builder.operations import indexing, windows
-from bridge._builder.operations.tensors import dequantize, move_axis, quantized_parts
+from bridge._builder.operations.quantization import dequantize, quantized_parts
+from bridge._builder.operations.tensors import move_axis
 from bridge._errors import Invalid
 from bridge._runtime import int8
 from bridge.frontends.registry import Ints, Sizes

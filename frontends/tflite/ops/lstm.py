@@ -10,8 +10,8 @@ from bridge._builder import Constant, Dim, Kind, T, Value
 from bridge._builder.graph.constants import literal
 from bridge._builder.operations import recurrent
 from bridge._builder.operations.indexing import chunk, split
-from bridge._builder.operations.tensors import dequantize, full, quantized_parts
-from bridge._builder.operations.tflite_quantization import quantized
+from bridge._builder.operations.quantization import dequantize, quantized_parts
+from bridge._builder.operations.tensors import full
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.tflite.ops.table import op
 from bridge.frontends.tflite.storage import grid_of
@@ -156,7 +156,7 @@ def _integer(
         rescaled = Constant(scale.tensor * (h.grid.scale / hidden.scale), scale.name)
         arguments |= {"w_hh": [dequantize(values, rescaled)], "bias": [arguments["bias"][0] + literal(shift)]}
         h = replace(h, grid=hidden)
-    return quantized(_run(x, [arguments], [h, c], name), h.grid)
+    return h.grid.quantize(_run(x, [arguments], [h, c], name))
 
 
 @op
