@@ -1,5 +1,7 @@
 """Builds small ONNX models, and holds their conversions against a runtime."""
 
+import re
+
 import numpy as np
 import onnx
 import onnx.parser
@@ -8,7 +10,11 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import bridge
+from bridge.frontends.onnx import op_counts
+from tests.finite_differences import assert_gradients
 from tests.helpers import assert_same, assert_types_hold, exported_onnx, outputs_of, run_onnx
+
+_QUANTISED = re.compile(r"[Qq]uantize|\bQ[A-Z]|Integer")
 
 
 class Stored:
@@ -66,8 +72,11 @@ def run_reference(model, *inputs):
     return evaluator.run(None, dict(zip(evaluator.input_names, inputs, strict=True)))
 
 
-def check_model(model, *calls, expected=run_onnx, atol=1e-5, **options):
-    """Each call is a list of inputs. `expected(model, *inputs)` gives the right outputs."""
+def check_model(model, *calls, expected=run_onnx, atol=1e-5, gradients=None, **options):
+    """Each call is a list of inputs. `expected(model, *inputs)` gives the right outputs.
+
+    `gradients` holds options for `assert_gradients`.
+    """
     module = bridge.to_torch(model, **options)
     again = exported_onnx(module)
     for inputs in calls:
@@ -75,17 +84,21 @@ def check_model(model, *calls, expected=run_onnx, atol=1e-5, **options):
         assert_same(outputs_of(module, *inputs), wanted, atol)
         assert_types_hold(module, *inputs)
         assert_same(run_onnx(again, *inputs), wanted, atol)
+    if not any(_QUANTISED.search(name) for name in op_counts(model)):  # those train straight through
+        assert_gradients(module, calls[0], **gradients or {})
     return module
 
 
-def check(op_type, *inputs, expected=run_onnx, atol=1e-5, dynamic=True, compute="float", **options):
+def check(
+    op_type, *inputs, expected=run_onnx, atol=1e-5, dynamic=True, compute="float", gradients=None, **options
+):
     """One node, with static sizes and then with its first input's dynamic: all, or a set of axes."""
     fed = [x for x in inputs if x is not None and not isinstance(x, Stored)]
     for free in [(), range(9) if dynamic is True else dynamic][: 1 + bool(dynamic)]:
         model = one_node(
             op_type, inputs, dynamic=lambda index, axis, free=free: index == 0 and axis in free, **options
         )
-        check_model(model, fed, expected=expected, atol=atol, compute=compute)
+        check_model(model, fed, expected=expected, atol=atol, gradients=gradients, compute=compute)
 
 
 def case(op_type, *inputs, **options):

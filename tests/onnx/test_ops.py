@@ -25,7 +25,8 @@ CHANNELS = [Stored(normal(4, seed=i)) for i in range(3)]
 
 CASES = [
     *(case(name, X * 2) for name in f"{UNARY} {ACTIVATIONS}".split()),
-    *(case(name, POSITIVE) for name in ("Log", "Sqrt", "Reciprocal")),
+    *(case(name, POSITIVE) for name in ("Log", "Reciprocal")),
+    case("Sqrt", POSITIVE, gradients={"singular": True}),
     *(case(name, UNIT) for name in ("Acos", "Asin", "Atanh", "Tan")),
     case("Acosh", POSITIVE + 1),
     case("Celu", X, alpha=0.5),
@@ -176,7 +177,9 @@ CASES = [
     case("Resize", IMAGE, floats(1, 1, 0.6, 1.5), opset=10),
     case("Resize", IMAGE, None, floats(1, 1, 0.6, 0.5), mode="linear", antialias=1, dynamic=False),
     case("Resize", IMAGE, None, None, ints(5, 9), axes=[2, 3], keep_aspect_ratio_policy="not_larger"),
-    case("Resize", IMAGE, None, np.array([1, 1, 1.5, 2], np.float32), mode="linear"),
+    case(
+        "Resize", IMAGE, None, np.array([1, 1, 1.5, 2], np.float32), mode="linear", gradients={"fixed": [1]}
+    ),
 ]
 
 

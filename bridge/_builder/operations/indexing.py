@@ -19,6 +19,7 @@ from bridge._builder.operations.tensors import (
     to_sizes,
 )
 from bridge._builder.recorder.record import T, call
+from bridge._builder.vocabulary import VIEWS
 from bridge._errors import Invalid
 
 _FAR = 2**31 - 1  # exporters write "to the end" as this or more
@@ -112,8 +113,22 @@ def require_all(condition: Value, message: str) -> None:
 
 def unwrapped(indices: Value) -> Value:
     """`indices`, for a source that rejects a negative one, which torch would count from the end."""
-    require_all(indices >= 0, "an index is negative")
+    if not _is_natural(indices):
+        require_all(indices >= 0, "an index is negative")
     return indices
+
+
+def _is_natural(x: Value, depth: int = 10) -> bool:
+    """Whether no element can be negative, as with positions that are made from ranges."""
+    if isinstance(x, Constant):
+        return bool((x.tensor >= 0).all())
+    if x.op is torch.full:
+        return nonnegative(x.args[1])
+    if x.op in (torch.arange, torch.argmax, torch.argmin, torch.nonzero):
+        return True
+    sources = x.args[: 2 if x.op in (torch.add, torch.mul) else int(x.op in (*VIEWS, torch.Tensor.to))]
+    are_wide = all(getattr(source, "dtype", None) in (torch.int32, torch.int64) for source in (x, *sources))
+    return bool(depth and sources) and are_wide and all(_is_natural(source, depth - 1) for source in sources)
 
 
 def checked(indices: Value, size: Dim) -> Value:

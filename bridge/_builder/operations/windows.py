@@ -12,6 +12,7 @@ from bridge._builder.operations.indexing import gather
 from bridge._builder.operations.tensors import along, extreme, full, reduce
 from bridge._builder.recorder.record import F, T, call
 from bridge._errors import Invalid, Unsupported
+from bridge._runtime import small_inputs
 
 Ints = Sequence[int]
 Pads = Sequence[tuple[Dim, Dim]]  # before and after, for the last axes in order
@@ -165,6 +166,15 @@ def pool(
     x: Value, kind: str, kernel: Ints, strides: Ints, pads: Pads, dilations: Ints, overhang: bool
 ) -> Value:
     """As `small_inputs.pool`, but with any pads."""
+    axes = zip(x.shape[2:], kernel, pads, dilations, strict=True)
+    least = [d * (k - 1) + 1 - a - b for size, k, (a, b), d in axes if isinstance(size, Size)]
+    may_be_short = any(isinstance(size, int) and size > 1 for size in least)
+    if (
+        may_be_short
+        and (kind == "max" or len(kernel) < 3)
+        and (padding := _native_padding(x, kind, kernel, pads, dilations))
+    ):
+        return call(small_inputs.pool, x, kind, kernel, strides, padding, dilations, overhang)
     return plain_pool(x, kind, kernel, strides, pads, dilations, overhang)
 
 

@@ -8,6 +8,7 @@ import torch
 
 from bridge._builder import Block, Size, Value
 from bridge._builder.graph.constants import literal
+from bridge._builder.operations import recurrent
 from bridge._builder.operations.control import truth
 from bridge._exporters.onnx.writer import Writer, value_info, writes
 from bridge._runtime.control_flow import If, Scan, While
@@ -40,7 +41,8 @@ def declared_dims(x: Value) -> Sequence[Any] | None:
 def _scan(w: Writer, body: Block, carried: Sequence[Value], sequences: Sequence[Value], **_: Any) -> Any:
     operands, count, steps = w.name((*carried, *sequences)), len(carried), sequences[0].shape[0]
     steady = all(last.dims == first.dims for last, first in zip(w.node.values, carried, strict=False))
-    if steady and steps != 0 and sequences[0].op is not torch.arange:
+    is_layer = any(getattr(node, "op", None) in recurrent.CALLS for node in w.unfinished)
+    if steady and (steps > 0 if isinstance(steps, int) else is_layer) and sequences[0].op is not torch.arange:
         params = list(map(w.param, body.params))
         graph = w.subgraph(params, lambda: _results(w, body, [param.name for param in params]))
         return w.op("Scan", *operands, body=graph, num_scan_inputs=len(sequences), outputs=len(body.results))

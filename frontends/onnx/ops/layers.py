@@ -9,6 +9,7 @@ from bridge._builder import Constant, Dim, F, T, Value, call
 from bridge._builder.graph.constants import as_stored, as_weight
 from bridge._builder.graph.sizes import axis_of, product
 from bridge._builder.operations import resize, tensors, windows
+from bridge._builder.operations.norms import root
 from bridge._builder.operations.resize import float32
 from bridge._builder.operations.tensors import along, cast, is_weight, reduce, to_sizes
 from bridge._errors import Invalid, Unsupported
@@ -221,7 +222,7 @@ def LpPool(
     mean = windows.pool(
         T.abs(x) ** p, "padded mean", kernel_shape, strides, padding, dilations, overhang=False
     )
-    return (mean * product(kernel_shape)) ** (1 / p)
+    return root(mean * product(kernel_shape), p)
 
 
 def _global_pool(reduction: object) -> Callable[[Value], Value]:
@@ -234,7 +235,7 @@ op.add_all({"GlobalAveragePool": torch.mean, "GlobalMaxPool": torch.amax}, _glob
 @op
 @in_float32
 def GlobalLpPool(x: Value, *, p: int = 2) -> Value:
-    return _global_pool(torch.sum)(T.abs(x) ** p) ** (1 / p)
+    return root(_global_pool(torch.sum)(T.abs(x) ** p), p)
 
 
 def _moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
@@ -338,14 +339,15 @@ def RMSNormalization(
 @in_float32
 def MeanVarianceNormalization(x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Value:
     mean, var = _moments(x, axes)
-    return (x - mean) / (T.sqrt(var) + epsilon)
+    return (x - mean) / (root(var) + epsilon)
 
 
 @op
 @in_float32
 def LpNormalization(x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
-    norm = T.sum(T.abs(x), [axis], True) if p == 1 else T.sqrt(T.sum(x * x, [axis], True))
-    return x / T.where(T.eq(norm, 0.0), 1.0, norm)
+    total = T.sum(T.abs(x) if p == 1 else x * x, [axis], True)
+    total = T.where(T.eq(total, 0.0), 1.0, total)
+    return x / (total if p == 1 else T.sqrt(total))
 
 
 @op

@@ -8,6 +8,7 @@ from torch import Tensor
 from bridge._builder import T, Value, call
 from bridge._builder.graph.constants import literal
 from bridge._builder.operations import indexing
+from bridge._builder.operations.norms import root
 from bridge._builder.operations.tensors import cast, reduce
 from bridge.frontends.onnx.ops.movement import Flatten
 from bridge.frontends.onnx.ops.table import in_float32, op
@@ -49,7 +50,7 @@ op.add_all(
         "ReduceLogSumExp": [torch.logsumexp],
         "ReduceL1": [torch.sum, T.abs],
         "ReduceSumSquare": [torch.sum, lambda x: x * x],
-        "ReduceL2": [torch.sum, lambda x: x * x, _in_float(T.sqrt)],
+        "ReduceL2": [torch.sum, lambda x: x * x, _in_float(root)],
         "ReduceLogSum": [torch.sum, None, _in_float(T.log)],
     },
     lambda row: _reduction(*row),
