@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
 from bridge._builder.graph.nodes import Foreign
@@ -10,8 +11,17 @@ from bridge._builder.programs.layout import cancel_transposes
 from bridge._builder.programs.lift import to_program
 from bridge._builder.programs.program import Program
 from bridge._errors import BridgeError, Unsupported, import_with_extras
-from bridge._exporters.examples import example_shapes, flattened, specialised
+from bridge._exporters.examples import (
+    Call,
+    as_call,
+    call_for,
+    example_shapes,
+    exported_ports,
+    flattened,
+    specialised,
+)
 from bridge._passes.batch import IsTime, free_batch
+from bridge._passes.hooks import is_hooked, settled
 from bridge._passes.inference import for_inference
 from bridge._passes.modules import with_bridge_layers
 from bridge._passes.real_pairs import with_real_pairs
@@ -20,7 +30,6 @@ from bridge._passes.stacks import without_unread_stacks
 from bridge._passes.state import with_state_mode
 from bridge._passes.training import with_training
 from bridge._runtime.module import ConvertedModule, metadata_of
-from bridge._runtime.state import State
 from bridge.frontends import formats
 from bridge.frontends.request import Request
 
@@ -78,9 +87,14 @@ def export_tflite(module: nn.Module, example_inputs: Any, dynamic_shapes: Any, l
     except _NeedsTracing as reason:
         # ONNX is the way from torch's several thousand ops to the few that the writer knows.
         model = _traced(module, example_inputs, dynamic_shapes, None, str(reason), expand=False)
-        program = with_real_pairs(for_inference(convert(model, Request(), fuse=True, state="keep")))
-        example_inputs = flattened(example_inputs)
-    shapes = None if example_inputs is None else example_shapes(program, example_inputs)
+        explicit = isinstance(module, ConvertedModule) and any(
+            p.optional for p in module.current_signature().inputs
+        )
+        program = convert(model, Request(), fuse=True, state="explicit" if explicit else "keep")
+        program = with_real_pairs(for_inference(program))
+        if not isinstance(module, ConvertedModule):
+            example_inputs = flattened(example_inputs)
+    shapes = None if example_inputs is None else example_shapes(program.signature.inputs, example_inputs)
     return writer.from_program(replace(program, metadata=metadata_of(module)), shapes, lstm)
 
 
@@ -93,6 +107,8 @@ def _lifted(module: nn.Module, example_inputs: Any, dynamic_shapes: Any) -> Prog
         raise BridgeError(f"an exporter takes a torch.nn.Module, not a {type(module).__name__}")
     if not isinstance(module, ConvertedModule):
         raise _NeedsTracing("it did not come from to_torch")
+    if is_hooked(module) and is_hooked(module := settled(module)):
+        raise _NeedsTracing("it has hooks")
     try:
         program = to_program(module)
     except Unsupported as error:
@@ -105,8 +121,19 @@ def _traced(
 ) -> "onnx.ModelProto":
     from bridge._exporters.onnx.traced import from_module
 
-    if example_inputs is None:
-        raise BridgeError(f"example_inputs is needed to trace the module, because {reason}")
-    if any(isinstance(part, State) and part.kept for part in module.modules()):
-        raise BridgeError(f"the module must be traced, because {reason}; convert it with state='explicit'")
-    return from_module(with_bridge_layers(module).eval(), example_inputs, dynamic_shapes, opset, expand)
+    def new_copy() -> nn.Module:
+        return with_bridge_layers(module).eval()
+
+    if not isinstance(module, ConvertedModule):
+        if example_inputs is None:
+            raise BridgeError(f"example_inputs is needed to trace the module, because {reason}")
+        call = Call(*as_call(example_inputs), dynamic_shapes)
+        return from_module(new_copy, call, opset, expand)
+    signature = module.current_signature()
+    ports = exported_ports(signature.inputs, example_inputs, dynamic_shapes)
+    call = call_for(ports, example_inputs, next(module.buffers(), torch.empty(0)).device)
+    try:
+        return from_module(new_copy, call, opset, expand, signature._replace(inputs=ports))
+    except BridgeError as error:
+        advice = "; example_inputs may help" if example_inputs is None else ""
+        raise BridgeError(f"the module must be traced, because {reason}, and {error}{advice}") from error

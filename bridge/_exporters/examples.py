@@ -1,17 +1,28 @@
 """What `example_inputs` and `dynamic_shapes` mean to an exporter."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.export import Dim
 from torch.utils import _pytree as pytree
 
 from bridge._builder.programs.program import Program, rewrite
 from bridge._errors import BridgeError
 from bridge._runtime.signature import Port
+
+_ANY_SIZE = 64  # wider than most windows
+
+
+class Call(NamedTuple):
+    """What `torch.export` takes."""
+
+    args: tuple[Any, ...]
+    named: dict[str, Any]
+    dynamic_shapes: Any
 
 
 def as_call(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -28,10 +39,9 @@ def flattened(example_inputs: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves((args, named)) if isinstance(leaf, Tensor)]
 
 
-def example_shapes(program: Program, example_inputs: Any) -> list[tuple[int, ...]]:
-    """The shape of each input in the example, which must be one that the program takes."""
+def example_shapes(ports: Sequence[Port], example_inputs: Any) -> list[tuple[int, ...]]:
+    """The shape of each input in the example, which must be one that the ports take."""
     args, named = as_call(example_inputs)
-    ports = program.signature.inputs
     given = dict(zip((port.name for port in ports), args, strict=False)) | named
     shapes = []
     for port in ports:
@@ -47,42 +57,54 @@ def example_shapes(program: Program, example_inputs: Any) -> list[tuple[int, ...
 
 
 def specialised(program: Program, example_inputs: Any, dynamic_shapes: Any) -> Program:
+    ports = exported_ports(program.signature.inputs, example_inputs, dynamic_shapes)
+    if ports == program.signature.inputs:
+        return program
+    return rewrite(replace(program, signature=program.signature._replace(inputs=ports)))
+
+
+def exported_ports(ports: Sequence[Port], example_inputs: Any, dynamic_shapes: Any) -> tuple[Port, ...]:
     """With `dynamic_shapes`, only the sizes that it names stay dynamic. The example fixes the others."""
-    ports = program.signature.inputs
+    ports = tuple(port for port in ports if not port.optional)
     if example_inputs is None:
         if dynamic_shapes is not None:
             raise BridgeError("dynamic_shapes needs example_inputs, which gives the other sizes")
-        return program
-    shapes = example_shapes(program, example_inputs)
+        return ports
+    pairs = zip(ports, example_shapes(ports, example_inputs), strict=True)
     if dynamic_shapes is None:
-        changed = [
-            p._replace(dims=(None,) * len(s)) if p.dims is None else p
-            for p, s in zip(ports, shapes, strict=True)
-        ]
+        return tuple(p._replace(dims=(None,) * len(shape)) if p.dims is None else p for p, shape in pairs)
+    names = [port.name for port in ports]
+    specs = (
+        dynamic_shapes
+        if isinstance(dynamic_shapes, Mapping)
+        else dict(zip(names, dynamic_shapes, strict=False))
+    )
+    if unknown := [name for name in specs if name not in names]:
+        raise BridgeError(f"dynamic_shapes names {unknown}, and the inputs are {names}")
+    return tuple(_port(port, shape, specs.get(port.name)) for port, shape in pairs)
+
+
+def call_for(ports: Sequence[Port], example_inputs: Any, device: torch.device) -> Call:
+    """How to trace a converted module. Tracing reads no values, so the ports can stand in for an example."""
+    if example_inputs is not None:
+        shapes, free = example_shapes(ports, example_inputs), Dim.AUTO
+    elif unranked := [port.name for port in ports if port.dims is None]:
+        raise BridgeError(f"example_inputs is needed to trace the module, for the rank of {unranked[0]!r}")
     else:
-        names = [port.name for port in ports]
-        specs = (
-            dynamic_shapes
-            if isinstance(dynamic_shapes, Mapping)
-            else dict(zip(names, dynamic_shapes, strict=False))
-        )
-        if unknown := [name for name in specs if name not in names]:
-            raise BridgeError(f"dynamic_shapes names {unknown}, and the inputs are {names}")
-        changed = [
-            _port(port, shape, specs.get(port.name)) for port, shape in zip(ports, shapes, strict=True)
-        ]
-    if tuple(changed) == ports:
-        return program
-    return rewrite(replace(program, signature=program.signature._replace(inputs=tuple(changed))))
+        shapes = [tuple(d if isinstance(d, int) else _ANY_SIZE for d in port.dims or ()) for port in ports]
+        free = Dim.DYNAMIC
+    args = (torch.zeros(shape, dtype=p.dtype, device=device) for p, shape in zip(ports, shapes, strict=True))
+    sizes = ({axis: free for axis, d in enumerate(p.dims or ()) if not isinstance(d, int)} for p in ports)
+    return Call(tuple(args), {}, tuple(sizes))
 
 
 def _port(port: Port, shape: tuple[int, ...], spec: Any) -> Port:
     dims: list[int | str | None] = list(shape)
     for axis, dim in spec.items() if isinstance(spec, Mapping) else enumerate(spec or ()):
         declared = None if port.dims is None else port.dims[axis]
-        if dim is None or isinstance(dim, int) or dim == torch.export.Dim.STATIC:
+        if dim is None or isinstance(dim, int) or dim == Dim.STATIC:
             continue
-        if isinstance(declared, int) and dim != torch.export.Dim.AUTO:
+        if isinstance(declared, int) and dim != Dim.AUTO:
             raise BridgeError(
                 f"axis {axis} of input {port.name!r} is fixed in this module; convert it with shapes="
             )

@@ -1,4 +1,7 @@
-"""What torch's exporter would silently take from the example is written for every size, or reported."""
+"""What torch takes from the example is written for every size, checked by the file, or refused."""
+
+import math
+from functools import partial
 
 import pytest
 import torch
@@ -6,7 +9,8 @@ import torch.nn.functional as F
 from torch.export import Dim
 
 import bridge
-from tests.helpers import assert_same, run_onnx
+from tests.helpers import assert_same, exported_onnx, outputs_of, run_onnx
+from tests.tflite.models import LiteRT
 
 
 class Applying(torch.nn.Module):
@@ -20,7 +24,7 @@ class Applying(torch.nn.Module):
 
 def exported(function):
     sizes = [{0: Dim.DYNAMIC, 2: Dim.DYNAMIC}]
-    return bridge.to_onnx(Applying(function), torch.randn(2, 4, 16), dynamic_shapes=sizes)
+    return exported_onnx(Applying(function), torch.randn(2, 4, 16), dynamic_shapes=sizes)
 
 
 def test_calls_that_torch_writes_wrongly():
@@ -38,9 +42,78 @@ def test_an_op_that_holds_only_at_the_examples_size_is_refused():
         exported(lambda x: F.interpolate(x, size=4, mode="area"))
 
 
-def test_a_branch_on_a_dynamic_size_warns():
-    with pytest.warns(UserWarning, match=r"test_traced_assumptions.py:\d+ tests a dynamic size.* > 14"):
-        exported(lambda x: x * 2 if x.shape[2] > 14 else x)
+def test_a_file_fails_at_the_sizes_that_would_take_another_branch():
+    weight = torch.randn(3, 16)
+
+    def function(x):
+        y = F.linear(x[..., :16].transpose(0, 1), weight)  # torch assumes here that the batch is not 1
+        y = y * 2 if x.shape[0] == 1 else y
+        return y + 1 if math.ceil(x.shape[2] / 4) % 2 else y
+
+    arguments = Applying(function), torch.randn(2, 4, 16)
+    sizes = [{0: Dim("batch"), 2: Dim("time", min=16)}]
+    model = exported_onnx(*arguments, dynamic_shapes=sizes)
+    runners = partial(run_onnx, model), LiteRT(bridge.to_tflite(*arguments, dynamic_shapes=sizes))
+    for run in (*runners, partial(outputs_of, bridge.to_torch(model))):
+        assert_same(run(x := torch.randn(3, 4, 22)), [function(x)])
+        for shape in (1, 4, 16), (2, 4, 17):
+            with pytest.raises(Exception, match=r"out of (data )?bounds|was exported only for"):
+                run(torch.randn(shape))
+
+
+@pytest.mark.parametrize(
+    ("function", "other"),
+    [
+        (lambda x: sum(part.sum(2) for part in x.split(6, 2)), (2, 4, 19)),
+        (lambda x: x.squeeze(0), (1, 4, 16)),
+        (lambda x: x.sum() + (1 if x.shape[2] == 0 else 2), (2, 4, 0)),
+    ],
+    ids=["split", "squeeze", "empty"],
+)
+def test_branches_that_torch_leaves_unguarded_or_takes_inside_an_op(function, other):
+    model = exported(function)
+    assert_same(run_onnx(model, x := torch.randn(3, 4, 14)), [function(x)])
+    with pytest.raises(Exception, match=r"test_traced_assumptions.py:\d+ was exported"):
+        run_onnx(model, torch.randn(other))
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda x: sum(x[..., t] for t in range(x.shape[2])), "fixes a dynamic size"),
+        (lambda x: sum(x.unbind(2)), "fixes a dynamic size"),
+        (lambda x: x if x.sum() > 0 else -x, "takes a decision from a tensor's values"),
+    ],
+)
+def test_what_cannot_be_traced_is_refused_at_the_users_line(function, cause):
+    line = function.__code__.co_firstlineno
+    with pytest.raises(bridge.BridgeError, match=f"^test_traced_assumptions.py:{line} {cause}"):
+        exported(function)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+def test_torchscript_is_refused():
+    with pytest.raises(bridge.BridgeError, match="the module is TorchScript"):
+        bridge.to_onnx(torch.jit.script(torch.nn.ReLU()), torch.ones(3))
+
+
+def test_state_in_an_attribute_is_refused_and_a_cache_is_not():
+    class Keeping(torch.nn.Module):
+        kept = None
+
+        def forward(self, x):
+            if self.kept is None:
+                self.kept = torch.arange(3.0)
+            y = x + self.kept
+            self.kept = y if self.remembers else self.kept
+            return y
+
+    module, x = Keeping(), torch.ones(3)
+    module.remembers = False
+    assert_same(run_onnx(exported_onnx(module, x), x), [torch.tensor([1.0, 2.0, 3.0])])
+    module.remembers = True
+    with pytest.raises(bridge.BridgeError, match="changes its attribute 'kept'"):
+        bridge.to_onnx(module, x)
 
 
 def test_a_changing_buffer_is_refused():

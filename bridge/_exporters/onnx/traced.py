@@ -3,17 +3,19 @@
 import json
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any
 
 import onnx
+import onnx_ir as ir
 import onnxscript.optimizer
 import torch
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
+from onnx_ir.passes.common import NameFixPass
 from torch import Tensor, fx, nn
-from torch.export import ExportedProgram
+from torch.export import Dim, ExportedProgram
 from torch.fx.experimental import _config as shape_config
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
@@ -23,57 +25,129 @@ from bridge._builder.graph import scope
 from bridge._builder.graph.constants import from_numpy
 from bridge._builder.graph.nodes import Type
 from bridge._errors import BridgeError
-from bridge._exporters.examples import as_call
-from bridge._exporters.onnx import assumptions, checked_opset, stamped
-from bridge._exporters.onnx.respelled import SPELLINGS
+from bridge._exporters.examples import Call
+from bridge._exporters.onnx import (
+    assumptions,
+    checked_opset,
+    respelled,
+    stamped,
+    traced_layers,
+    traced_signals,
+)
+from bridge._exporters.onnx.traced_state import CarriedState
 from bridge._exporters.onnx.writer import Writer, add_initializers, live_nodes
 from bridge._runtime import int8, recurrent_ops
+from bridge._runtime.signature import Signature
 
 _OPS = {"lstm": recurrent_ops.lstm, "gru": recurrent_ops.gru, "int8_linear": int8.linear}
 _OPS |= {"round_rows": int8.round_rows}
+_SPELLINGS = respelled.SPELLINGS | assumptions.SPELLINGS | traced_layers.SPELLINGS | traced_signals.SPELLINGS
 _DOMAIN = "bridge"
 _OLDEST_TRACED_OPSET = 18
 
 
 def from_module(
-    module: nn.Module, example_inputs: Any, dynamic_shapes: Any, opset: int | None, expand: bool
+    new_copy: Callable[[], nn.Module],
+    call: Call,
+    opset: int | None,
+    expand: bool,
+    signature: Signature | None = None,
 ) -> ModelProto:
-    """Without `expand`, bridge's ops stay placeholders, which only bridge can read."""
+    """`new_copy` gives a copy of the module to change. `signature` has its names, if it is a converted one.
+
+    Without `expand`, bridge's ops stay placeholders, which only bridge can read.
+    """
+    module = new_copy()
     opset = checked_opset(opset, {parameter.dtype for parameter in module.parameters()})
     if opset < _OLDEST_TRACED_OPSET:
         raise BridgeError(
             f"torch's exporter, which this module needs, writes opset {_OLDEST_TRACED_OPSET} or newer"
         )
-    args, kwargs = as_call(example_inputs)
+    if scripted := [
+        path for path, part in module.named_modules() if isinstance(part, torch.jit.ScriptModule)
+    ]:
+        raise BridgeError(
+            f"{scripted[0] or 'the module'} is TorchScript, which cannot be traced; "
+            "export the nn.Module that it was made from"
+        )
+    traced_layers.without_batch_checks(module)
+    conditions, state = assumptions.Conditions(module), CarriedState(module)
+    lowered = _lowered(
+        _Calling(module) if isinstance(module, fx.GraphModule) else module, call, opset, conditions
+    )
+    state.refuse_other_state(lowered.exported_program, new_copy, call)
+    traced = lowered.model
+    # Folding only: the optimiser's rewrites drop small constants, and folding a Cast would undo int8.
+    with suppress(RuntimeError):  # it fails on chunks of a dynamic axis, and leaves a valid model
+        onnxscript.optimizer.fold_constants(
+            traced, should_fold=lambda node: False if _dequantizes(node) else None
+        )
+    onnxscript.optimizer.remove_unused_nodes(traced)
+    if signature:
+        _rename(traced, signature, state.own_outputs(traced.graph))
+    state.write(traced.graph)
+    NameFixPass()(traced)
+    model = ir.to_proto(traced)
+    with scope.program_scope():  # one for all, so that a layer that is called twice is stored once
+        _rewrite(model, opset, conditions, expand)
+    return stamped(model, opset)
+
+
+class _Calling(nn.Module):
+    """torch.export interprets a GraphModule's graph, and so skips its hooks."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        vars(self)["forward"] = wraps(model.forward)(lambda *args, **named: model(*args, **named))
+
+
+def _lowered(module: nn.Module, call: Call, opset: int, conditions: assumptions.Conditions) -> Any:
     try:
         with _quiet():
             # Otherwise a dynamic size whose example is 1 becomes fixed.
-            with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+            with shape_config.patch(backed_size_oblivious=True), torch.no_grad():  # type: ignore[attr-defined]
                 with _Placeholders():
-                    exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+                    sizes = _allowing_guards(call.dynamic_shapes)
+                    exported = torch.export.export(module, call.args, call.named, dynamic_shapes=sizes)
                 exported = _with_nested_placeholders(exported)
-            assumptions.warn_of_branches(guards := assumptions.guards_of(exported))
-            traced_guards = len(guards)
+            conditions.finish(exported)
             result: Any = torch.onnx.export(
-                exported, dynamic_shapes=dynamic_shapes, opset_version=opset, optimize=False, verbose=False
+                exported,
+                dynamic_shapes=call.dynamic_shapes,
+                opset_version=opset,
+                optimize=False,
+                verbose=False,
             )
     except (RuntimeError, ValueError, TypeError) as error:
         # The ONNX exporter's own message is boilerplate, in colour.
         cause = error.__cause__ if isinstance(error, torch.onnx.OnnxExporterError) else None
-        raise BridgeError(f"torch cannot export the module: {cause or error}") from error
-    assumptions.check_lowering(guards[traced_guards:])
-    assumptions.check_stateless(result.exported_program)
-    # Folding only: the optimiser's rewrites drop small constants, and folding a Cast would undo int8.
-    with suppress(RuntimeError):  # it fails on chunks of a dynamic axis, and leaves a valid model
-        onnxscript.optimizer.fold_constants(
-            result.model, should_fold=lambda node: False if _dequantizes(node) else None
-        )
-    onnxscript.optimizer.remove_unused_nodes(result.model)
-    model = result.model_proto
-    if expand:
-        with scope.program_scope():  # one for all, so that a layer that is called twice is stored once
-            _expand(model, opset)
-    return stamped(model, opset)
+        message = conditions.explain(error) or f"torch cannot export the module: {cause or error}"
+        raise BridgeError(message) from error
+    conditions.check_lowering()
+    return result
+
+
+def _allowing_guards(dynamic_shapes: Any) -> Any:
+    """torch refuses any guard on a named size, even one that only chooses strides. `Conditions` keeps those
+    that matter. Sizes that others are derived from need their names."""
+    dims = [dim for dim in pytree.tree_leaves(dynamic_shapes) if isinstance(dim, Dim)]
+    related = {x for dim in dims if hasattr(dim, "root") for x in (dim, dim.root)}
+
+    def unnamed(dim: Any) -> Any:
+        return dim if dim in related else Dim.DYNAMIC(dim.min, dim.max if isinstance(dim.max, int) else None)
+
+    return pytree.tree_map_only(Dim, unnamed, dynamic_shapes)
+
+
+def _rename(model: ir.Model, signature: Signature, outputs: Sequence[ir.Value]) -> None:
+    for x, port in zip(model.graph.inputs, signature.inputs, strict=False):
+        x.name, dims = port.name, zip(x.shape or (), port.dims or (), strict=True)
+        x.shape = ir.Shape([dim if isinstance(dim, int) else name for dim, name in dims])
+    if len(outputs) == len(signature.outputs):  # a hook may have changed them
+        for i, (x, name) in enumerate(zip(outputs, signature.outputs, strict=True)):
+            model.graph.outputs[i] = named = ir.Value(name=name, type=x.type, shape=x.shape)
+            model.graph.append(ir.node("Identity", [x], outputs=[named]))  # one tensor may be several outputs
 
 
 def _dequantizes(node: Any) -> bool:
@@ -88,6 +162,8 @@ def _quiet() -> Iterator[None]:
     logger.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            warnings.filterwarnings("ignore", "The tensor attribute")  # CarriedState judges those
+            warnings.filterwarnings("ignore", r"# The axis name: (\w+) will not be used.* \1\.")
             yield
     finally:
         logger.setLevel(level)
@@ -95,8 +171,10 @@ def _quiet() -> Iterator[None]:
 
 class _Placeholders(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in SPELLINGS and (spelled := SPELLINGS[function](*args, **(kwargs or {}))) is not None:
-            return spelled
+        if function in _SPELLINGS:
+            with self:
+                if (spelled := _SPELLINGS[function](*args, **(kwargs or {}))) is not None:
+                    return spelled
         results = function(*args, **(kwargs or {}))
         spellings = {name: (op, getattr(op, "overloadpacket", op)) for name, op in _OPS.items()}
         name = next((name for name, ops in spellings.items() if function in ops), None)
@@ -148,13 +226,15 @@ def _graphs(graph: GraphProto) -> Iterator[GraphProto]:
     yield graph
 
 
-def _expand(model: ModelProto, opset: int) -> None:
+def _rewrite(model: ModelProto, opset: int, conditions: assumptions.Conditions, expand: bool) -> None:
+    """Adds the checks of sizes, and with `expand` writes the placeholders out."""
     main, graphs = model.graph, list(_graphs(model.graph))
-    stored = {tensor.name: tensor for tensor in main.initializer}
+    inputs = {info.name for info in main.input}
+    stored = {tensor.name: tensor for tensor in main.initializer if tensor.name not in inputs}
     taken = [
         name for graph in graphs for node in graph.node for name in (node.name, *node.input, *node.output)
     ]
-    w = Writer(opset, [*taken, *stored, *(info.name for info in main.input)])
+    w = Writer(opset, [*taken, *stored, *inputs])
 
     @cache
     def weight(name: str) -> Constant | None:
@@ -165,9 +245,11 @@ def _expand(model: ModelProto, opset: int) -> None:
 
     for graph in graphs:
         w.nodes = []
+        if graph is main:
+            conditions.write(w, main)
         for node in graph.node:
             del node.metadata_props[:]  # stack traces, with the paths of this computer
-            if node.domain == _DOMAIN:
+            if expand and node.domain == _DOMAIN:
                 _write_placeholder(w, node, weight)
             else:
                 w.nodes.append(node)
@@ -175,6 +257,7 @@ def _expand(model: ModelProto, opset: int) -> None:
         rebuilt = GraphProto(node=nodes)
         del graph.node[:]
         graph.node.extend(rebuilt.node)
+    read |= inputs
     for i in reversed(range(len(main.initializer))):
         if main.initializer[i].name not in read:
             del main.initializer[i]
