@@ -134,6 +134,17 @@ def test_kept_state_compiles_exports_and_resets():
     torch.testing.assert_close(compiled(x[:1]), x[:1])
 
 
+def test_kept_state_streams_under_inductors_freezing():
+    compiled = torch.compile(running_sum([None, 3]), fullgraph=True)
+    with torch.no_grad(), torch._inductor.config.patch(freezing=True):
+        for stream in range(3):
+            bridge.reset_state(compiled)
+            frames = torch.randn(3, 2, 3)
+            with torch.compiler.set_stance("fail_on_recompile" if stream else "default"):
+                totals = [compiled(x) for x in frames]
+            torch.testing.assert_close(torch.stack(totals), frames.cumsum(0))
+
+
 def test_bridges_lstm_layer_compiles_whole_for_any_length():
     theirs = torch.nn.LSTM(3, 5, num_layers=2)
     ours = bridge.nn.LSTM(3, 5, num_layers=2)

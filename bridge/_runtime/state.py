@@ -1,5 +1,6 @@
 """State that a source carries from one call to the next."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -8,6 +9,10 @@ from torch import Tensor, nn
 
 from bridge._errors import BridgeError
 from bridge._runtime.tracing import is_exporting
+
+# Each State's live value, by the State's id. Inductor's freezing takes any tensor that it reaches through a
+# module for a constant, and compiles again whenever that is replaced.
+_LIVE: dict[int, list[Tensor]] = {}
 
 
 class State(nn.Module):
@@ -22,7 +27,27 @@ class State(nn.Module):
         self.name, self.kept = name, kept
         self.register_buffer("initial", initial, persistent=False)
         self.register_buffer("exported", initial.clone(), persistent=False)
-        self.reset()
+        self._hold(initial.clone())
+        self.fresh = True
+
+    def _hold(self, value: Tensor) -> None:
+        _LIVE[id(self)] = [value]
+        weakref.finalize(self, _LIVE.pop, id(self))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"value": self.value}
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        self._hold(fields.pop("value"))
+        super().__setstate__(fields)
+
+    @property
+    def value(self) -> Tensor:
+        return _LIVE[id(self)][0]
+
+    @value.setter
+    def value(self, value: Tensor) -> None:
+        _LIVE[id(self)][0] = value
 
     def reset(self) -> None:
         self.value, self.fresh = self.initial.clone(), True
@@ -44,7 +69,7 @@ class State(nn.Module):
 
     def store(self, value: Tensor) -> None:
         if not is_exporting():
-            self.value, self.fresh = value.detach().to(self.value.dtype, copy=True), False
+            _LIVE[id(self)][0], self.fresh = value.detach().to(self.value.dtype, copy=True), False
         elif value.shape == self.exported.shape:
             self.exported.copy_(value.detach())
         else:
