@@ -80,22 +80,26 @@ def export_onnx(
 
 def export_tflite(module: nn.Module, example_inputs: Any, dynamic_shapes: Any, lstm: str) -> bytes:
     writer = import_with_extras("bridge._exporters.tflite")
+    program = program_of(module, example_inputs, dynamic_shapes)
+    example = example_inputs if isinstance(module, ConvertedModule) else flattened(example_inputs)
+    shapes = None if example is None else example_shapes(program.signature.inputs, example)
+    return writer.from_program(replace(program, metadata=metadata_of(module)), shapes, lstm)
+
+
+def program_of(module: nn.Module, example_inputs: Any, dynamic_shapes: Any) -> Program:
+    """Any module at inference, in calls of the vocabulary on real numbers."""
     try:
         program = _lifted(module, example_inputs, dynamic_shapes)
-        if any(isinstance(node.op, Foreign) for node in program.body.walk()):
-            raise _NeedsTracing("its graph holds calls that bridge did not write")
-    except _NeedsTracing as reason:
-        # ONNX is the way from torch's several thousand ops to the few that the writer knows.
-        model = _traced(module, example_inputs, dynamic_shapes, None, str(reason), expand=False)
-        explicit = isinstance(module, ConvertedModule) and any(
-            p.optional for p in module.current_signature().inputs
-        )
-        program = convert(model, Request(), fuse=True, state="explicit" if explicit else "keep")
-        program = with_real_pairs(for_inference(program))
-        if not isinstance(module, ConvertedModule):
-            example_inputs = flattened(example_inputs)
-    shapes = None if example_inputs is None else example_shapes(program.signature.inputs, example_inputs)
-    return writer.from_program(replace(program, metadata=metadata_of(module)), shapes, lstm)
+        if not any(isinstance(node.op, Foreign) for node in program.body.walk()):
+            return program
+        reason = "its graph holds calls that bridge did not write"
+    except _NeedsTracing as error:
+        reason = str(error)
+    # ONNX is the way from torch's several thousand ops to the few in the vocabulary.
+    model = _traced(module, example_inputs, dynamic_shapes, None, reason, expand=False)
+    ports = module.current_signature().inputs if isinstance(module, ConvertedModule) else ()
+    state = "explicit" if any(port.optional for port in ports) else "keep"
+    return with_real_pairs(for_inference(convert(model, Request(), fuse=True, state=state)))
 
 
 class _NeedsTracing(Exception):

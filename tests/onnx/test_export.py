@@ -98,9 +98,7 @@ def test_an_imported_module_inside_a_users_module_or_with_an_edited_graph():
     with module.graph.inserting_before(output):
         output.args = (module.graph.call_function(torch.exp2, output.args),)
     module.recompile()
-    with pytest.raises(bridge.BridgeError, match=r"example_inputs is needed.*exp2"):
-        bridge.to_onnx(module)
-    assert_same(run_onnx(exported_onnx(module, x), x), [np.exp2(x @ normal(3, 2))])
+    assert_same(run_onnx(exported_onnx(module), x), [np.exp2(x @ normal(3, 2))])
 
 
 def layer_module(op, tensors, fed, options):

@@ -137,7 +137,9 @@ def _counts(guard: Any) -> bool:
 
 
 def _module_of(frame: FrameType) -> str:
-    return frame.f_globals.get("__name__", "")
+    """Code that was made at run time, as torch's guards are, counts as its caller's."""
+    is_generated = "__name__" not in frame.f_globals and frame.f_code.co_name != "forward"
+    return _module_of(frame.f_back) if is_generated and frame.f_back else frame.f_globals.get("__name__", "")
 
 
 def _place(frames: Iterable[tuple[FrameType, int]]) -> str:

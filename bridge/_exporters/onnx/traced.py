@@ -36,11 +36,11 @@ from bridge._exporters.onnx import (
 )
 from bridge._exporters.onnx.traced_state import CarriedState
 from bridge._exporters.onnx.writer import Writer, add_initializers, live_nodes
-from bridge._runtime import int8, recurrent_ops
+from bridge._runtime import int8, quantization, recurrent_ops
 from bridge._runtime.signature import Signature
 
 _OPS = {"lstm": recurrent_ops.lstm, "gru": recurrent_ops.gru, "int8_linear": int8.linear}
-_OPS |= {"round_rows": int8.round_rows}
+_OPS |= {"round_rows": int8.round_rows, **quantization.CALLS}
 _SPELLINGS = respelled.SPELLINGS | assumptions.SPELLINGS | traced_layers.SPELLINGS | traced_signals.SPELLINGS
 _DOMAIN = "bridge"
 _OLDEST_TRACED_OPSET = 18
