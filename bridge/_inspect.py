@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from bridge import _conversion
-from bridge._builder import Constant, Dim, Kind
-from bridge._builder.programs.program import Program
+from bridge._builder import Dim
+from bridge._builder.programs import ties
 from bridge._passes.recognition import Finding
 from bridge._runtime.signature import Port
 from bridge.frontends import formats
@@ -63,7 +63,7 @@ def summarise(model: Any, request: Request, fuse: bool, state: str) -> Summary:
     except CannotConvert as error:
         obstacles = tuple(Obstacle(*key, tuple(nodes)) for key, nodes in error.problems.nodes.items())
         return Summary(ops=_by_count(formats.op_counts(model)), unsupported=obstacles)
-    weights = _weights(program)
+    weights = ties.stored(program.body.captures)
     outputs = zip(program.signature.outputs, program.outputs, strict=True)
     return Summary(
         inputs=program.signature.inputs,
@@ -82,14 +82,3 @@ def _by_count(counts: Counter[str]) -> Mapping[str, int]:
 
 def _declared(dims: Sequence[Dim] | None) -> tuple[int | None, ...] | None:
     return None if dims is None else tuple(dim if isinstance(dim, int) else None for dim in dims)
-
-
-def _weights(program: Program) -> set[Constant]:
-    """Tied weights count once."""
-    weights = set()
-    for x in program.body.captures:
-        if isinstance(x, Constant) and x.kind != Kind.LITERAL:
-            while x.view:
-                x = x.view[1][0]
-            weights.add(x)
-    return weights

@@ -41,6 +41,7 @@ def restore_copies(module: Any, state_dict: Mapping[str, Any], prefix: str) -> N
     unused = {node.target for node in replaced if node.op == "get_attr" and not node.users}
     order = [*used, *(key for key in module._parameters if key not in unused)]
     module._parameters, module._former_weights = {key: module._parameters[key] for key in order}, {}
+    module._buffers = {key: x for key, x in module._buffers.items() if key not in unused}
     module.recompile()
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bridge._builder.graph import scope
-from bridge._builder.graph.nodes import Constant, Kind, Value
+from bridge._builder.graph.nodes import Constant, Kind, Node, Value
 from bridge._errors import Unsupported
 
 _SHARED_NUMEL = 64
@@ -68,7 +68,9 @@ def renamed(x: Any, name: str, kind: Kind | None = None) -> Any:
     key = (renamed, x)  # a weight that two nodes share keeps its first name
     recorded = scope.current.get().root.recorded
     if key not in recorded:
-        recorded[key] = Constant(x.tensor, name, x.kind if kind is None else kind)
+        recorded[key] = named = Constant(x.tensor, name, x.kind if kind is None else kind)
+        if min(x.kind, named.kind) >= Kind.FROZEN:  # so that it stays tied to the other uses of `x`
+            named.origin = Node(torch.reshape, (x, x.shape))
     return recorded[key]
 
 

@@ -2,7 +2,7 @@
 
 import builtins
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from bridge._builder import vocabulary
 from bridge._builder.graph.nodes import Block, Constant, Foreign, Kind, Node, Results, Size, Value, map_nodes
 from bridge._builder.programs.names import Namer
 from bridge._builder.programs.program import Program
-from bridge._builder.programs.ties import unfolded
+from bridge._builder.programs.ties import formerly_unfolded, unfolded
 from bridge._builder.recorder.record import signature_of
 from bridge._runtime import module as runtime
 from bridge._runtime import small_inputs, training
@@ -48,7 +48,17 @@ _ATTRIBUTES = (*dir(fx.GraphModule), *vars(nn.Module()), *dir(runtime.ConvertedM
 
 
 def to_module(program: Program) -> runtime.ConvertedModule:
-    writer = _Writer(program.body)
+    computed, formerly = unfolded(program.body.captures), formerly_unfolded(program.body.captures)
+    if computed == formerly:
+        return _module(program, _Writer(computed))
+    _module(program, former := _Writer(formerly))
+    module = _module(program, writer := _Writer(computed, former.keys))
+    copies = {x: key for x, key in former.keys.items() if x in computed}
+    module._former_weights = {key: (writer.written[x].name, x.shape) for x, key in copies.items()}
+    return module
+
+
+def _module(program: Program, writer: "_Writer") -> runtime.ConvertedModule:
     inputs, outputs = list(program.signature.inputs), list(program.signature.outputs)
     for port, value in zip(inputs, program.inputs, strict=True):
         writer.written[value] = writer.placeholder(port.name)
@@ -60,7 +70,8 @@ def to_module(program: Program) -> runtime.ConvertedModule:
         shape = writer.argument(slot.shape)
         arguments = (shape,) if program.keeps_state else (shape, passed)
         writer.written[value] = writer.graph.call_module(holders[-1], arguments)
-    results = writer.block(program.body)
+    writer.argument(program.body.nodes)
+    results = list(writer.argument(program.body.results))
     count = len(outputs)
     results[:count] = map(writer.unshared, program.outputs)
     if program.keeps_state:
@@ -80,13 +91,17 @@ def to_module(program: Program) -> runtime.ConvertedModule:
 class _Writer:
     """Writes one graph. Only the outermost holds tensors: a body gets those it uses as arguments."""
 
-    def __init__(self, body: Block | None = None) -> None:
+    def __init__(
+        self, unfolded: Collection[Constant] = (), keys: Mapping[Constant, str] | None = None
+    ) -> None:
+        """`keys` are names in the `state_dict` that only those constants may have."""
         self.root, self.graph = nn.Module(), fx.Graph()
         self.written: dict[Node, Any] = {}
-        self._locals, self._attributes = Namer(_LOCALS), Namer(_ATTRIBUTES)
+        self.keys = dict(keys or {})
+        self._locals, self._attributes = Namer(_LOCALS), Namer([*_ATTRIBUTES, *self.keys.values()])
         self._device: fx.Node | None = None
         self._training: fx.Node | None = None
-        self._unfolded = unfolded(body.captures if body else ())
+        self._unfolded = unfolded
 
     def placeholder(self, name: str, *default: Any) -> fx.Node:
         name = self._locals.identifier(name, "input")
@@ -96,11 +111,6 @@ class _Writer:
         name = self._attributes.identifier(name, fallback)
         self.root.add_module(name, module)
         return name
-
-    def block(self, block: Block) -> list[Any]:
-        for node in block.nodes:
-            self.argument(node)
-        return list(self.argument(block.results))
 
     def argument(self, argument: Any) -> Any:
         return map_nodes(argument, self._node)
@@ -131,7 +141,7 @@ class _Writer:
         if x.kind == Kind.LITERAL:
             name = self._attributes.unique("_constant")
         else:
-            name = self._attributes.identifier(x.name, "weight")
+            name = self.keys[x] = self.keys.get(x) or self._attributes.identifier(x.name, "weight")
         if x.kind >= Kind.FROZEN:
             self.root.register_parameter(name, nn.Parameter(tensor, requires_grad=x.kind == Kind.WEIGHT))
         else:
@@ -196,7 +206,7 @@ class _Writer:
         wanted = dict.fromkeys(capture for block in blocks for capture in block.captures)
         # A body keeps its own literals, which is what lets it write them as plain numbers.
         captures = [c for c in wanted if not (isinstance(c, Constant) and c.kind == Kind.LITERAL)]
-        bodies = [_body(block, captures) for block in blocks]
+        bodies = [to_function([*block.params, *captures], block.nodes, block.results) for block in blocks]
         args = [self.argument(arg) for arg in node.args if not isinstance(arg, Block)]
         if node.op is not If:
             carried = len(node.args[1 if node.op is Scan else 2])
@@ -210,11 +220,13 @@ class _Writer:
         return self._like(stack.dtype), self.argument((0, *dims))
 
 
-def _body(block: Block, captures: Sequence[Node]) -> fx.GraphModule:
+def to_function(inputs: Sequence[Node], nodes: Sequence[Node], results: Sequence[Node]) -> fx.GraphModule:
+    """A graph that runs `nodes` and returns a tuple. It holds the constants that are not among `inputs`."""
     writer = _Writer()
-    for node in (*block.params, *captures):
+    for node in inputs:
         writer.written[node] = writer.placeholder(getattr(node, "name", "") or "x")
-    writer.graph.output(tuple(writer.block(block)))
+    writer.argument(nodes)
+    writer.graph.output(writer.argument(results))
     return runtime.StoredGraph.create(writer.root, writer.graph)
 
 

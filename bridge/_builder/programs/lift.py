@@ -10,10 +10,11 @@ from torch import Tensor, fx, nn
 
 from bridge._builder import vocabulary
 from bridge._builder.graph import scope
-from bridge._builder.graph.constants import literal
+from bridge._builder.graph.constants import literal, renamed
 from bridge._builder.graph.nodes import Block, Constant, Kind, Type, Value
 from bridge._builder.operations import control
 from bridge._builder.programs.program import Program, State, placeholder
+from bridge._builder.programs.ties import Variable
 from bridge._builder.recorder.record import call
 from bridge._errors import Unsupported
 from bridge._runtime import control_flow, small_inputs, state
@@ -54,6 +55,7 @@ class _Reader:
         if len(placeholders) != len(arguments):
             raise Unsupported("the graph's inputs have been changed since it was converted")
         values = dict(zip(placeholders, arguments, strict=True))
+        keys = {name: key for key, (name, _) in getattr(module, "_former_weights", {}).items()}
         for node in module.graph.nodes:
             args: Any
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
@@ -62,6 +64,8 @@ class _Reader:
             if node.op != "placeholder":
                 with scope.labelled(node.meta.get("source") or node.name):
                     values[node] = self._node(module, node, args, dict(kwargs))
+            if node.name in keys:  # a form of a shared weight, which `quantize` stores under this name
+                values[node] = renamed(values[node], keys[node.name])
 
     def _node(self, module: nn.Module, node: fx.Node, args: Any, kwargs: dict[str, Any]) -> Any:
         target: Any = small_inputs.ORIGINALS.get(node.target, node.target)
@@ -93,7 +97,7 @@ class _Reader:
         if found not in self._weights:
             trainable = Kind.WEIGHT if found.requires_grad else Kind.FROZEN
             kind = trainable if isinstance(found, nn.Parameter) else Kind.STORED
-            self._weights[found] = Constant(found.detach().cpu(), name, kind)
+            self._weights[found] = Variable(found.detach().cpu(), name, kind)
         return self._weights[found]
 
     def _submodule(self, module: nn.Module, *args: Any) -> Any:
