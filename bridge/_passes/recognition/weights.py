@@ -9,7 +9,7 @@ import torch
 from bridge._builder import Constant, Kind, T, Value
 from bridge._builder.graph import scope
 from bridge._builder.graph.constants import literal
-from bridge._builder.operations.tensors import dequantize, quantized_parts
+from bridge._builder.operations.quantization import dequantize, quantized_parts
 from bridge._passes.recognition.affine import Matrix, Vector
 from bridge._passes.recognition.steps import Blocks, Layer
 
