@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from bridge._errors import BridgeError
-from bridge._runtime import source, storage
+from bridge._runtime import shared_weights, source, storage
 from bridge._runtime.metadata import Metadata
 from bridge._runtime.signature import Port, Signature
 
@@ -54,6 +54,7 @@ class ConvertedModule(StoredGraph):
     _ports: tuple[tuple[Any, ...], ...]  # plain tuples, so that pickles name as few classes as possible
     _output_names: tuple[str, ...]
     _source_metadata: Mapping[str, Any] = {}  # the fields of a Metadata
+    _former_weights: Mapping[str, Any] = {}  # see shared_weights
 
     @classmethod
     def create(
@@ -74,13 +75,17 @@ class ConvertedModule(StoredGraph):
         return module
 
     def _fields(self) -> dict[str, Any]:
-        own = ("_ports", "_output_names", "_source_metadata")
+        own = ("_ports", "_output_names", "_source_metadata", "_former_weights")
         return super()._fields() | {name: getattr(self, name) for name in own}
 
     def recompile(self) -> Any:
         code = super().recompile()
         del type(self).__call__  # fx's wrapper costs time, and cannot pass on an input named `self`
         return code
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        shared_weights.restore_copies(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def to_folder(self, folder: str | os.PathLike[str], module_name: str = "FxModule") -> None:
         """Write a Python package in which `module_name()` builds this model as a plain `nn.Module`."""
