@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from bridge._errors import BridgeError
-from bridge._runtime import shared_weights, source, storage
+from bridge._runtime import old_weights, shared_weights, source, storage
 from bridge._runtime.metadata import Metadata
 from bridge._runtime.signature import Port, Signature
 
@@ -44,7 +44,7 @@ class StoredGraph(fx.GraphModule):
 def restore(cls: Any, fields: dict[str, Any], graph: fx.Graph | dict[str, Any]) -> Any:
     module = cls(nn.Module(), fx.Graph(), cls.__name__)
     vars(module).update(fields)
-    module.graph = graph if isinstance(graph, fx.Graph) else storage.decode(graph)
+    module.graph = graph if isinstance(graph, fx.Graph) else storage.decode(graph, module)
     return module
 
 
@@ -84,6 +84,7 @@ class ConvertedModule(StoredGraph):
         return code
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        old_weights.upgrade(self, state_dict, prefix)
         shared_weights.restore_copies(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 

@@ -20,7 +20,6 @@ from bridge._exporters.onnx import (  # noqa: F401  (they register rules)
     layers,
     ops,
     recurrent,
-    special,
     spectral,
 )
 from bridge._exporters.onnx.checks import check

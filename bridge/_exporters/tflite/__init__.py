@@ -24,6 +24,7 @@ from bridge._exporters.tflite.flatbuffer import pack
 from bridge._exporters.tflite.graph import Graph
 from bridge._exporters.tflite.integer import with_integer_ops
 from bridge._exporters.tflite.legalise import legalised
+from bridge._exporters.tflite.micro import one_scale_per_dequantize
 from bridge._exporters.tflite.writer import Model, Writer
 
 
@@ -41,6 +42,7 @@ def from_program(program: Program, example_shapes: Sequence[Sequence[int]] | Non
             _add_input(w, x, name)
         _write_body(w, program, len(output_names))
     _finish(w.graph)
+    one_scale_per_dequantize(w.graph)
     for tensor, name in zip(w.graph.outputs, output_names, strict=True):
         tensor.name = name
     entries = program.metadata.entries

@@ -9,14 +9,15 @@ from bridge._builder import Node, Size, T, Value, call
 from bridge._builder.graph.constants import literal
 from bridge._builder.graph.nodes import Type
 from bridge._builder.graph.sizes import product
+from bridge._builder.operations.quantization import grid_of
 from bridge._builder.operations.recurrent import arguments_of
 from bridge._builder.operations.tensors import cast, require
-from bridge._builder.operations.tflite_quantization import as_dequantized, as_quantized
 from bridge._builder.programs.program import Program, State
 from bridge._exporters.tflite.graph import Graph, Operator, Tensor
 from bridge._exporters.tflite.recurrent import fused_weights
 from bridge._exporters.tflite.writer import SIZE, Writer
 from bridge._runtime import recurrent_ops
+from bridge._runtime.quantization import dequantize, quantize
 
 
 def owned_by_lstms(program: Program) -> dict[tuple[Node, int, int], int]:
@@ -37,11 +38,11 @@ def owned_by_lstms(program: Program) -> dict[tuple[Node, int, int], int]:
             continue
         for i, initial in enumerate((a.h0, a.c0)):
             for d in range(0 if initial is None else len(a.w_hh)):
-                source, grid = _peeled(T.select(initial, 0, d), as_dequantized)
+                source, grid = _peeled(T.select(initial, 0, d), dequantize)
                 if source not in params or not source.static_numel or source.shape[0] != a.x.shape[1]:
                     continue
                 slot, final = params.index(source), node.values[1 + i]  # type: ignore[attr-defined]
-                returns = _peeled(following[slot], as_quantized) == (_peeled(T.select(final, 0, d))[0], grid)
+                returns = _peeled(following[slot], quantize) == (_peeled(T.select(final, 0, d))[0], grid)
                 zero = (program.state[slot].initial.tensor == (grid.zero if grid else 0)).all()
                 if returns and zero and _only_feeds(node, source, body.nodes, readers):
                     owned[node, d, i] = slot
@@ -54,8 +55,8 @@ def _peeled(x: Value, step: Any = None) -> tuple[Value, Any]:
         x.op is torch.select and x.args[0].shape[x.args[1]] == 1
     ):
         x = x.args[0]
-    if step and (found := step(x)):
-        return _peeled(found[0])[0], found[1]
+    if step and x.op is step and (grid := grid_of(x)):
+        return _peeled(x.args[0])[0], grid
     return x, None
 
 
