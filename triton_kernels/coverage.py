@@ -40,6 +40,3 @@ def why_not_unwind(call: LstmCall | GruCall) -> str | None:
     if backward_tiling_for(call) is None:
         return "at this size and precision, the device cannot hold the backward's weights on chip"
     return None
-
-
-why_not_unwind_lstm = why_not_unwind_gru = why_not_unwind

@@ -1,4 +1,4 @@
-"""Allocates a call's buffers and launches its kernels."""
+"""Allocates a call's buffers and launches its kernels. Ask `coverage` first whether they take the call."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -21,24 +21,20 @@ PATIENCE = 1 << 23  # polls of a barrier, each a trip to L2: a few seconds in al
 
 
 def lstm(call: LstmCall, tape: Tensor | None = None) -> tuple[Tensor, ...]:
-    """`why_not_lstm(call)` must be None."""
     # Layer norm comes before the bias.
     input_bias, late_bias = (None, call.bias) if call.norm_gain else (call.bias, None)
     return _run(call, input_bias, late_bias, [call.h0, call.c0], tape)
 
 
 def gru(call: GruCall, tape: Tensor | None = None) -> tuple[Tensor, ...]:
-    """`why_not_gru(call)` must be None."""
     return _run(call, call.bias_ih, call.bias_hh, [call.h0], tape)
 
 
 def unwind_lstm(call: LstmCall, tape: Tensor, gradients: Gradients) -> None:
-    """`why_not_unwind_lstm(call)` must be None."""
     _unwind(call, call.bias if call.norm_gain else None, tape, gradients)
 
 
 def unwind_gru(call: GruCall, tape: Tensor, gradients: Gradients) -> None:
-    """`why_not_unwind_gru(call)` must be None."""
     _unwind(call, None, tape, gradients)
 
 

@@ -6,7 +6,6 @@ import torch
 from torch.utils import _pytree as pytree
 
 from bridge._runtime import backward_reference
-from bridge.triton_kernels import coverage, launch
 from tests.triton_kernels.cases import allow_tf32, in_float64, map_tensors, run
 
 
@@ -24,9 +23,7 @@ def gradients(forward, call):
 def through_the_kernels(call, precision):
     """Fails if the backward leaves its time loop to torch."""
     refuse = mock.Mock(side_effect=AssertionError("torch unwound it"))
-    exports = {"unwind_gru": launch.unwind_gru, "why_not_unwind_gru": coverage.why_not_unwind_gru}
     with (
-        mock.patch.multiple("bridge.triton_kernels", create=True, **exports),
         allow_tf32(torch.backends.cudnn.rnn, precision == "tf32"),
         mock.patch.multiple(backward_reference, unwind_lstm=refuse, unwind_gru=refuse),
     ):

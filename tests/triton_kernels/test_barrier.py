@@ -98,7 +98,7 @@ def test_a_barrier_times_out_with_an_error():
     with (
         gpu(5),
         mock.patch.object(launch, "PATIENCE", 3),
-        pytest.raises((RuntimeError, bridge.BridgeError), match="timed out"),
+        pytest.raises(bridge.BridgeError, match="timed out"),
     ):
         run(Case(65, steps=1).call())
 

@@ -105,7 +105,7 @@ def test_a_missing_barrier_is_caught():
 def test_a_barrier_times_out_with_an_error():
     with (
         unwinding_alone(5, launch.reverse_loop),
-        pytest.raises((RuntimeError, bridge.BridgeError), match="timed out"),
+        pytest.raises(bridge.BridgeError, match="timed out"),
     ):
         through_the_kernels(Case(65, steps=1).call(), "fp32")
 
