@@ -5,7 +5,7 @@ from unittest import mock
 import torch
 from torch.utils import _pytree as pytree
 
-from bridge._runtime import backward_reference
+from bridge._runtime.gpu import routes
 from tests.triton_kernels.cases import allow_tf32, in_float64, map_tensors, run
 
 
@@ -21,11 +21,11 @@ def gradients(forward, call):
 
 
 def through_the_kernels(call, precision):
-    """Fails if the backward leaves its time loop to torch."""
+    """Fails if the backward leaves its time loop to torch. A trial may still use torch's, to compare."""
     refuse = mock.Mock(side_effect=AssertionError("torch unwound it"))
     with (
         allow_tf32(torch.backends.cudnn.rnn, precision == "tf32"),
-        mock.patch.multiple(backward_reference, unwind_lstm=refuse, unwind_gru=refuse),
+        mock.patch.object(routes, "backward_reference", unwind_lstm=refuse, unwind_gru=refuse),
     ):
         return gradients(lambda call: run(call, precision), call)
 
