@@ -101,7 +101,7 @@ CALLS = {
         T.argmin(cast(x * 2.0, torch.int64), -1),
         T.prod(x, 1),
     ],
-    "softmax": lambda x: [call(op, x, axis) for op in (torch.softmax, torch.log_softmax) for axis in (0, -1)],
+    "softmax": lambda x: [call(op, x, axis) for op in vocabulary.SOFTMAXES for axis in (0, -1)],
     "cumulative": lambda x: [
         T.cumsum(x, -2),
         T.cumprod(x, 0),

@@ -132,8 +132,8 @@ CALLS |= {
     Tensor.size: lambda x, dim: x.shape[dim],
     Tensor.item: int,
     If: lambda condition, then, otherwise: then() if condition else otherwise(),
-    Scan: lambda body, carried, sequences: _looped(body, carried, zip(*sequences, strict=True)),
-    While: lambda body, condition, carried: _looped(body, carried, itertools.repeat(()), condition),
+    Scan: lambda body, carried, sequences, sizes=(): _looped(body, carried, zip(*sequences, strict=True)),
+    While: lambda body, condition, carried, sizes=(): _looped(body, carried, itertools.repeat(()), condition),
 }
 
 

@@ -7,10 +7,11 @@ import torch
 import bridge
 from bridge._builder import FFT, F, T, call, vocabulary
 from bridge._builder.graph.constants import from_source, literal
+from bridge._builder.operations import indexing
 from bridge._builder.operations.tensors import cast, full, require
 from bridge._runtime import integer
 from tests.calls import CALLS, IMAGE, X, module_of, weight, windows_of
-from tests.helpers import outputs_of
+from tests.helpers import exported_onnx, outputs_of, run_onnx
 from tests.tflite.models import LiteRT, check_export, normal, op_counts
 
 
@@ -61,6 +62,33 @@ def test_binary(op, dtype):
 @pytest.mark.parametrize("name", CALLS)
 def test_call(name):
     check(CALLS[name], X)
+
+
+@pytest.mark.parametrize("op", [torch.softmax, torch.log_softmax], ids=names)
+def test_softmax_of_nothing(op):
+    def function(x):
+        picked = indexing.gather(x, 2, T.nonzero(x[0, 0] > 9.0)[:, 0])
+        return [call(op, empty, -1) for empty in (picked, x[..., 4:], x[0, 0, 4:])]
+
+    check(function, X, dynamic=(2,))
+    check(lambda x: call(op, x, -1), X[0, :, :0], dynamic=())
+    run = LiteRT(bridge.to_tflite(module_of(lambda x: call(op, x, -1), [X[0]], dynamic=(1,))))
+    assert run(X[0, :, :0])[0].shape == (3, 0)
+
+
+def test_attention_over_any_length_keeps_the_builtin_softmax():
+    counts = check(lambda x: T.softmax(x @ T.permute(x, [0, 2, 1]), -1), X, dynamic=(1,))
+    assert counts["SOFTMAX"] == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.int16])
+def test_the_extremes_of_nothing_are_the_limits_of_its_dtype(dtype):
+    module = module_of(
+        lambda x: [call(op, cast(x, dtype), [0]) for op in (torch.amax, torch.amin)], [WIDE], (0,)
+    )
+    limits = [False, True] if dtype == torch.bool else [torch.iinfo(dtype).min, torch.iinfo(dtype).max]
+    for results in (LiteRT(bridge.to_tflite(module))(WIDE[:0]), run_onnx(exported_onnx(module), WIDE[:0])):
+        assert [y.item() for y in results] == limits
 
 
 def test_special_numbers():

@@ -16,6 +16,7 @@ from bridge._builder.lowering.widening import in_float32
 from bridge._builder.operations.indexing import gather
 from bridge._builder.operations.tensors import cast
 from bridge._builder.recorder.record import F, T, call
+from bridge._runtime import precision
 
 DECOMPOSITIONS |= {
     torch.clone: lambda x: x,
@@ -55,6 +56,7 @@ DECOMPOSITIONS |= {
     functional.softsign: lambda x: x / (T.abs(x) + 1.0),
     functional.silu: lambda x: x * T.sigmoid(x),
     functional.mish: lambda x: x * T.tanh(F.softplus(x)),
+    precision.gelu: F.gelu,
     functional.hardswish: lambda x: x * T.clamp(x / 6.0 + 0.5, 0.0, 1.0),
 }
 

@@ -6,11 +6,12 @@ import torch
 
 from bridge._builder.graph.nodes import Value
 from bridge._builder.graph.sizes import product
-from bridge._builder.lowering.table import decomposes
+from bridge._builder.lowering.table import DECOMPOSITIONS, decomposes
 from bridge._builder.lowering.widening import in_float32
 from bridge._builder.operations import control
 from bridge._builder.operations.tensors import full, move_axis, reduce
 from bridge._builder.recorder.record import T
+from bridge._runtime import precision
 
 
 @decomposes(torch.mean)
@@ -40,6 +41,9 @@ def _softmax(x: Value, dim: int) -> Value:
 def _log_softmax(x: Value, dim: int) -> Value:
     shifted = x - reduce(torch.amax, x, [dim], True)
     return shifted - T.log(T.sum(T.exp(shifted), [dim], True))
+
+
+DECOMPOSITIONS[precision.log_softmax] = T.log_softmax
 
 
 def in_reverse_order(x: Value) -> Value:

@@ -57,15 +57,30 @@ def _sliced(size: Dim, part: slice) -> Dim:
     return ceil_div(largest(stop - start, 0), part.step or 1)
 
 
-def estimate(dim: Dim, known: dict[Size, int], from_data: int) -> int:
-    """`dim`, given the sizes in `known`, which it adds to. One that has no formula is `from_data`."""
-    if isinstance(dim, int):
-        return dim
-    if dim not in known:
-        if dim.op in OPS:
-            a, b = (estimate(operand, known, from_data) for operand in dim.args)
-            known[dim] = 0 if dim.op in (operator.floordiv, operator.mod) and not b else dim.op(a, b)
+def estimate(dim: Dim, known: dict[Size, int], of_data: int) -> int:
+    """`dim`, from the sizes in `known`, which this adds to. An input's other sizes count as 1, and those that
+    data decides as `of_data`."""
+
+    def value(part: Dim) -> int:
+        return known[part] if isinstance(part, Size) else part
+
+    pending = [dim]  # a deep model would exhaust Python's own stack
+    while pending:
+        if isinstance(size := pending.pop(), int) or size in known:
+            continue
+        parts = size.args if size.op in OPS else [_formula(size, of_data)]
+        if missing := [part for part in parts if isinstance(part, Size) and part not in known]:
+            pending += [size, *missing]
+        elif size.op in OPS:
+            a, b = map(value, parts)
+            known[size] = 0 if size.op in (operator.floordiv, operator.mod) and not b else size.op(a, b)
         else:
-            formula = result_sizes(dim.args[0])[dim.args[1]] if dim.op is Tensor.size else None
-            known[dim] = from_data if formula is None else max(estimate(formula, known, from_data), 0)
-    return known[dim]
+            known[size] = max(value(parts[0]), 0)
+    return value(dim)
+
+
+def _formula(size: Size, of_data: int) -> Dim:
+    x = size.args[0]
+    if size.op is Tensor.size and (formula := result_sizes(x)[size.args[1]]) is not None:
+        return formula
+    return 1 if size.op is Tensor.size and x.op is None and x.scope.parent is None else of_data

@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bridge._runtime import gradients, quantization, training
+from bridge._runtime import gradients, precision, quantization, training
 
 FLOAT_UNARY = (
     *(torch.exp, torch.expm1, torch.log, torch.log1p, torch.sqrt, torch.rsqrt, torch.reciprocal, torch.erf),
     *(torch.sin, torch.cos, torch.tan, torch.asin, torch.acos, torch.atan),
     *(torch.sinh, torch.cosh, torch.tanh, torch.asinh, torch.acosh, torch.atanh),
-    *(torch.erfc, torch.sigmoid, F.softplus, F.softsign, F.silu, F.mish, F.hardswish),
+    *(torch.erfc, torch.sigmoid, F.softplus, F.softsign, F.silu, F.mish, F.hardswish, precision.gelu),
 )
 UNARY = (
     torch.abs,
@@ -41,6 +41,7 @@ BINARY = (
     *LOGICAL,
 )
 REDUCTIONS = (torch.sum, torch.mean, torch.amax, torch.amin, torch.logsumexp)
+SOFTMAXES = (torch.softmax, torch.log_softmax, precision.log_softmax)
 CASTS = (Tensor.to, Tensor.type_as)
 # Each computes what its decomposition does, and has another gradient.
 KINKED = (

@@ -6,7 +6,7 @@ import torch
 
 from bridge._builder.graph.nodes import Dim, Type, Value
 from bridge._builder.graph.sizes import axis_of
-from bridge._builder.vocabulary.groups import FFTS, REDUCTIONS
+from bridge._builder.vocabulary.groups import FFTS, REDUCTIONS, SOFTMAXES
 from bridge._builder.vocabulary.rules import (
     RULES,
     Ints,
@@ -33,7 +33,7 @@ def _arg_extreme(x: Value, dim: int, keepdim: bool = False) -> Type:
     return Type(torch.int64, _reduction(x, [dim], keepdim).dims)
 
 
-@types(torch.softmax, torch.log_softmax, torch.cumsum, torch.cumprod)
+@types(*SOFTMAXES, torch.cumsum, torch.cumprod)
 def _along(x: Value, dim: int) -> Type:
     if x.dims is not None:
         axis_of(dim, x.ndim)

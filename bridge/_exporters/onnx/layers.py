@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from bridge._builder import Dim, F, T, Value, call, vocabulary
+from bridge._builder import Dim, T, Value, call, vocabulary
 from bridge._builder.operations import windows
-from bridge._builder.operations.tensors import dequantize, full
+from bridge._builder.operations.tensors import full
 from bridge._exporters.onnx.writer import RULES, UnknownCall, Writer, writes
-from bridge._runtime import int8, small_inputs
+from bridge._runtime import small_inputs
 
 Ints = Sequence[int]
 
@@ -30,15 +30,6 @@ def _linear(w: Writer, x: Value, weight: Value, bias: Value | None) -> str:
         return RULES[torch.reshape](w, rows, w.node.shape)
     columns = w.op("Transpose", weight, perm=[1, 0]) if weight in w.tied else T.permute(weight, [1, 0])
     return _plus(w, w.op("MatMul", x, columns), bias)
-
-
-@writes(int8.linear)
-def _int8_linear(w: Writer, x: Value, weight: Value, scale: Value, bias: Value | None) -> Any:
-    if x.dtype != torch.float32:
-        return F.linear(call(int8.round_rows, x, [-1]), dequantize(weight, scale[:, None]), bias)
-    rounded, step, zero = w.op("DynamicQuantizeLinear", x, outputs=3)
-    sums = w.cast(w.op("MatMulInteger", rounded, T.permute(weight, [1, 0]), zero), torch.float32)
-    return _plus(w, w.op("Mul", sums, w.op("Mul", step, scale)), bias)
 
 
 def window(stride: Ints, padding: Ints, dilation: Ints | None = None) -> dict[str, Any]:

@@ -40,6 +40,7 @@ RULES |= {getattr(torch, f"logical_{name.lower()}"): _direct(name) for name in (
 RULES[torch.det] = _direct("Det")
 RULES[torch.rand_like], RULES[torch.randn_like] = map(_direct, ("RandomUniformLike", "RandomNormalLike"))
 RULES[Tensor.view] = lambda w, x, dtype: w.op("BitCast", x, to=onnx_dtype(dtype))
+RULES[functional.gelu] = lambda w, x, **how: w.op("Gelu", x, **how) if w.opset >= 20 else None
 RULES[functional.elu] = lambda w, x, alpha: w.op("Elu", x, alpha=float(alpha))
 RULES[functional.leaky_relu] = lambda w, x, alpha: w.op("LeakyRelu", x, alpha=float(alpha))
 RULES[torch.remainder] = widened(lambda w, a, b: None if a.dtype.is_floating_point else w.op("Mod", a, b))

@@ -11,7 +11,6 @@ from torch.nn import functional
 from bridge._builder import Constant, Dim, T, Value
 from bridge._builder.graph import sizes
 from bridge._builder.graph.constants import number_in
-from bridge._builder.graph.sizes import common_shape  # noqa: F401
 from bridge._builder.lowering import ranks, widened
 from bridge._builder.operations import tensors
 from bridge._builder.operations.tensors import cast

@@ -10,10 +10,11 @@ from bridge._builder import Constant, Value
 from bridge._builder.graph.constants import number_in
 from bridge._builder.graph.sizes import pad_pairs
 from bridge._builder.operations import windows
-from bridge._exporters.tflite import layers, movement  # noqa: F401  (it registers rules)
+from bridge._exporters.tflite import layers
 from bridge._exporters.tflite.elementwise import BROADCAST_RANK, elementwise
 from bridge._exporters.tflite.legalise import channels_last
 from bridge._exporters.tflite.writer import RULES, Writer
+from bridge._runtime import gradients
 
 _Idiom = Callable[..., Value | None]
 
@@ -54,7 +55,11 @@ def _prelu(w: Writer, condition: Value, negative: Value, x: Value) -> Value | No
 
 @_idiom(torch.div)
 def _l2_normalization(w: Writer, x: Value, norm: Value) -> Value | None:
-    if norm.op is not torch.clamp or norm.args[1:] != (1e-6, None) or norm.args[0].op is not torch.sqrt:
+    if (
+        norm.op is not torch.clamp
+        or norm.args[1:] != (1e-6, None)
+        or norm.args[0].op not in (torch.sqrt, gradients.sqrt)
+    ):
         return None
     total = norm.args[0].args[0]
     if total.op is not torch.sum or total.args[1:] not in (((-1,), True), ((x.ndim - 1,), True)):

@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
-from bridge._builder import Dim, T, Value
+from bridge._builder import Dim, Size, T, Value
 from bridge._builder.graph.nodes import Type
 from bridge._builder.graph.sizes import product
 from bridge._builder.lowering import widened
 from bridge._builder.lowering.reductions import in_reverse_order
 from bridge._builder.lowering.spectral import with_length
 from bridge._builder.operations.tensors import cast, move_axis
+from bridge._builder.vocabulary.formulas import estimate
 from bridge._exporters.tflite.writer import RULES, Writer, writes
 
 
@@ -41,7 +42,11 @@ def _arg_extreme(w: Writer, x: Value, dim: int, keepdim: bool) -> Value:
 
 
 @writes(torch.softmax, torch.log_softmax)
-def _softmax(w: Writer, x: Value, dim: int) -> Value:
+def _softmax(w: Writer, x: Value, dim: int) -> Value | None:
+    """The kernels end the process on an empty axis, which plain ops take. Those slow attention down, so there
+    they serve only for an axis that may be empty although no input is."""
+    if estimate(x.shape[dim], {}, of_data=0) == 0 or (x.ndim < 3 and isinstance(x.shape[dim], Size)):
+        return None
     x = move_axis(x, dim, -1)
     y = w.op("SOFTMAX", x, like=x, beta=1.0) if w.node.op is torch.softmax else w.op("LOG_SOFTMAX", x, like=x)
     return move_axis(y, -1, dim)

@@ -13,7 +13,6 @@ from bridge._builder.graph import scope
 from bridge._builder.graph.constants import literal
 from bridge._builder.graph.nodes import Results, Type
 from bridge._builder.lowering import decomposed
-from bridge._builder.operations.tflite_quantization import as_dequantized, as_quantized
 from bridge._builder.vocabulary.rules import registrar
 from bridge._errors import BridgeError, Unsupported
 from bridge._exporters.tflite import weights
@@ -27,11 +26,6 @@ RULES: dict[Any, Callable[..., Any]] = {}
 writes = registrar(RULES)
 SIZE = Type(torch.int32, ())
 _DTYPES = (torch.float32, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
-
-
-def spelled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The rule for a call that `function` spells in other calls."""
-    return lambda w, *args, **kwargs: function(*args, **kwargs)
 
 
 @dataclass
@@ -91,8 +85,6 @@ class Writer:
             return self._captured(self.parent.tensor(node))
         if node.op is operator.getitem and isinstance(node.args[0], Results):
             return self.tensor(node.args[0])[node.args[1]]
-        if isinstance(node, Value) and (step := self._integer_step(node)) is not None:
-            return step
         result = RULES[node.op](self, *node.args, **node.kwargs) if node.op in RULES else None
         if result is None and (result := decomposed(node.op, *node.args, **node.kwargs)) is None:
             raise Unsupported("it has no TFLite form")
@@ -102,18 +94,6 @@ class Writer:
         if isinstance(outer, tuple):
             return tuple(map(self._captured, outer))
         return outer if outer.data is not None else self.captures.setdefault(outer, outer.like())
-
-    def _integer_step(self, x: Value) -> Value | None:
-        if found := as_quantized(x):
-            return self.op("QUANTIZE", found[0], like=self.declare(x.type).like(found[1]))
-        if (found := as_dequantized(x)) is None or isinstance(found[0], Constant):
-            return None
-        integers, grid = self.tensor(found[0]), found[1]
-        if integers.scales and integers.grid != grid:  # the same integers, with another meaning
-            integers = self.tensor(self.op("CAST", integers, like=found[0]))
-        # The ops that take plain integers ignore a scale.
-        integers.scales, integers.zero = (grid.scale,), grid.zero
-        return self.op("DEQUANTIZE", integers)
 
     def declare(self, type: Type, name: str = "") -> Tensor:
         if type.dims is None:
@@ -160,8 +140,7 @@ class Writer:
 
     def block(self, block: Block, results: Sequence[Value]) -> list[Tensor]:
         """Writes every node, in order, which keeps the recursion shallow. Unread ops are removed later."""
-        # A subtraction waits for its reader, since it may be only the first half of a dequantisation.
-        self.tensor([node for node in block.nodes if node.op is not torch.sub])
+        self.tensor(block.nodes)
         tensors = list(self.tensor(results))
         self.tensor(self.scope.effects)  # rules may have added assertions
         return tensors

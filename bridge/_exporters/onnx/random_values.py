@@ -1,1 +1,0 @@
-"""Goes when its last importer has."""
