@@ -2,23 +2,39 @@
 
 import io
 import json
+import random
 import tempfile
 import zipfile
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import h5py
 
 from bridge._errors import BridgeError, import_with_extras
+from bridge._native_logs import without_native_logs
 from bridge.frontends.tf import keras_configs, keras_models
 from bridge.frontends.tf.keras_history import Writer, restored
-from bridge.frontends.tf.tensorflow import hide_gpus
 
 _METADATA, _CONFIG, _WEIGHTS = _PARTS = ("metadata.json", "config.json", "model.weights.h5")
 _LARGEST_EXPANSION = 2000  # of a zip's size. Weights are stored as they are, or shrink a little.
 
 
-def load(data: bytes, path: Path | None) -> Any:
+def is_one(source: Path | bytes) -> bool:
+    if isinstance(source, Path):
+        if source.is_dir():
+            return (source / _CONFIG).is_file() and (source / _WEIGHTS).is_file()
+        with source.open("rb") as file:
+            source = file.read(4)
+    return source.startswith((b"PK\x03\x04", b"\x89HDF"))
+
+
+def load(source: Path | bytes) -> Any:
+    path = source if isinstance(source, Path) else None
+    if path and path.is_dir():
+        source = _zipped({name: (path / name).read_bytes() for name in _PARTS})
+    data = source.read_bytes() if isinstance(source, Path) else source
     try:
         return _from_archive(_unzipped(data), path) if data.startswith(b"PK") else _from_h5(data, path)
     except BridgeError:
@@ -27,8 +43,18 @@ def load(data: bytes, path: Path | None) -> Any:
         raise BridgeError(f"Keras cannot load it: {type(error).__name__}: {str(error)[:600]}") from error
 
 
-def load_folder(folder: Path) -> Any:
-    return load(_zipped({name: (folder / name).read_bytes() for name in _PARTS}), folder)
+def _loaded(file: Path, keras: Any, writer: Writer) -> Any:
+    """Building layers draws seeds and counts names, and the caller's next layers must not notice."""
+    seeds, names = random.getstate(), {}
+    if writer.numbers >= (3,):
+        from keras.src.backend.common.global_state import get_global_attribute
+
+        names = get_global_attribute("object_name_uids", defaultdict(int), set_to_default=True)
+    try:
+        with patch.dict(names), without_native_logs():
+            return restored(keras.models.load_model(file, compile=False, safe_mode=True), keras, writer)
+    finally:
+        random.setstate(seeds)
 
 
 def _unzipped(data: bytes) -> dict[str, bytes]:
@@ -56,7 +82,7 @@ def _from_archive(parts: dict[str, bytes], path: Path | None) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, "model.keras")
         copy.write_bytes(_zipped({**parts, _CONFIG: json.dumps(config).encode()}))
-        return restored(keras.models.load_model(copy, compile=False, safe_mode=True), keras, writer)
+        return _loaded(copy, keras, writer)
 
 
 def _from_h5(data: bytes, path: Path | None) -> Any:
@@ -76,7 +102,7 @@ def _from_h5(data: bytes, path: Path | None) -> Any:
                 json.loads(_text(file.attrs["model_config"])), keras, writer, path
             )
             file.attrs["model_config"] = json.dumps(config)
-        return restored(keras.models.load_model(copy, compile=False), keras, writer)
+        return _loaded(copy, keras, writer)
 
 
 def _text(attribute: Any) -> str:
@@ -88,7 +114,6 @@ def _keras(writer: Writer) -> Any:
         raise BridgeError(
             f"it was written by Keras {writer.version or '1'}; files from Keras 2.0 on are supported"
         )
-    hide_gpus()
     if writer.numbers < (3,):
         return import_with_extras("tf_keras")
     import keras

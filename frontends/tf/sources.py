@@ -8,8 +8,9 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
 from bridge._errors import BridgeError
+from bridge._native_logs import without_native_logs
 from bridge.frontends.request import Request
-from bridge.frontends.tf import keras_files, keras_models, live, saved_models
+from bridge.frontends.tf import keras_files, keras_models, keras_process, live, saved_models
 from bridge.frontends.tf.model import Model
 from bridge.frontends.tf.tensorflow import quietly, tf
 
@@ -20,6 +21,8 @@ _TEXT = rb"(\xef\xbb\xbf)?\s*(#|(node|library|versions|saved_model_schema_versio
 def load(source: Any, request: Request) -> Model:
     with quietly():
         if isinstance(source, Path | bytes):
+            if keras_files.is_one(source) and _sees_gpu():
+                return keras_process.load(source, request)
             source = open_file(source, request)
         if isinstance(source, Model):
             return source
@@ -28,16 +31,19 @@ def load(source: Any, request: Request) -> Model:
         return keras_models.trace(source, request)
 
 
+def _sees_gpu() -> bool:
+    with without_native_logs():
+        return bool(tf.config.get_visible_devices("GPU"))
+
+
 def open_file(source: Path | bytes, request: Request) -> Any:
     """A Keras model, a GraphDef, or the `Model` of a SavedModel."""
+    if keras_files.is_one(source):
+        return keras_files.load(source)
     if isinstance(source, Path) and source.is_dir():
-        if (source / "config.json").is_file() and (source / "model.weights.h5").is_file():
-            return keras_files.load_folder(source)
         source = _saved_model_in(source)
     data = source.read_bytes() if isinstance(source, Path) else source
     path = source if isinstance(source, Path) else None
-    if data.startswith((b"PK\x03\x04", b"\x89HDF")):
-        return keras_files.load(data, path)
     if re.match(_SAVED_MODEL, data):
         from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
