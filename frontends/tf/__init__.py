@@ -8,6 +8,7 @@ from bridge._builder import Block, Constant, Value
 from bridge._builder.graph import scope
 from bridge._builder.programs.program import Program, State, placeholder
 from bridge._errors import BridgeError
+from bridge._runtime.metadata import Metadata
 from bridge.frontends.request import Request
 from bridge.frontends.tf import cuts, sources
 from bridge.frontends.tf.constants import Constants
@@ -32,14 +33,15 @@ def read(source: Any, request: Request) -> Program:
                 translator.problems.raise_any()
                 body = Block([*inputs, *before.values()], [*outputs, *store.values()])
                 slots = (State(v.name, Constant(v.initial.tensor), v.initial.shape) for v in state)
-                nodes = {node.name for node, _, _ in cut.graph.plan(range(len(outputs))).steps}
+                nodes = {node.name for node, _, _ in cut.graph.plan(range(len(outputs)), checked=False).steps}
                 training = model.training.within(nodes, (variable.name for variable in store.seen))
-                return training.noted_on(Program(cut.signature, body, tuple(slots)))
+                metadata = Metadata(signatures={model.signature: ({}, {})} if model.signature else {})
+                return training.noted_on(Program(cut.signature, body, tuple(slots), metadata=metadata))
         state = [v for v in {**store.seen, **before} if v in store.written or v in before]
 
 
 def _outputs(translator: Translator, cut: cuts.Cut, inputs: Sequence[Value], model: Model) -> list[Value]:
-    names = cut.signature.outputs
+    names, translator.outermost = cut.signature.outputs, cut.graph
     try:
         results = translator.run(cut.graph, [*inputs, *model.variables.values()], range(len(names)))
     except Abandoned:

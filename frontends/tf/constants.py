@@ -15,9 +15,9 @@ _READ = re.compile(r"/(Read/)?ReadVariableOp(?P<number>_\d+)?(/resource)?$|/reso
 
 
 class Constants:
-    def __init__(self, frozen: bool) -> None:
-        """A graph that is not `frozen` has its weights in variables."""
-        self._frozen = frozen
+    def __init__(self, frozen: bool, stored: bool = True) -> None:
+        """A graph that is not `frozen` has its weights in variables. Unless `stored`, all are literals."""
+        self.frozen, self._stored = frozen, stored
         self._entered: set[Graph] = set()
         self._variables: set[Node] = set()
         self._made: dict[int, tuple[protos.Attrs, Constant]] = {}  # a function's are shared by its calls
@@ -42,14 +42,16 @@ class Constants:
         return constant
 
     def _classified(self, tensor: torch.Tensor, name: str, was_variable: bool) -> Constant:
+        if not self._stored:
+            return literal(tensor)
         if was_variable:
             trains = tensor.is_floating_point() and not is_statistic(name)
             return Constant(tensor, name, Kind.WEIGHT if trains else Kind.STORED)
         if tensor.ndim == 0 or tensor.numel() == 0 or tensor.dtype in (torch.int32, torch.int64, torch.bool):
             return literal(tensor)
         if tensor.numel() > 1 and (tensor == tensor.flatten()[0]).all():  # such as a state of zeros
-            return Constant(tensor, name if self._frozen else "")
+            return Constant(tensor, name if self.frozen else "")
         constant = from_source(tensor, name)
-        if constant.kind == Kind.WEIGHT and (is_statistic(name) or not self._frozen):
+        if constant.kind == Kind.WEIGHT and (is_statistic(name) or not self.frozen):
             constant.kind = Kind.STORED
-        return constant if self._frozen or constant.kind != Kind.LITERAL else literal(tensor)
+        return constant if self.frozen or constant.kind != Kind.LITERAL else literal(tensor)

@@ -47,8 +47,8 @@ def cut(model: Model, request: Request) -> Cut:
     if request.inputs is None:
         inputs = _placeholders(nodes, model) if model.inputs is None else dict(model.inputs)
     whole = request.inputs is None and request.outputs is None
-    graph = _between(nodes, list(inputs.values()), results, model)
-    plan = graph.plan(range(len(results)))
+    graph = _between(nodes, list(inputs.values()), results, model, whole)
+    plan = graph.plan(range(len(results)), checked=False)
     if request.inputs is None and (model.inputs is None or not whole):
         inputs = {name: ref for i, (name, ref) in enumerate(inputs.items()) if i in plan.params}
         graph = replace(graph, params=[*inputs.values(), *map(Ref, model.variables)])
@@ -65,12 +65,15 @@ def cut(model: Model, request: Request) -> Cut:
     return Cut(graph, Signature(request.ports(ports), names))
 
 
-def _between(nodes: Nodes, inputs: Sequence[Ref], results: Sequence[Ref], model: Model) -> Graph:
+def _between(nodes: Nodes, inputs: Sequence[Ref], results: Sequence[Ref], model: Model, whole: bool) -> Graph:
     params = [*inputs, *map(Ref, model.variables)]
     # State must move on even where the cut leaves out the outputs that waited for it.
     in_any_call = reachable(nodes, [*results, *(model.outputs or {}).values()], (), model.targets)
-    kept = writes.relevant(in_any_call, results, inputs, model.variables)
-    needed = writes.only(reachable(nodes, results, params, kept), set(kept))
+    # A cut keeps the checks that its outputs wait for.
+    awaited = in_any_call if whole else reachable(nodes, results, params)
+    checks = [name for name, node in awaited.items() if node.checks and not node.writes]
+    kept = writes.relevant(in_any_call, [*results, *map(Ref, checks)], inputs, model.variables)
+    needed = writes.only(reachable(nodes, results, params, [*kept, *checks]), set(kept))
     return frames.structured(patterns.simplified(needed, params), params, results)
 
 
@@ -173,7 +176,7 @@ def _computed(ref: Ref, nodes: Nodes, model: Model) -> Value | None:
     before = reachable(nodes, [ref])
     sources = list(_placeholders(before, model).values())
     sources += [Ref(name, port) for name, node in before.items() if node.op == "DecodeWav" for port in (0, 1)]
-    graph = _between(before, sources, [ref], Model(model.graph_def, variables=model.variables))
+    graph = _between(before, sources, [ref], Model(model.graph_def, variables=model.variables), whole=False)
     with scope.program_scope():
         arguments: list[Value | None] = []
         for source in sources:

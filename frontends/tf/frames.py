@@ -52,7 +52,8 @@ class _Loops:
         if self.loop_of:
             roots = [ref.node for ref in results]
             self._region(roots, depth=0)
-            roots += [name for name, node in nodes.items() if node.writes and name not in self.in_bodies]
+            acting = (name for name, node in nodes.items() if node.writes or node.checks)
+            roots += [name for name in acting if name not in self.in_bodies]
             nodes = self._region(roots, depth=0)[0]
         return _with_conditionals(nodes, params, results)
 
@@ -124,7 +125,7 @@ class _Conditionals:
     def __init__(self, nodes: Nodes) -> None:
         self.nodes, self.position = dict(nodes), {name: i for i, name in enumerate(nodes)}
         self.sides: dict[str, _Sides] = {}
-        self.enclosed: set[str] = set()  # writes that now run in a branch, and must not run outside it too
+        self.enclosed: set[str] = set()  # writes and checks that now run in a branch, and only there
         self.merges: dict[int, list[Node]] = defaultdict(list)  # by depth
         for node in nodes.values():
             found = [*map(self._sides_of, node.inputs), *(self.sides.get(name, ()) for name in node.after)]
@@ -195,7 +196,7 @@ class _Conditionals:
         inputs = [predicate, *(sources.get(ref, ref) for ref in params)]
         self.nodes[name] = Node(name, "If", inputs, after, bodies=bodies)
         self.sides[name], self.position[name] = self.sides[merges[0].name], self.position[merges[0].name]
-        self.enclosed |= {node.name for node in inside if node.writes}
+        self.enclosed |= {node.name for node in inside if node.writes or node.checks}
         for port, merge in enumerate(merges):
             self.nodes[merge.name] = Node(merge.name, "Identity", [Ref(name, port)])
 

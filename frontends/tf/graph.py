@@ -13,6 +13,7 @@ from bridge.frontends.tf import protos
 
 WHILES = ("While", "StatelessWhile")  # their bodies are the condition and the step
 BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")  # input 0 chooses a body for the others
+CHECKS = ("Assert", "CheckNumerics", "CheckNumericsV2")  # they test their first input
 MARK = "_bridge_training"  # our own attribute: see marks.py
 _WRITES = re.compile(
     r"(Resource)?(Assign|StridedSliceAssign|(Sparse)?Apply|CountUpTo|Scatter(?!Nd(NonAliasingAdd)?$))"
@@ -34,6 +35,16 @@ class Ref(NamedTuple):
         return f"{self.node}:{self.port}"
 
 
+class Gradient(NamedTuple):
+    """What a node has in place of its op's gradient."""
+
+    name: str
+    # Takes the gradient of each output, then the node's last `captures` inputs. None if it is not known.
+    graph: "Graph | None" = None
+    captures: int = 0
+    targets: Sequence[int] = ()  # the input that each of its results is for
+
+
 @dataclass(eq=False)
 class Node:
     name: str
@@ -42,6 +53,7 @@ class Node:
     after: Sequence[str] = ()  # control inputs
     attrs: protos.Attrs = field(default_factory=dict)
     bodies: Sequence["Graph"] = ()
+    gradient: Gradient | None = None
 
     def attr(self, name: str) -> Any:
         return protos.get(self.op, self.attrs, name)
@@ -50,6 +62,16 @@ class Node:
     def writes(self) -> bool:
         """Whether it changes a variable."""
         return bool(_WRITES.match(self.op)) or any(body.writes for body in self.bodies)
+
+    @cached_property
+    def checks(self) -> bool:
+        """Whether it is there to stop a call."""
+        return self.op in CHECKS or any(body.checks for body in self.bodies)
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether each output is the input of the same number, in training too."""
+        return self.op in ("Identity", "IdentityN", "Print") and MARK not in self.attrs and not self.gradient
 
 
 Nodes = dict[str, Node]
@@ -69,29 +91,33 @@ class Graph:
     results: Sequence[Ref]
 
     def __post_init__(self) -> None:
-        self._plans: dict[frozenset[int], Plan] = {}
+        self._plans: dict[tuple[frozenset[int], bool], Plan] = {}
 
     @cached_property
     def writes(self) -> bool:
         return any(node.writes for node in self.nodes.values())
 
     @cached_property
+    def checks(self) -> bool:
+        return any(node.checks for node in self.nodes.values())
+
+    @cached_property
     def size(self) -> int:
         return sum(1 + sum(body.size for body in node.bodies) for node in self.nodes.values())
 
-    def plan(self, wanted: Iterable[int]) -> Plan:
-        """What must run for these results, and for the variables to be written."""
-        if (key := frozenset(wanted)) not in self._plans:
-            self._plans[key] = self._plan(key)
+    def plan(self, wanted: Iterable[int], checked: bool = True) -> Plan:
+        """What must run for these results, for the variables to be written, and perhaps for the checks."""
+        if (key := (frozenset(wanted), checked and self.checks)) not in self._plans:
+            self._plans[key] = self._plan(*key)
         return self._plans[key]
 
-    def _plan(self, wanted: Iterable[int]) -> Plan:
+    def _plan(self, wanted: Iterable[int], checked: bool) -> Plan:
         given, used, steps = set(self.params), {self.results[i] for i in wanted}, []
         ports: dict[str, set[int]] = defaultdict(set)
         for ref in used - given:
             ports[ref.node].add(ref.port)
         for node in reversed(self.nodes.values()):
-            if node.name in ports or node.writes:
+            if node.name in ports or node.writes or (checked and node.checks):
                 inputs = _inputs_in_use(node, ports[node.name])
                 steps.append((node, inputs, ports[node.name]))
                 for ref in (node.inputs[i] for i in inputs):
@@ -108,7 +134,9 @@ def _inputs_in_use(node: Node, outputs: Collection[int]) -> Collection[int]:
     elif node.op in BRANCHES:
         plans = (body.plan(i for i in outputs if i < len(body.results)) for body in node.bodies)
         positions = {0, *(i + 1 for plan in plans for i in plan.params)}
-    elif node.op in ("IdentityN", "Print") and MARK not in node.attrs:
+    elif node.op in CHECKS:
+        positions = [0]
+    elif node.is_copy:
         positions = outputs
     return sorted(i for i in positions if i < len(node.inputs))
 
@@ -124,9 +152,7 @@ def origin(nodes: Mapping[str, Node], ref: Ref) -> Ref:
     """The tensor that `ref` is a plain copy of."""
     for _ in range(len(nodes)):  # a damaged file may go round in a circle
         node = nodes.get(ref.node)
-        if node is None or node.op not in ("Identity", "IdentityN") or ref.port >= len(node.inputs):
-            break
-        if MARK in node.attrs:  # a copy only at inference
+        if node is None or not node.is_copy or ref.port >= len(node.inputs):
             break
         ref = node.inputs[ref.port]
     return ref

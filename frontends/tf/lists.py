@@ -9,7 +9,7 @@ import torch
 from bridge._builder import Dim, T, Value
 from bridge._builder.graph.sizes import largest
 from bridge._builder.operations import windows
-from bridge._builder.operations.indexing import gather
+from bridge._builder.operations.indexing import gather, unwrapped
 from bridge._builder.operations.tensors import cast, full, to_sizes
 from bridge._errors import Unsupported
 
@@ -41,7 +41,7 @@ class TensorList:
         return full([self.length, *shape], 0, self.dtype)
 
     def read(self, index: Value) -> Value:
-        return gather(self.stacked(), 0, index)
+        return gather(self.stacked(), 0, unwrapped(index))
 
     def write(self, indices: Value, rows: Value) -> "TensorList":
         """`rows` at the positions in the vector `indices`."""
@@ -49,7 +49,7 @@ class TensorList:
         if self.grows:
             old = _lengthened(old, to_sizes(T.amax(indices, [0]))[0] + 1)
         rows = T.reshape(rows, [rows.shape[0], *old.shape[1:]])  # or another shape might broadcast
-        return self.holding(T.index_put(old, [cast(indices, torch.int64)], rows))
+        return self.holding(T.index_put(old, [cast(unwrapped(indices), torch.int64)], rows))
 
     def write_from(self, start: Dim, rows: Value) -> "TensorList":
         """`rows` at consecutive positions."""

@@ -12,7 +12,7 @@ from bridge._builder.graph.constants import from_numpy
 from bridge._builder.programs.names import Namer
 from bridge._errors import BridgeError
 from bridge.frontends.request import Request
-from bridge.frontends.tf import saved_training
+from bridge.frontends.tf import gradient_functions, saved_training
 from bridge.frontends.tf.graph import Ref
 from bridge.frontends.tf.model import Model
 from bridge.frontends.tf.saved_models import choose_signature
@@ -25,7 +25,7 @@ def load(source: Any, request: Request) -> Model:
         if (name := choose_signature(signatures, request.signature)) is None:
             raise BridgeError("it was saved without signatures; pass one of its functions instead")
         model = from_function(signatures[name], getattr(source, "trainable_variables", None))
-        return replace(model, training=saved_training.of_loaded(source))
+        return replace(model, signature=name, training=saved_training.of_loaded(source))
     if request.signature is not None:
         raise BridgeError("only a SavedModel has signatures; choose tensors with inputs= and outputs=")
     if isinstance(source, tf.compat.v1.GraphDef):
@@ -34,7 +34,7 @@ def load(source: Any, request: Request) -> Model:
         return Model(source)
     if isinstance(source, tf.Graph):
         session = tf.compat.v1.get_default_session()
-        return _from_session(session) if session and session.graph is source else Model(source.as_graph_def())
+        return _from_session(session) if session and session.graph is source else _from_graph(source)
     if isinstance(source, tf.compat.v1.Session | tf.compat.v1.InteractiveSession):
         return _from_session(source)
     if isinstance(source, tf.types.experimental.ConcreteFunction):
@@ -59,9 +59,13 @@ def _copied(read: Any) -> Tensor:
     return from_numpy(np.array(read()))
 
 
+def _from_graph(graph: Any) -> Model:
+    return Model(graph.as_graph_def(), find_gradient=gradient_functions.registered)
+
+
 def _from_session(session: Any) -> Model:
     graph, keys = session.graph, tf.compat.v1.GraphKeys
-    model = Model(graph.as_graph_def())
+    model = _from_graph(graph)
     trainable = {variable.op.name for variable in graph.get_collection(keys.TRAINABLE_VARIABLES)}
     for variable in (
         *graph.get_collection(keys.GLOBAL_VARIABLES),
@@ -83,9 +87,11 @@ def _initialised(session: Any, variable: Any) -> Any:
 def from_function(function: Any, trainable: Sequence[Any] | None = None, names: Any = None) -> Model:
     """`trainable` overrides what the variables say of themselves. `names` is by id of the handle."""
     graph, count = function.graph, len(function.inputs) - len(function.captured_inputs)
-    model = Model(graph.as_graph_def(), targets=[node.name for node in graph.control_outputs])
+    model = _from_graph(graph)
+    model.targets = [node.name for node in graph.control_outputs]
     model.inputs = named(_argument_names(function, count), function.inputs[:count])
-    model.outputs = named(_result_names(function), function.outputs)
+    names_of_results = _result_names(function)
+    model.outputs = named(names_of_results, function.outputs[: len(names_of_results)])
     variables = {id(variable.handle): variable for variable in function.variables}
     trained = {
         id(variable.handle) for variable in (function.trainable_variables if trainable is None else trainable)
@@ -123,9 +129,9 @@ def _argument_names(function: Any, count: int) -> list[str]:
 
 
 def _result_names(function: Any) -> list[str]:
+    """Once a function has been differentiated, its graph has more outputs than these."""
     results = function.structured_outputs
-    if isinstance(results, Mapping) and len(results) == len(tf.nest.flatten(results)) == len(
-        function.outputs
-    ):
+    count = sum(x is not None for x in tf.nest.flatten(results, expand_composites=True))
+    if isinstance(results, Mapping) and len(results) == len(tf.nest.flatten(results)) == count:
         return list(map(str, sorted(results)))
-    return [f"output_{i}" for i in range(len(function.outputs))]
+    return [f"output_{i}" for i in range(count or len(function.outputs))]

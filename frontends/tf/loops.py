@@ -5,7 +5,7 @@ an invariant is captured, a counter is computed from the step, and a list that i
 stacked. A loop that compares counters with fixed bounds becomes a scan.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,11 +14,11 @@ import torch
 
 from bridge._builder import Dim, Node, Size, T, Value, vocabulary
 from bridge._builder.graph import scope
-from bridge._builder.graph.constants import number_in
+from bridge._builder.graph.constants import literal, number_in
 from bridge._builder.graph.nodes import Type
 from bridge._builder.graph.sizes import ceil_div, largest, smallest
 from bridge._builder.operations import control
-from bridge._builder.operations.tensors import as_value, cast, to_sizes
+from bridge._builder.operations.tensors import as_value, cast, require, to_sizes
 from bridge._errors import Unsupported
 from bridge.frontends.tf import graph as graphs
 from bridge.frontends.tf import protos
@@ -61,8 +61,10 @@ def as_condition(x: Any) -> Value:
 
 
 class Loop:
-    def __init__(self, translator: "Translator", node: graphs.Node, initial: Sequence[Any]) -> None:
-        """`initial` has None for each value that nothing needs."""
+    def __init__(
+        self, translator: "Translator", node: graphs.Node, initial: Sequence[Any], ports: Collection[int]
+    ) -> None:
+        """`initial` has None for each value that nothing needs. `ports` are the results in use."""
         self.translator, self.store, self.writes = translator, translator.store, node.writes
         (self.condition, self.body), self.initial = node.bodies, list(initial)
         changing = [i for i, x in enumerate(initial) if x is not None and not self._is_invariant(i)]
@@ -72,6 +74,8 @@ class Loop:
         self.appends = self._appends(changing)
         self.body = self._yielding(self.appends)
         self.carried = [i for i in changing if i not in self.appends]
+        is_read = any(i in ports and i not in self.counters for i in changing)
+        self.done = [literal(True)] * (node.checks and not is_read)  # or the loop would be dropped
 
     def results(self) -> list[Any]:
         self._shape_lists()
@@ -85,6 +89,8 @@ class Loop:
             for i, counter in self.counters.items():
                 last[i] = counter.at(as_value(steps, torch.int64))
         self.store.replace(state)
+        if self.done:
+            require(results[len(self._first()) - 1], "the loop has run")
         for (i, append), rows in zip(self.appends.items(), results[len(self._first()) :], strict=True):
             last[i] = _written(self.initial[i], append, rows)
         return last
@@ -163,7 +169,7 @@ class Loop:
     def _packed(self, values: Sequence[Any]) -> list[Value]:
         carried = [self.translator.as_carried(values[i]) for i in self.carried]
         tensors = [x.stacked() if isinstance(x, TensorList) else x for x in carried]
-        return [*tensors, *(self.store.values() if self.writes else ())]
+        return [*tensors, *(self.store.values() if self.writes else ()), *self.done]
 
     def _first(self) -> list[Value]:
         return self._packed(self.initial)
@@ -207,7 +213,7 @@ class Loop:
 
     def _count(self) -> Dim | None:
         """The number of steps, if the condition only compares counters with what the loop leaves alone."""
-        if not self.counters or self.condition.writes:
+        if not self.counters or self.condition.writes or self.condition.checks:
             return None
         unknown = [Value(Type(x.dtype, x.dims and [None] * x.ndim)) for x in self._first()]
         values, state = self._unpacked(unknown)

@@ -1,5 +1,8 @@
 """Reads a SavedModel from its messages and checkpoint. None of its graphs is run."""
 
+import re
+import tempfile
+import weakref
 from collections.abc import Iterator
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,7 +14,7 @@ from torch import Tensor
 from bridge._builder.graph.constants import from_numpy
 from bridge._errors import BridgeError
 from bridge.frontends.request import check_names
-from bridge.frontends.tf import saved_training
+from bridge.frontends.tf import gradient_functions, saved_training
 from bridge.frontends.tf.graph import Nodes, Ref, origin
 from bridge.frontends.tf.model import Model
 from bridge.frontends.tf.tensorflow import tf
@@ -42,9 +45,9 @@ def load(saved: Any, folder: Path | None, signature: str | None) -> Model:
             meta.meta_info_def.tags == ["serve"],
         ),
     )
-    model = Model(meta.graph_def, saver=meta.saver_def)
+    model = Model(meta.graph_def, saver=meta.saver_def, find_gradient=partial(gradient_functions.saved, meta))
     if (name := choose_signature(meta.signature_def, signature)) is not None:
-        definition = meta.signature_def[name]
+        definition, model.signature = meta.signature_def[name], name
         model.inputs, model.outputs = _tensors(definition.inputs), _tensors(definition.outputs)
         model.declared = {ref: definition.inputs[key].tensor_shape for key, ref in model.inputs.items()}
     elif meta.HasField("object_graph_def"):
@@ -101,17 +104,27 @@ def _text(nodes: Nodes, ref: Ref, index: int) -> str:
     return texts[min(index, len(texts) - 1)].decode(errors="replace")
 
 
+def variables_prefix(folder: Path, reader: object) -> str:
+    """TensorFlow takes the path for a pattern too. If it is one, a link stands in while `reader` lives."""
+    variables = folder.resolve() / "variables"
+    if not re.search(r"[*?[\\]", variables.as_posix()):
+        return str(variables / "variables")
+    links = tempfile.TemporaryDirectory()
+    weakref.finalize(reader, links.cleanup)
+    (link := Path(links.name, "variables")).symlink_to(variables, target_is_directory=True)
+    return str(link / "variables")
+
+
 class _Checkpoint:
     def __init__(self, folder: Path | None, meta: Any) -> None:
         self._folder, self._meta = folder, meta
 
     @cached_property
     def _reader(self) -> Any:
-        prefix = self._folder and self._folder.resolve() / "variables" / "variables"
-        if prefix is None or not prefix.with_suffix(".index").is_file():
+        if self._folder is None or not (self._folder / "variables" / "variables.index").is_file():
             raise BridgeError("its variables are missing; pass the SavedModel's whole folder")
         try:
-            return tf.train.load_checkpoint(str(prefix))
+            return tf.compat.v1.train.NewCheckpointReader(variables_prefix(self._folder, self))
         except _READER_ERRORS as error:
             raise BridgeError(f"its variables cannot be read: {error}") from error
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from bridge._builder import Block, Dim, Node, Size, T, Value, call
+from bridge._builder.graph.constants import number_in
 from bridge._builder.graph.nodes import Type
 from bridge._builder.graph.sizes import nonnegative
 from bridge._builder.operations import control
@@ -35,11 +36,13 @@ def scan_steps(body: control.Body, steps: Dim, carried: Sequence[Value]) -> Sequ
     if not walks:
         return results
     sequences = list(dict.fromkeys(walks.values()))
-    needs_step = _needs(block, block.params[-1], without=walks)
+    indices = {node.args[2] for node in walks}
+    idle = {node: () for node in block.scope.effects if _tested_for_sign(node.args[0]) in indices}
+    needs_step = _needs(block, block.params[-1], without={*walks, *idle})
 
     def by_element(*arguments: Value) -> Sequence[Value]:
         elements = dict(zip(sequences, arguments[len(carried) :], strict=False))
-        rewriter = Rewriter(lambda _, node: elements[walks[node]] if node in walks else None)
+        rewriter = Rewriter(lambda _, node: elements[walks[node]] if node in walks else idle.get(node))
         rewriter.replaced.update({node: node for node in block.captures})
         step = arguments[-1] if needs_step else Value(Type(torch.int64, ()))
         return rewriter.inline(block, [*arguments[: len(carried)], step])
@@ -59,6 +62,12 @@ def _walked(node: Node, block: Block, steps: Dim) -> Value | None:
     # A tensor that is too short must fail here, as it does in TensorFlow, and not shorten the loop.
     x = T.reshape(x[first : first + steps], [steps, *x.shape[1:]])
     return x if slope == 1 else T.flip(x, [0])
+
+
+def _tested_for_sign(condition: Value) -> Dim | None:
+    """n, if the condition is n >= 0."""
+    is_test = condition.op is torch.ge and condition.dims == () and number_in(condition.args[1]) == 0
+    return condition.args[0].items.item() if is_test and condition.args[0].items is not None else None
 
 
 def _line(index: Any, block: Block, depth: int = 4) -> tuple[int, Dim] | None:

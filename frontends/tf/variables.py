@@ -10,6 +10,8 @@ from torch import Tensor
 
 from bridge._builder import Constant, Kind, T, Value
 from bridge._builder.graph.sizes import agree
+from bridge._builder.operations.gradients import stop_gradient
+from bridge._builder.programs import ties
 from bridge._errors import Invalid, Unsupported
 
 _STATISTIC = re.compile(r"(^|/)(moving_mean|moving_variance|mean|variance)(_\d+)?$")
@@ -33,7 +35,7 @@ class Variable:
     @cached_property
     def initial(self) -> Constant:
         tensor = self.load()
-        return Constant(tensor, self.name, self.kind if tensor.is_floating_point() else Kind.STORED)
+        return ties.Variable(tensor, self.name, self.kind if tensor.is_floating_point() else Kind.STORED)
 
 
 class Store:
@@ -45,7 +47,8 @@ class Store:
 
     def read(self, variable: Variable) -> Value:
         self.seen[variable] = None
-        return self.state.get(variable, variable.initial)
+        x = self.state.get(variable, variable.initial)
+        return stop_gradient(x) if variable in self.written else x  # none passes through an assignment
 
     def write(self, variable: Variable, x: Value) -> Variable:
         old = self.read(variable)

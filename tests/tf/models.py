@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import bridge
 from tests.helpers import assert_same, assert_types_hold, exported_onnx, outputs_of, run_onnx
@@ -42,6 +43,34 @@ def check_calls(module, expected, *calls, atol=1e-5, onnx=True):
         if onnx:
             assert_same(run_onnx(exported, *inputs), wanted, atol)
     return module
+
+
+def tensorflow_gradients(function, inputs, weights=()):
+    """Of a fixed random sum of the float results, for each float input and each weight."""
+    tensors = list(map(tf.constant, inputs))
+    floats = [x for x in tensors if x.dtype.is_floating]
+    with tf.GradientTape() as tape:
+        tape.watch(floats)
+        results = [y for y in tf.nest.flatten(function(*tensors)) if y.dtype.is_floating]
+    given = [tf.cast(normal(*y.shape, seed=i), y.dtype) for i, y in enumerate(results)]
+    sources = [*floats, *weights]
+    found = tape.gradient(results, sources, given) if results and sources else [None] * len(sources)
+    return [
+        np.asarray(tf.zeros_like(x) if g is None else tf.convert_to_tensor(g))
+        for x, g in zip(sources, found, strict=True)
+    ]
+
+
+def torch_gradients(module, inputs, weights=()):
+    """As `tensorflow_gradients`."""
+    tensors = [torch.tensor(x, requires_grad=x.dtype.kind == "f") for x in inputs]
+    results = module(*tensors)
+    results = [y for y in ([results] if torch.is_tensor(results) else results) if y.is_floating_point()]
+    total = sum((y * torch.tensor(normal(*y.shape, seed=i))).sum() for i, y in enumerate(results))
+    sources = [*(x for x in tensors if x.requires_grad), *weights]
+    if not (sources and getattr(total, "requires_grad", False)):
+        return [torch.zeros_like(x).numpy() for x in sources]
+    return [g.numpy() for g in torch.autograd.grad(total, sources, materialize_grads=True)]
 
 
 def graph_of(build, *, frames=True):

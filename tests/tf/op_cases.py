@@ -21,6 +21,12 @@ class Case(NamedTuple):
 
 
 CASES = defaultdict(list)
+# TensorFlow has no gradient for these,
+WITHOUT_GRADIENT = {"PreventGradient", "Snapshot", "DeepCopy", "GuaranteeConst", "DenseBincount"}
+WITHOUT_GRADIENT |= {"RFFT3D", "IRFFT3D", "AudioSpectrogram", "Mfcc"}
+# and its gradient fails on a cropped transform, an ignored index or one without coordinates.
+FAILING_GRADIENT = {"RFFT", "IRFFT", "RFFT2D", "IRFFT2D", "GatherNd", "ScatterNd"}
+FAILING_GRADIENT |= {"TensorScatterUpdate", "TensorScatterSub"}
 
 
 def case(op, function, *inputs, fixed=(), onnx=True, atol=1e-5):
@@ -148,6 +154,43 @@ call("FakeQuantWithMinMaxVars", X, np.float32(0.3), np.float32(1.7), narrow_rang
 call("FakeQuantWithMinMaxVars", X, np.float32(0), np.float32(0))
 call("FakeQuantWithMinMaxVarsPerChannel", X, -POSITIVE[0], POSITIVE[1])
 
+# Ties, kinks and guarded points, where two right forward passes can have different gradients
+
+KINKS, OTHER_KINKS = np.float32([-1, 0, 0, 1, 1, 6, 6, 7]), np.float32([-1, 0, 2, 0, 1, 6, 2, 8])
+TIES = np.float32([[1, 3, 3, 0], [2, 2, 0, 0], [1, 3, 0, 0]])
+for name in ["Abs", "Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Softsign", "Sign", "Floor", "Square"]:
+    call(name, KINKS)
+for name in ["Maximum", "Minimum", "DivNoNan", "MulNoNan", "Xdivy", "Xlogy", "Xlog1py"]:
+    call(name, KINKS, OTHER_KINKS)
+    call(name, TIES, np.float32(0))
+call("Xlog1py", np.float32([0, 0]), np.float32([-1, -2]))
+case("Maximum", lambda x: tf.maximum(x, 0.0) + tf.maximum(1.0, x) + tf.clip_by_value(x, 0.0, 6.0), KINKS)
+call("ClipByValue", KINKS, np.float32(0), np.float32(6))
+call("Pow", np.float32([0, 0, 0, -2, -2, 2]), np.float32([2, 1, 0.5, 2, 3, 0]))
+call("FloorMod", KINKS, np.float32(3))
+for name in ["Sqrt", "Rsqrt", "Reciprocal"]:
+    case(name, lambda x, name=name: tf.where(x > 0, getattr(raw, name)(x=x), 0.0), TIES)
+for name in ["Max", "Min", "Prod", "EuclideanNorm", "Cumprod"]:
+    call(name, TIES, axis=0)
+for name in ["Max", "Min", "Prod"]:
+    call(f"UnsortedSegment{name}", TIES, ints([1, 0, 1]), num_segments=2)
+for name in ["Max", "Min"]:
+    call(f"Segment{name}", TIES, ints([0, 0, 0]))
+    call(f"TensorScatter{name}", TIES, ints([[0], [0], [1]]), TIES[[2, 1, 0]])
+call("TopKV2", TIES, k=2)
+for padding in ("SAME", "VALID"):
+    call("MaxPool", TIES[None, ..., None], ksize=[1, 2, 3, 1], strides=[1] * 4, padding=padding)
+case("ComplexAbs", lambda a, b: tf.abs(tf.complex(a, b)), KINKS, OTHER_KINKS)
+case("StopGradient", lambda x: x + tf.stop_gradient(tf.round(x) - x), X)
+case("StopGradient", lambda x: tf.abs(tf.stop_gradient(z := tf.complex(x, x)) + z * z), X)
+case("StopGradient", lambda x: (*tf.nn.moments(x, [0]), tf.reduce_logsumexp(x, 1)), X)
+case("StopGradient", lambda x: tf.reduce_mean(tf.math.squared_difference(x, tf.stop_gradient(x[:1])), 0), X)
+case("DynamicStitch", lambda a, b: tf.dynamic_stitch([[0, 1, 2], 1], [a, b]), X, Y[0])
+case("Erfc", lambda x: tf.math.log(tf.math.erfc(x)), np.float32([-3, 0, 0.5, 3, 5, 9]))
+case("Erfc", tf.nn.gelu, X * 3)
+for dtype in (np.float32, np.float64):
+    case("IdentityN", lambda x: tf.nn.silu(tf.tanh(x), 2.0), X.astype(dtype))
+
 # Shapes and movement
 
 call("Shape", CUBE, out_type=tf.int64)
@@ -222,6 +265,12 @@ call("GatherNd", CUBE, ints([[[1, 2]], [[0, 1]]]))
 call("ScatterNd", ints([[1], [3], [1]]), X, shape=[5, 4], fixed=(1,))
 for name in ["Add", "Sub", "Max", "Min"]:
     call(f"TensorScatter{name}", X, ints([[0, 1], [2, 3], [0, 1]]), Y[:, 0])
+call("GatherNd", X, np.zeros((2, 0), np.int32))
+IGNORED, BAD = {"bad_indices_policy": "IGNORE"}, ints([[0, 1], [-1, 0], [1, 4], [3, 0], [2, 2]])
+call("GatherNd", X, BAD, **IGNORED)
+call("ScatterNd", BAD, normal(5), shape=[3, 4], fixed=(1,), **IGNORED)
+for name in ["Update", "Sub", "Max"]:
+    call(f"TensorScatter{name}", X, BAD, normal(5), **IGNORED)
 call("TensorScatterUpdate", X, ints([[2], [0]]), Y[:2])
 call("SparseToDense", ints([[0, 1], [2, 3]]), Y[0, :2], output_shape=[3, 4], default_value=7.0, fixed=(1,))
 call("DynamicPartition", X, ints([1, 0, 1]), num_partitions=3)
@@ -230,6 +279,7 @@ for name in ("DynamicStitch", "ParallelDynamicStitch"):
 call("Where", FLAGS)
 call("OneHot", ints([[0, -1], [4, 2]]), depth=4, on_value=2.0, off_value=-1.0)
 call("OneHot", ints([[0, 3], [1, 2]], np.int64), depth=4, on_value=1, off_value=0, axis=1)
+case("OneHot", lambda on: tf.one_hot([0, 2], 3, on, -on), np.float32(2))
 call("MatrixBandPart", CUBE, num_lower=-1, num_upper=0)
 call("MatrixBandPart", CUBE, num_lower=1, num_upper=-1)
 call("MatrixDiag", X)
@@ -257,6 +307,7 @@ for name in ("Any", "All"):
 for name in ("ArgMax", "ArgMin"):
     call(name, ints([[1, 3, 3, 1], [2, 2, 0, 0]]), dimension=-1, output_type=tf.int32)
     call(name, CUBE, dimension=1)
+    call(name, np.float32([[np.nan, 1, 3], [1, np.nan, -1], [np.nan] * 3]), dimension=1)
 for name in ("Cumsum", "Cumprod"):
     call(name, CUBE, axis=1)
     call(name, X, axis=-1, exclusive=True, reverse=True)
@@ -388,7 +439,7 @@ on_complex("Complex", lambda z: z * z / (z + 2) - z, X)
 on_complex("ComplexAbs", tf.abs, X)
 on_complex("Exp", tf.exp, X)
 on_complex("ConjugateTranspose", lambda z: tf.transpose(z, [1, 0], conjugate=True), X)
-for suffix, lengths in (("", [6]), ("", [3]), ("2D", [2, 4]), ("3D", [2, 3, 4])):
+for suffix, lengths in (("", [6]), ("", [3]), ("2D", [2, 4]), ("2D", [3, 4]), ("3D", [2, 3, 4])):
     forward, inverse = (getattr(tf.signal, name + suffix.lower()) for name in ("rfft", "irfft"))
     on_complex(f"RFFT{suffix}", lambda z, f=forward, n=lengths: f(tf.math.real(z), n), CUBE)
     case(f"IRFFT{suffix}", lambda x, f=forward, g=inverse, n=lengths: g(f(x, n) * 2, n), CUBE)

@@ -3,9 +3,20 @@ import pytest
 import torch
 
 import bridge
-from tests.helpers import exported_onnx, outputs_of, run_onnx
-from tests.tf.models import check_calls, check_graph, floats, graph_of, normal, tf, traced, v1
-from tests.tf.op_cases import CASES, IMAGE, raw
+from tests.helpers import assert_same, exported_onnx, outputs_of, run_onnx
+from tests.tf.models import (
+    check_calls,
+    check_graph,
+    floats,
+    graph_of,
+    normal,
+    tensorflow_gradients,
+    tf,
+    torch_gradients,
+    traced,
+    v1,
+)
+from tests.tf.op_cases import CASES, FAILING_GRADIENT, IMAGE, WITHOUT_GRADIENT, raw
 
 from bridge.frontends.tf import op_counts  # isort: skip
 
@@ -14,7 +25,7 @@ from bridge.frontends.tf import op_counts  # isort: skip
     ("name", "case"),
     [pytest.param(name, case, id=f"{name}-{i}") for name in CASES for i, case in enumerate(CASES[name])],
 )
-def test_op_matches_tensorflow_with_static_and_dynamic_sizes(name, case):
+def test_op_has_tensorflows_values_and_gradients(name, case):
     expected = case.function(*map(tf.constant, case.inputs))
     for free in (False, True):
         function = traced(
@@ -25,6 +36,14 @@ def test_op_matches_tensorflow_with_static_and_dynamic_sizes(name, case):
         module = bridge.to_torch(function)
         check_calls(module, lambda *_: expected, case.inputs, onnx=case.onnx, atol=case.atol)
     assert name in op_counts(function)
+    try:
+        gradients = tensorflow_gradients(case.function, case.inputs)
+    except LookupError:
+        assert name in WITHOUT_GRADIENT
+    except tf.errors.InvalidArgumentError:
+        assert name in FAILING_GRADIENT
+    else:
+        assert_same(torch_gradients(module, case.inputs), gradients, max(case.atol, 2e-5))
 
 
 def to_first(x):
@@ -109,12 +128,10 @@ def test_dropout_that_keeps_everything_is_exact():
     check_graph(build, [normal(500, 4), np.float32(1)], atol=0)
 
 
-def test_checks_and_prints_are_dropped():
+def test_prints_are_dropped():
     def build():
         x = floats(3)
-        with tf.control_dependencies(
-            [tf.Assert(x[0] < 99, ["too large", x]), tf.print("x is", x, output_stream="file:///dev/null")]
-        ):
+        with tf.control_dependencies([tf.print("x is", x, output_stream="file:///dev/null")]):
             return raw.Print(input=x * 2, data=["text"], first_n=0)
 
     check_graph(build, [normal(3)])

@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 import bridge
 from tests.helpers import assert_same
@@ -252,21 +253,44 @@ def test_malformed_graph(text, message):
         bridge.to_torch(f"{PLACEHOLDER} {text}".encode(), outputs=["y"])
 
 
-def test_converting_prints_nothing_and_leaves_gpus_alone(saved, tmp_path):
-    keras = pytest.importorskip("tf_keras")
-    keras.Sequential([keras.layers.Dense(2, input_shape=[3])]).save(tmp_path / "model.h5")
+def test_converting_prints_nothing_and_leaves_the_process_as_it_was(saved, tmp_path):
+    import keras
+
+    layers = [keras.layers.Dropout(0.5), keras.layers.Dense(2)]
+    keras.Sequential([keras.Input([3]), *layers]).save(tmp_path / "model.keras")
     script = """if True:
-        import os, sys, bridge
+        import os, random, sys, bridge, torch
+        from unittest.mock import patch
         bridge.to_torch(sys.argv[1])
+        import keras, tensorflow as tf
         from tensorflow.python.eager import context
+        before = dict(os.environ), random.getstate()
+        tf.config.set_visible_devices = None
+        with patch.object(tf.config, "get_visible_devices", lambda kind: ["a GPU"]):
+            apart = bridge.to_torch(sys.argv[2])
         assert not context.context_safe() or not context.context()._initialized  # so it holds no device
-        import tensorflow as tf
-        hidden, runtime = [], context.context()
-        tf.config.set_visible_devices = lambda *choice: hidden.append((choice, runtime._initialized))
-        bridge.to_torch(sys.argv[2])
-        assert hidden == [(([], "GPU"), False)] and "TF_CPP_MIN_LOG_LEVEL" not in os.environ
+        here = bridge.to_torch(sys.argv[2])
+        assert here.code == apart.code and "dropout" in here.code
+        torch.testing.assert_close(here.state_dict(), apart.state_dict(), atol=0, rtol=0)
+        assert before == (dict(os.environ), random.getstate()) and "TF_CPP_MIN_LOG_LEVEL" not in os.environ
+        assert keras.Model(x := keras.Input([1]), x + 1).name == "functional"
     """
     environment = {key: value for key, value in os.environ.items() if not key.startswith("TF_CPP")}
-    command = [sys.executable, "-c", script, saved, tmp_path / "model.h5"]
+    command = [sys.executable, "-c", script, saved, tmp_path / "model.keras"]
     done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
     assert (done.stdout, done.stderr, done.returncode) == ("", "", 0)
+
+
+def test_a_folders_name_is_no_pattern(saved, tmp_path):
+    copy = shutil.copytree(saved, tmp_path / "model [v2] *?")
+    torch.testing.assert_close(bridge.to_torch(copy).state_dict(), bridge.to_torch(saved).state_dict())
+
+
+def test_a_function_that_has_been_differentiated_keeps_its_outputs():
+    x = tf.constant(normal(3))
+    function = traced(lambda x: {"b": tf.tanh(tf.sin(x) * x) + 1, "a": -x}, x)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        function(x)
+    assert len(function.outputs) > 2
+    check_calls(bridge.to_torch(function), function, [x.numpy()])

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from bridge._builder.graph.nodes import Dim, Size, Value
+from bridge._builder.graph.nodes import Dim, Value
 from bridge._builder.graph.sizes import axis_of, largest, nonnegative, product, smallest
-from bridge._builder.operations import indexing, resize, windows
+from bridge._builder.operations import control, indexing, resize, windows
 from bridge._builder.operations.resize import float32
 from bridge._builder.operations.tensors import along, as_value, cast, full, require, squeeze
 from bridge._builder.recorder.record import T, call
@@ -23,6 +23,11 @@ def ranked(x: Value, rank: int) -> Value:
     if x.dims is not None and x.ndim != rank:
         raise Invalid(f"it needs an input of rank {rank}, and gets {x}")
     return T.permute(x, list(range(rank)))
+
+
+def require_natural(size: Dim, message: str) -> None:
+    if not nonnegative(size):
+        require(as_value(size, torch.int64) >= 0, message)
 
 
 def channels_first(x: Value, rank: int = 4) -> Value:
@@ -87,6 +92,10 @@ def sized_slice(x: Value, begin: Dims, size: Dims) -> Value:
         raise Invalid("begin and size must be equally long")
     x = ranked(x, len(begin))
     counts = [_or_rest(n, whole - start) for start, n, whole in zip(begin, size, x.shape, strict=True)]
+    for start, n, whole in zip(begin, counts, x.shape, strict=True):
+        room = 0 if isinstance(n, int) else whole - start - n  # the reshape checks a fixed size
+        for amount in (start, n, room):
+            require_natural(amount, "a slice is not inside its tensor")
     part = x[tuple(slice(start, start + n) for start, n in zip(begin, counts, strict=True))]
     return T.reshape(part, [n if nonnegative(n) else dim for n, dim in zip(counts, part.shape, strict=True)])
 
@@ -111,11 +120,7 @@ def unpack(x: Value, count: int, axis: int) -> list[Value]:
 
 def squeeze_axes(x: Value, axes: Ints) -> Value:
     """No axes means all those of size 1."""
-    for axis, size in enumerate(() if axes else x.shape):
-        if isinstance(size, Size):  # the graph is built for one rank, so the other must not pass unnoticed
-            message = f"a squeeze without axes would drop the dynamic axis {axis}; fix its size with shapes="
-            require(T.ne(as_value(size, torch.int64), 1), message)
-    return squeeze(x, axes or [axis for axis, size in enumerate(x.shape) if size == 1])
+    return squeeze(x, axes) if axes else control.squeeze_ones(x)
 
 
 def select_rows(condition: Value, a: Value, b: Value) -> Value:
@@ -132,6 +137,7 @@ def select_rows(condition: Value, a: Value, b: Value) -> Value:
 
 def gather(x: Value, indices: Value, axis: int, batch_dims: int = 0) -> Value:
     """The first `batch_dims` axes of `x` and `indices` run together."""
+    indices = indexing.unwrapped(indices)
     if batch_dims == 0:
         return indexing.gather(x, axis, indices)
     axis, batch = axis_of(axis, x.ndim), batch_dims + indices.ndim * (batch_dims < 0)
@@ -148,6 +154,7 @@ def gather(x: Value, indices: Value, axis: int, batch_dims: int = 0) -> Value:
 
 def segment_reduce(x: Value, ids: Value, count: Dim, reduce: str, empty: float) -> Value:
     """`reduce` is one of `torch.scatter_reduce`'s. Rows with a negative id are left out."""
+    indexing.require_all(cast(ids, torch.int64) < count, "a segment id is out of range")
     table = full([count + 1, *x.shape[ids.ndim :]], empty, x.dtype)
     rows = T.where(ids < 0, count, cast(ids, torch.int64))
     y = indexing.scatter_nd(table, rows[..., None], x, reduce)

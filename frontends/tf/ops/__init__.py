@@ -7,6 +7,7 @@ from bridge.frontends.tf.ops import (  # noqa: F401
     layers,
     lists,
     movement,
+    quantized,
     recurrent,
     reductions,
     signals,

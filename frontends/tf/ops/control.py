@@ -4,9 +4,12 @@ from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from bridge._builder import Constant, T, Value
+from bridge._builder.graph.constants import literal
 from bridge._builder.operations import control
+from bridge._builder.operations.indexing import require_all
+from bridge._builder.operations.tensors import require
 from bridge._errors import Unsupported
-from bridge.frontends.tf.graph import Graph, Node
+from bridge.frontends.tf.graph import Graph, Node, origin
 from bridge.frontends.tf.lists import TensorList
 from bridge.frontends.tf.loops import Loop, as_condition
 from bridge.frontends.tf.ops.table import op
@@ -28,17 +31,54 @@ def IdentityN(*xs: Any, _node: Node) -> Sequence[Any]:
     return xs
 
 
-op.add_all(dict.fromkeys(("RefIdentity", "Print", "Assert", "NoOp", "PrintV2")), lambda _: IdentityN)
+op.add_all(dict.fromkeys(("RefIdentity", "Print", "NoOp", "PrintV2")), lambda _: IdentityN)
+
+
+def _failure(what: str, node: Node) -> str:
+    return f"{what} at {node.name!r}" + (f": {message!r}" if (message := node.attr("message")) else "")
 
 
 @op
-def While(*initial: Any, _node: Node, _translator: Translator) -> Sequence[Any]:
-    return Loop(_translator, _node, initial).results()
+def Assert(condition: Value, *data: Any, _node: Node) -> Sequence[Value]:
+    require(condition, _failure("an assertion fails", _node))
+    return ()
+
+
+@op
+def CheckNumerics(x: Value, *, _node: Node) -> Value:
+    require_all(~(T.isnan(x) | T.isinf(x)), _failure("there is a NaN or an infinity", _node))
+    return x
+
+
+op.add("CheckNumericsV2", CheckNumerics)
+
+
+@op
+def While(*initial: Any, _node: Node, _ports: Collection[int], _translator: Translator) -> Sequence[Any]:
+    return Loop(_translator, _node, initial, _ports).results()
 
 
 @op
 def If(condition: Value, *inputs: Any, _node: Node, _ports: Collection[int], _translator: Translator) -> Any:
+    if not _ports and (assertion := _guarded_assertion(_node, condition, inputs)):
+        return Assert(condition, _node=assertion)
     return _choose([as_condition(condition)], inputs, _node, _ports, _translator)
+
+
+def _guarded_assertion(node: Node, condition: Value, inputs: Sequence[Any]) -> Node | None:
+    """`tf.Assert` puts itself in a branch that is taken only when it fails."""
+    then, otherwise = node.bodies
+    checks = [inner for inner in otherwise.nodes.values() if inner.checks]
+    if (
+        node.writes
+        or then.checks
+        or [(check.op, bool(check.inputs)) for check in checks] != [("Assert", True)]
+    ):
+        return None
+    tested = dict(zip(otherwise.params, inputs, strict=True)).get(
+        origin(otherwise.nodes, checks[0].inputs[0])
+    )
+    return checks[0] if tested is condition else None
 
 
 @op
@@ -63,6 +103,7 @@ def _choose(
         chosen = next((i for i, condition in enumerate(conditions) if control.is_true(condition)), -1)
         return translator.run(node.bodies[chosen], inputs, ports)
     store, lists = translator.store, {}
+    done = [literal(True)] * (node.checks and not ports)  # a branch without a result in use would be dropped
 
     def traced(body: Graph) -> Sequence[Value]:
         with store.restored():
@@ -70,7 +111,7 @@ def _choose(
             values = {port: translator.as_carried(results[port]) for port in ports}
             lists.update({port: x for port, x in values.items() if isinstance(x, TensorList)})
             tensors = [x.stacked() if isinstance(x, TensorList) else x for x in values.values()]
-            return [*tensors, *(store.values() if node.writes else ())]
+            return [*tensors, *(store.values() if node.writes else ()), *done]
 
     def among(first: int, end: int) -> Sequence[Value]:
         if end - first == 1:
@@ -82,6 +123,9 @@ def _choose(
         return control.branch(early, lambda: among(first, middle), lambda: among(middle, end))
 
     tensors = among(0, len(node.bodies))
+    if done:
+        *tensors, ran = tensors
+        require(ran, f"{node.name!r} has run")
     store.replace(tensors[len(ports) :])
     by_port = {
         port: lists[port].holding(x) if port in lists else x for port, x in zip(ports, tensors, strict=False)

@@ -11,6 +11,7 @@ from bridge._builder.formats.tf_semantics import channels_first, channels_last, 
 from bridge._builder.graph.constants import as_stored, as_weight, literal, number_in
 from bridge._builder.graph.sizes import largest, product, with_rank
 from bridge._builder.operations import tensors, windows
+from bridge._builder.operations.gradients import stop_gradient
 from bridge._builder.operations.tensors import along, cast, move_axis, reduce
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.registry import Ints, Sizes
@@ -161,7 +162,7 @@ def Conv2DBackpropInput(
 op.add("Conv3DBackpropInputV2", Conv2DBackpropInput)
 
 
-def _pool(function: Callable[..., Value]) -> Callable[..., Value]:
+def _pool(kind: Literal["max", "mean"]) -> Callable[..., Value]:
     def run(
         x: Value,
         ksize: Ints,
@@ -175,13 +176,13 @@ def _pool(function: Callable[..., Value]) -> Callable[..., Value]:
         x, kernel, strides = layout.to_torch(x), layout.spatial(ksize), layout.spatial(strides)
         ones = [1] * len(kernel)
         pads = layout.pads(padding, explicit_paddings, x.shape[2:], kernel, strides, ones)
-        return layout.from_torch(function(x, kernel, strides, pads, ones))
+        return layout.from_torch(windows.pool(x, kind, kernel, strides, pads, ones, overhang=False))
 
     return run
 
 
-op.add_all(dict.fromkeys(("MaxPool", "MaxPoolV2", "MaxPool3D"), windows.max_pool), _pool)
-op.add_all(dict.fromkeys(("AvgPool", "AvgPool3D"), windows.average_pool), _pool)
+op.add_all(dict.fromkeys(("MaxPool", "MaxPoolV2", "MaxPool3D"), "max"), _pool)
+op.add_all(dict.fromkeys(("AvgPool", "AvgPool3D"), "mean"), _pool)
 
 
 @op
@@ -229,7 +230,7 @@ def FusedBatchNorm(
     moments, rate = [batch_mean, spread * count / largest(count - 1, 1)], exponential_avg_factor
     if rate != 1:
         moments = [old * (1 - rate) + new * rate for old, new in zip((mean, variance), moments, strict=True)]
-    return layout.from_torch(cast(y, x.dtype)), *moments
+    return layout.from_torch(cast(y, x.dtype)), *map(stop_gradient, moments)
 
 
 op.add_all(dict.fromkeys(("FusedBatchNormV2", "FusedBatchNormV3"), FusedBatchNorm), lambda same: same)

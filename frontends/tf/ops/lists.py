@@ -38,7 +38,7 @@ def _scattered(target: TensorList, indices: Value, rows: Value) -> TensorList:
 def _gathered(rows: Value, indices: Value) -> Value:
     if _counts_up(indices):
         return T.reshape(rows[: indices.shape[0]], [indices.shape[0], *rows.shape[1:]])
-    return indexing.gather(rows, 0, indices)
+    return indexing.gather(rows, 0, indexing.unwrapped(indices))
 
 
 def _joined(rows: Value) -> Value:

@@ -7,15 +7,19 @@ import torch
 
 from bridge._builder import Dim, T, Value
 from bridge._builder.formats import tf_semantics
-from bridge._builder.formats.tf_semantics import pairs, ranked
+from bridge._builder.formats.tf_semantics import pairs, ranked, require_natural
 from bridge._builder.graph.constants import literal
 from bridge._builder.graph.sizes import axis_of, largest, product, smallest, with_rank
 from bridge._builder.operations import indexing, tensors, windows
+from bridge._builder.operations.gradients import stop_gradient
+from bridge._builder.operations.indexing import require_all, unwrapped
 from bridge._builder.operations.tensors import as_value, cast, from_sizes, full, to_sizes
 from bridge._errors import Unsupported
 from bridge.frontends.registry import Ints, SizeArg, Sizes
 from bridge.frontends.tf import protos
 from bridge.frontends.tf.ops.table import op
+
+Policy = Literal["", "DEFAULT", "ERROR", "IGNORE"]  # for indices that are out of range
 
 
 @op
@@ -55,14 +59,19 @@ def Empty(shape: Sizes, *, dtype: int, init: bool) -> Value:
 
 @op
 def Range(start: Value, limit: Value, delta: Value) -> Value:
+    require_all(
+        T.where(delta > 0, start, limit) <= T.where(delta > 0, limit, start), "a range runs the wrong way"
+    )
     if not start.dtype.is_floating_point and [to_sizes(start), to_sizes(delta)] == [[0], [1]]:
         return cast(T.arange(largest(to_sizes(limit)[0], 0)), start.dtype)
-    return tensors.arange(start, limit, delta)
+    return stop_gradient(tensors.arange(start, limit, delta))
 
 
 @op
 def LinSpace(start: Value, stop: Value, count: SizeArg) -> Value:
-    return start + cast(T.arange(count), start.dtype) * ((stop - start) / largest(count - 1, 1))
+    return stop_gradient(
+        start + cast(T.arange(count), start.dtype) * ((stop - start) / largest(count - 1, 1))
+    )
 
 
 @op
@@ -88,7 +97,9 @@ def Transpose(x: Value, order: Ints) -> Value:
 @op
 def InvertPermutation(order: Value) -> Value:
     positions = cast(T.arange(order.shape[0]), order.dtype)
-    return T.index_put(positions, [cast(order, torch.int64)], positions)
+    inverse = T.index_put(positions, [cast(unwrapped(order), torch.int64)], positions)
+    require_all(T.eq(indexing.gather(inverse, 0, order), positions), "a permutation repeats a number")
+    return inverse
 
 
 @op
@@ -171,6 +182,8 @@ def BroadcastTo(x: Value, shape: Sizes) -> Value:
 
 @op
 def Pad(x: Value, paddings: Sizes, value: Value | float = 0) -> Value:
+    for amount in paddings:
+        require_natural(amount, "a padding is negative")
     return windows.pad(ranked(x, len(paddings) // 2), pairs(paddings), value=value)
 
 
@@ -179,7 +192,14 @@ op.add("PadV2", Pad)
 
 @op
 def MirrorPad(x: Value, paddings: Sizes, *, mode: Literal["REFLECT", "SYMMETRIC"]) -> Value:
-    return windows.pad(ranked(x, len(paddings) // 2), pairs(paddings), mode.lower())
+    x = ranked(x, len(paddings) // 2)
+    for size, pair in zip(x.shape, pairs(paddings), strict=True):
+        require_natural(smallest(*pair), "a padding is negative")
+        if pair != (0, 0):
+            require_natural(
+                size - (mode == "REFLECT") - largest(*pair), "a padding is more than its axis can mirror"
+            )
+    return windows.pad(x, pairs(paddings), mode.lower())
 
 
 @op
@@ -194,7 +214,7 @@ def Reverse(x: Value, chosen: Ints) -> Value:
 
 @op
 def ReverseSequence(x: Value, lengths: Value, *, seq_dim: int, batch_dim: int) -> Value:
-    return indexing.reverse_sequence(x, ranked(lengths, 1), seq_dim, batch_dim)
+    return indexing.reverse_sequence(x, unwrapped(ranked(lengths, 1)), seq_dim, batch_dim)
 
 
 @op
@@ -211,26 +231,51 @@ def GatherV2(x: Value, indices: Value, axis: int = 0, *, batch_dims: int = 0) ->
 
 
 op.add("Gather", GatherV2)
-op.add("GatherNd", lambda x, indices: indexing.gather_nd(x, indices))
+
+
+def _addressed(x: Value, indices: Value, policy: Policy) -> tuple[Value, Value]:
+    """Where the policy ignores bad indices, they point at a new last row of zeros."""
+    if policy != "IGNORE" or not (count := indices.shape[-1]):
+        return x, unwrapped(indices)
+    is_bad = (indices < 0) | (indices >= from_sizes(x.shape[:count], indices.dtype))
+    spare = from_sizes([x.shape[0], *[0] * (count - 1)], indices.dtype)
+    indices = T.where(T.amax(cast(is_bad, torch.int32), [-1], True) > 0, spare, indices)
+    return windows.pad(x, [(0, 1), *[(0, 0)] * (x.ndim - 1)]), indices
 
 
 @op
-def ScatterNd(indices: Value, updates: Value, shape: Sizes) -> Value:
-    return indexing.scatter_nd(full(shape, 0, updates.dtype), indices, updates, "sum")
+def GatherNd(x: Value, indices: Value, *, bad_indices_policy: Policy = "") -> Value:
+    return indexing.gather_nd(*_addressed(x, indices, bad_indices_policy))
 
 
-def _scatter(reduce: str | None) -> Callable[..., Value]:
-    return lambda x, indices, updates: indexing.scatter_nd(x, indices, updates, reduce)
+def scatter(how: str) -> Callable[..., Value]:
+    reduce = {"Update": None, "Add": "sum", "Sub": "sum", "Max": "amax", "Min": "amin"}[how]
+
+    def run(x: Value, indices: Value, updates: Value, *, bad_indices_policy: Policy = "") -> Value:
+        table, indices = _addressed(x, indices, bad_indices_policy)
+        y = indexing.scatter_nd(table, indices, -updates if how == "Sub" else updates, reduce)
+        return y if table is x else T.reshape(y[:-1], x.shape)
+
+    return run
 
 
-_SCATTERS = {"Update": None, "Add": "sum", "Max": "amax", "Min": "amin"}
-op.add_all({f"TensorScatter{name}": reduce for name, reduce in _SCATTERS.items()}, _scatter)
-op.add("TensorScatterSub", lambda x, indices, updates: indexing.scatter_nd(x, indices, -updates, "sum"))
+op.add_all({f"TensorScatter{how}": how for how in ("Update", "Add", "Sub", "Max", "Min")}, scatter)
 
 
 @op
-def SparseToDense(indices: Value, shape: Sizes, values: Value, default: Value) -> Value:
-    indices = indices if indices.ndim == 2 else T.reshape(indices, [-1, 1])
+def ScatterNd(indices: Value, updates: Value, shape: Sizes, *, bad_indices_policy: Policy = "") -> Value:
+    zeros = full(shape, 0, updates.dtype)
+    return scatter("Add")(zeros, indices, updates, bad_indices_policy=bad_indices_policy)
+
+
+@op
+def SparseToDense(
+    indices: Value, shape: Sizes, values: Value, default: Value, *, validate_indices: bool
+) -> Value:
+    indices = unwrapped(indices if indices.ndim == 2 else T.reshape(indices, [-1, 1]))
+    if validate_indices:
+        flat = indexing.flat_position([indices[:, axis] for axis in range(len(shape))], shape)
+        require_all(flat[:-1] < flat[1:], "sparse indices are out of order, or repeated")
     values = T.broadcast_to(values, indices.shape[:1])
     return indexing.scatter_nd(full(shape, default, values.dtype), indices, values)
 
@@ -239,7 +284,7 @@ def SparseToDense(indices: Value, shape: Sizes, values: Value, default: Value) -
 def DynamicPartition(x: Value, partitions: Value, *, num_partitions: int) -> list[Value]:
     rows, flat = (
         T.reshape(x, [product(partitions.shape), *x.shape[partitions.ndim :]]),
-        T.reshape(partitions, [-1]),
+        indexing.checked(T.reshape(partitions, [-1]), num_partitions),
     )
     return [indexing.gather(rows, 0, T.nonzero(T.eq(flat, i))[:, 0]) for i in range(num_partitions)]
 
@@ -251,7 +296,7 @@ def DynamicStitch(*inputs: Value) -> Value:
     everywhere = T.cat([*(T.reshape(index, [-1]) for index in indices), literal([-1], torch.int32)])
     y = full([largest(to_sizes(T.amax(everywhere, [0]))[0] + 1, 0), *element], 0, parts[0].dtype)
     for index, part in zip(indices, parts, strict=True):  # a later part overwrites an earlier one
-        y = indexing.scatter_nd(y, index[..., None], part)
+        y = indexing.scatter_nd(y, unwrapped(index)[..., None], part)
     return y
 
 
@@ -261,7 +306,7 @@ op.add("Where", lambda x: T.nonzero(x))
 
 @op
 def OneHot(indices: Value, depth: SizeArg, on: Value, off: Value, *, axis: int) -> Value:
-    return indexing.one_hot(indices, depth, on, off, axis)
+    return indexing.one_hot(indices, depth, stop_gradient(on), stop_gradient(off), axis)
 
 
 def _above_diagonal(rows: Dim, columns: Dim) -> Value:

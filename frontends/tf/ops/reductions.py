@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from bridge._builder import T, Value
+from bridge._builder import T, Value, call
 from bridge._builder.formats import tf_semantics
 from bridge._builder.graph.sizes import largest
 from bridge._builder.operations import indexing
 from bridge._builder.operations.tensors import cast, full, reduce, to_sizes
+from bridge._runtime import gradients
 from bridge.frontends.registry import Ints, SizeArg
 from bridge.frontends.tf import protos
 from bridge.frontends.tf.ops.table import op
@@ -22,13 +23,25 @@ def _reduction(function: Any) -> Callable[..., Value]:
     return run
 
 
-_REDUCTIONS = {"Sum": torch.sum, "Mean": torch.mean, "Prod": torch.prod, "Max": torch.amax, "Min": torch.amin}
+_REDUCTIONS = {"Sum": torch.sum, "Prod": torch.prod, "Max": torch.amax, "Min": torch.amin}
 op.add_all(_REDUCTIONS | {"Any": torch.amax, "All": torch.amin}, _reduction)
 
 
 @op
+def Mean(x: Value, axes: Ints, *, keep_dims: bool) -> Value:
+    # `tf.nn.moments` stops the mean's gradient in the variance, where that is zero anyway.
+    if x.op is torch.mul and (centred := x.args[0]) == x.args[1] and centred.op is torch.sub:
+        data, stopped = centred.args
+        if stopped.op is torch.detach and stopped.args[0] == (mean := reduce(torch.mean, data, axes, True)):
+            x = (data - mean) * (data - mean)
+    return reduce(torch.mean, x, axes, keep_dims) if axes else x
+
+
+@op
 def EuclideanNorm(x: Value, axes: Ints, *, keep_dims: bool) -> Value:
-    return cast(T.sqrt(reduce(torch.sum, T.abs(x) * T.abs(x), axes, keep_dims)), x.dtype)
+    squares = reduce(torch.sum, T.abs(x) * T.abs(x), axes, keep_dims)
+    is_zero = T.eq(squares, 0)  # and so is the gradient there
+    return cast(T.where(is_zero, 0, T.sqrt(T.where(is_zero, 1, squares))), x.dtype)
 
 
 op.add("L2Loss", lambda x: reduce(torch.sum, x * x, range(x.ndim), False) / 2.0)
@@ -37,9 +50,8 @@ op.add_all({"Softmax": T.softmax, "LogSoftmax": T.log_softmax}, lambda function:
 
 def _arg_extreme(find: Callable[..., Value]) -> Callable[..., Value]:
     def run(x: Value, axis: int, *, output_type: int) -> Value:
-        return cast(
-            find(cast(x, torch.int32) if x.dtype == torch.bool else x, axis), protos.dtype(output_type)
-        )
+        x = cast(x, torch.int32) if x.dtype == torch.bool else x
+        return cast(indexing.arg_extreme(find, x, axis, False), protos.dtype(output_type))
 
     return run
 
@@ -51,7 +63,7 @@ def _cumulative(function: Any) -> Callable[..., Value]:
     return run
 
 
-op.add_all({"ArgMax": T.argmax, "ArgMin": T.argmin}, _arg_extreme)
+op.add_all({"ArgMax": torch.argmax, "ArgMin": torch.argmin}, _arg_extreme)
 op.add_all({"Cumsum": torch.cumsum, "Cumprod": torch.cumprod}, _cumulative)
 
 
@@ -66,12 +78,16 @@ op.add("TopK", TopKV2)
 
 @op
 def SoftmaxCrossEntropyWithLogits(logits: Value, labels: Value) -> Value:
-    return -T.sum(labels * T.log_softmax(logits, -1), [-1])
+    # TensorFlow's gradient is softmax - labels, also where a row of labels does not add up to one.
+    loss = -T.sum(labels * T.log_softmax(logits, -1), [-1])
+    return call(gradients.with_slope, loss, T.logsumexp(logits, [-1]), 1.0 - T.sum(labels, [-1]))
 
 
 @op
 def SparseSoftmaxCrossEntropyWithLogits(logits: Value, labels: Value) -> Value:
-    return -T.gather(T.log_softmax(logits, -1), 1, cast(labels, torch.int64)[:, None])[:, 0]
+    return -T.gather(T.log_softmax(logits, -1), 1, cast(indexing.unwrapped(labels), torch.int64)[:, None])[
+        :, 0
+    ]
 
 
 def _searchsorted(before: Callable[..., Value]) -> Callable[..., Value]:
@@ -99,6 +115,7 @@ def _unsorted(how: str) -> Callable[..., Value]:
 
 def _sorted(how: str) -> Callable[..., Value]:
     def run(x: Value, ids: Value) -> Value:
+        indexing.require_all(ids[:-1] <= indexing.unwrapped(ids)[1:], "segment ids are not sorted")
         count = to_sizes(T.amax(T.cat([ids, full([1], -1, ids.dtype)]), [0]))[0] + 1
         members = _segments("sum", full([x.shape[0], *[1] * (x.ndim - 1)], 1, torch.int64), ids, count)
         y = _segments("sum" if how == "mean" else how, x, ids, count)
@@ -122,6 +139,6 @@ def DenseBincount(x: Value, size: SizeArg, weights: Value, *, binary_output: boo
     count, is_weighted = rows.shape[0], 0 not in weights.shape and not binary_output
     shares = T.reshape(weights, rows.shape) if is_weighted else full(rows.shape, 1, weights.dtype)
     starts = T.arange(count)[:, None] * size
-    ids = T.where(T.bitwise_and(rows >= 0, rows < size), cast(rows, torch.int64) + starts, -1)
+    ids = T.where(indexing.unwrapped(rows) < size, cast(rows, torch.int64) + starts, -1)
     y = T.reshape(_segments("sum", shares, ids, count * size), [*x.shape[:-1], size])
     return T.minimum(y, 1) if binary_output else y

@@ -5,13 +5,12 @@ from typing import Any, NoReturn
 
 from bridge._builder import T, Value
 from bridge._builder.formats import tf_semantics
-from bridge._builder.operations import indexing
 from bridge._builder.operations.tensors import from_sizes
 from bridge._errors import Unsupported
 from bridge.frontends.registry import Ints, Sizes
 from bridge.frontends.tf import protos
 from bridge.frontends.tf.graph import Node
-from bridge.frontends.tf.ops.movement import TensorStridedSliceUpdate
+from bridge.frontends.tf.ops.movement import GatherNd, Policy, TensorStridedSliceUpdate, scatter
 from bridge.frontends.tf.ops.table import op
 from bridge.frontends.tf.variables import Store, Variable
 
@@ -43,32 +42,28 @@ def ResourceGather(
 
 @op
 def ResourceGatherNd(variable: Variable, indices: Value, *, dtype: int, _store: Store) -> Value:
-    return indexing.gather_nd(_store.read(variable), indices)
+    return GatherNd(_store.read(variable), indices)
 
 
 def _update(change: Callable[..., Value]) -> Callable[..., Variable]:
-    def run(variable: Variable, *operands: Value, _store: Store) -> Variable:
-        return _store.write(variable, change(_store.read(variable), *operands))
+    def run(variable: Variable, *operands: Value, bad_indices_policy: Policy = "", _store: Store) -> Variable:
+        options = {"bad_indices_policy": bad_indices_policy} if bad_indices_policy else {}
+        return _store.write(variable, change(_store.read(variable), *operands, **options))
 
     return run
 
 
-def _rows(reduce: str | None, sign: int = 1) -> Callable[..., Value]:
-    def change(x: Value, indices: Value, updates: Value) -> Value:
-        updates = T.broadcast_to(updates * sign, [*indices.shape, *x.shape[1:]])
-        return indexing.scatter_nd(x, indices[..., None], updates, reduce)
+def _rows(how: str) -> Callable[..., Value]:
+    def change(x: Value, indices: Value, updates: Value, **policy: str) -> Value:
+        updates = T.broadcast_to(updates, [*indices.shape, *x.shape[1:]])
+        return scatter(how)(x, indices[..., None], updates, **policy)
 
     return change
 
 
-def _elements(reduce: str | None, sign: int = 1) -> Callable[..., Value]:
-    return lambda x, indices, updates: indexing.scatter_nd(x, indices, updates * sign, reduce)
-
-
 _ASSIGNS: dict[str, Any] = {"Assign": lambda old, new: new, "AssignAdd": T.add, "AssignSub": T.sub}
-_SCATTERS = {"ScatterUpdate": _rows(None), "ScatterAdd": _rows("sum"), "ScatterSub": _rows("sum", -1)}
-_SCATTERS |= {"ScatterNdUpdate": _elements(None), "ScatterNdAdd": _elements("sum")}
-_SCATTERS |= {"ScatterNdSub": _elements("sum", -1)}
+_SCATTERS = {f"Scatter{how}": _rows(how) for how in ("Update", "Add", "Sub")}
+_SCATTERS |= {f"ScatterNd{how}": scatter(how) for how in ("Update", "Add", "Sub")}
 op.add_all(_ASSIGNS | {f"{name}VariableOp": change for name, change in _ASSIGNS.items()}, _update)
 op.add_all(_SCATTERS | {f"Resource{name}": change for name, change in _SCATTERS.items()}, _update)
 
