@@ -21,6 +21,7 @@ from bridge._exporters.tflite.writer import RULES, SIZE, Writer, writes
 _WITH_INT64 = {"ADD", "SUB", "MUL", "NEG", "FLOOR_MOD", "MAXIMUM", "MINIMUM", "SELECT_V2"}
 _COMPARISONS = {torch.eq: "EQUAL", torch.ne: "NOT_EQUAL", torch.lt: "LESS", torch.le: "LESS_EQUAL"}
 _COMPARISONS |= {torch.gt: "GREATER", torch.ge: "GREATER_EQUAL"}
+_FLOATS_ONLY = (torch.floor, torch.ceil, torch.round, torch.relu, torch.sign)
 _CLAMPS: dict[Any, str] = {(0, None): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
 BROADCAST_RANK = 4  # some kernels abort the process above it
 
@@ -54,6 +55,7 @@ def _erf(w: Writer, x: Value) -> Value:
 
 
 @writes(torch.fmod)
+@widened
 def _fmod(w: Writer, a: Value, b: Value) -> Value:
     rest = T.abs(a) % T.abs(b)
     return T.where(a < 0, -rest, rest)
@@ -70,9 +72,7 @@ def _on_floats(type: str) -> Callable[..., Value | None]:
     return lambda w, x: w.op(type, x) if x.dtype.is_floating_point else None
 
 
-RULES |= {
-    getattr(torch, name): _on_floats(name.upper()) for name in ("floor", "ceil", "round", "relu", "sign")
-}
+RULES |= {op: _on_floats(op.__name__.upper()) for op in _FLOATS_ONLY}
 RULES[torch.abs] = widened(lambda w, x: w.op("ABS", x) if x.dtype.is_floating_point else T.maximum(x, -x))
 RULES[functional.leaky_relu] = lambda w, x, alpha: w.op("LEAKY_RELU", x, alpha=alpha)
 RULES[functional.gelu] = lambda w, x, approximate: w.op("GELU", x, approximate=approximate == "tanh")

@@ -9,13 +9,14 @@ from torch.nn import functional
 from bridge._builder import Constant, Value
 from bridge._builder.graph.constants import number_in
 from bridge._builder.graph.sizes import pad_pairs
+from bridge._builder.lowering.channels_last import channels_last
 from bridge._builder.operations import windows
 from bridge._exporters.tflite import layers
 from bridge._exporters.tflite.elementwise import BROADCAST_RANK, elementwise
-from bridge._exporters.tflite.legalise import channels_last
 from bridge._exporters.tflite.writer import RULES, Writer
 from bridge._runtime import gradients
 
+_ROOTS = (torch.sqrt, gradients.sqrt)
 _Idiom = Callable[..., Value | None]
 
 
@@ -26,9 +27,8 @@ def _idiom(op: Any) -> Callable[[_Idiom], _Idiom]:
         plain = RULES[op]
 
         def rule(w: Writer, *args: Any, **kwargs: Any) -> Any:
-            found = (
-                function(w, *args) if w.node.dtype.is_floating_point and not any(kwargs.values()) else None
-            )
+            is_plain = w.node.dtype.is_floating_point and not any(kwargs.values())
+            found = function(w, *args) if is_plain else None
             return plain(w, *args, **kwargs) if found is None else found
 
         RULES[op] = rule
@@ -55,11 +55,7 @@ def _prelu(w: Writer, condition: Value, negative: Value, x: Value) -> Value | No
 
 @_idiom(torch.div)
 def _l2_normalization(w: Writer, x: Value, norm: Value) -> Value | None:
-    if (
-        norm.op is not torch.clamp
-        or norm.args[1:] != (1e-6, None)
-        or norm.args[0].op not in (torch.sqrt, gradients.sqrt)
-    ):
+    if norm.op is not torch.clamp or norm.args[1:] != (1e-6, None) or norm.args[0].op not in _ROOTS:
         return None
     total = norm.args[0].args[0]
     if total.op is not torch.sum or total.args[1:] not in (((-1,), True), ((x.ndim - 1,), True)):
@@ -71,11 +67,8 @@ def _l2_normalization(w: Writer, x: Value, norm: Value) -> Value | None:
 @_idiom(torch.div)
 def _same_average_pool(w: Writer, mean: Value, share: Value) -> Value | None:
     """torch cannot pad a pool unevenly, so the mean over a padded input is divided by the share inside."""
-    if (
-        mean.op is not channels_last
-        or mean.args[1] is not functional.avg_pool2d
-        or not isinstance(share, Constant)
-    ):
+    is_pool = mean.op is channels_last and mean.args[1] is functional.avg_pool2d
+    if not is_pool or not isinstance(share, Constant):
         return None
     padded, _, kernel, stride, padding = mean.args
     if any(padding) or padded.op is not functional.pad or padded.args[2] != "constant" or padded.args[3]:

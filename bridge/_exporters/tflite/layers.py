@@ -11,11 +11,11 @@ from bridge._builder import Dim, T, Value
 from bridge._builder.graph.constants import literal
 from bridge._builder.graph.nodes import Type
 from bridge._builder.graph.sizes import pad_pairs
+from bridge._builder.lowering.channels_last import channels_last
 from bridge._builder.operations import windows
 from bridge._builder.operations.tensors import move_axis
 from bridge._builder.vocabulary import AVERAGE_POOLS, CONVS, MAX_POOLS, TRANSPOSED_CONVS
 from bridge._exporters.tflite import weights
-from bridge._exporters.tflite.legalise import channels_last
 from bridge._exporters.tflite.products import ROUNDINGS
 from bridge._exporters.tflite.writer import Writer, writes
 
@@ -81,11 +81,8 @@ def _conv(
     elif inputs == 1 and groups > 1:
         type, channel_axis, filters = "DEPTHWISE_CONV_2D", 3, T.permute(filters, [3, 1, 2, 0])
         options["depthMultiplier"] = outputs // groups
-    if (
-        x.ndim < 5
-        and (source := _unrounded(x)) is not None
-        and (integers := weights.hybrid(filters, channel_axis))
-    ):
+    source = _unrounded(x) if x.ndim < 5 else None
+    if source is not None and (integers := weights.hybrid(filters, channel_axis)):
         if groups > 1 and len(integers.scales) == 1:
             integers = replace(integers, scales=integers.scales * int(outputs), axis=channel_axis)
         x, filters = source, integers
