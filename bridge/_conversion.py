@@ -86,11 +86,16 @@ def export_tflite(module: nn.Module, example_inputs: Any, dynamic_shapes: Any, l
     return writer.from_program(replace(program, metadata=metadata_of(module)), shapes, lstm)
 
 
-def program_of(module: nn.Module, example_inputs: Any, dynamic_shapes: Any) -> Program:
-    """Any module at inference, in calls of the vocabulary on real numbers."""
+def program_of(
+    module: nn.Module, example_inputs: Any, dynamic_shapes: Any, keeps_foreign: bool = False
+) -> Program:
+    """Any module at inference, in calls of the vocabulary on real numbers.
+
+    With `keeps_foreign`, a converted module is not traced for the sake of its other calls.
+    """
     try:
         program = _lifted(module, example_inputs, dynamic_shapes)
-        if not any(isinstance(node.op, Foreign) for node in program.body.walk()):
+        if keeps_foreign or not any(isinstance(node.op, Foreign) for node in program.body.walk()):
             return program
         reason = "its graph holds calls that bridge did not write"
     except _NeedsTracing as error:

@@ -42,6 +42,21 @@ def test_an_op_that_holds_only_at_the_examples_size_is_refused():
         exported(lambda x: F.interpolate(x, size=4, mode="area"))
 
 
+def test_guards_that_do_not_change_the_result_are_not_checked():
+    weight = torch.randn(2, 4)
+
+    def function(x):
+        assert x.shape[2] < 100
+        padded = F.pad(x, (0, -x.shape[2] % 4)).unflatten(2, (-1, 4)).sum(3)
+        return F.linear(x.mT, weight), F.max_pool1d(x, 2), padded
+
+    model = exported_onnx(
+        Applying(function), torch.randn(1, 4, 6), dynamic_shapes=[{0: Dim("n"), 2: Dim("t")}]
+    )
+    for x in (torch.randn(3, 4, 13), torch.randn(1, 4, 2)):
+        assert_same(run_onnx(model, x), function(x))
+
+
 def test_a_file_fails_at_the_sizes_that_would_take_another_branch():
     weight = torch.randn(3, 16)
 
@@ -83,6 +98,7 @@ def test_branches_that_torch_leaves_unguarded_or_takes_inside_an_op(function, ot
         (lambda x: sum(x[..., t] for t in range(x.shape[2])), "fixes a dynamic size"),
         (lambda x: sum(x.unbind(2)), "fixes a dynamic size"),
         (lambda x: x if x.sum() > 0 else -x, "takes a decision from a tensor's values"),
+        (lambda x: torch.cond(x.sum() > 0, lambda: -x, lambda: x + (1 if len(x) > 2 else 2)), "tests a dyn"),
     ],
 )
 def test_what_cannot_be_traced_is_refused_at_the_users_line(function, cause):

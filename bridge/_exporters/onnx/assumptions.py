@@ -4,18 +4,21 @@ import inspect
 import operator
 import re
 import traceback
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial, reduce
 from pathlib import Path
 from types import FrameType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from onnx import GraphProto
-from torch import Tensor, nn
-from torch._guards import detect_fake_mode
+from torch import Tensor
+from torch._guards import TracingContext
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, sympy
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv, sympy
+from torch.overrides import TorchFunctionMode
 
 from bridge._builder import Block, T, Value
 from bridge._builder.graph import scope
@@ -26,40 +29,62 @@ from bridge._exporters.onnx.writer import Writer
 
 _LIBRARIES = ("torch", "bridge", "contextlib")
 _SYMBOLIC_NUMBERS = re.compile(r"torch(\.fx\.experimental\..*)?")  # between a test and its evaluation
+_LIBRARY_FOLDERS = (Path(torch.__file__).parent, Path(__file__).parents[2])
+_TRIED_SIZES = range(64, 192)
 _TRACED_PYTHON = "torch._dynamo.variables.tensor"  # evaluates the tests in the body of a cond or a scan
 
 
-class Conditions:
-    """What a trace of `module`, which is a copy, has assumed about dynamic sizes.
+class Conditions(TorchFunctionMode):
+    """What a trace has assumed about dynamic sizes.
 
     torch's own guards will not do. They lack a test whose answer torch had assumed earlier, such as that a
     batch is not 1, and most of them only choose strides, which a file does not have.
     """
 
-    def __init__(self, module: nn.Module) -> None:
-        self._found: dict[Any, str] = {}
+    def __init__(self) -> None:
+        super().__init__()
+        self._found: dict[Any, str] = {}  # the user's line for each
         self._axes: dict[Any, tuple[int, int]] = {}  # each symbol's input and axis
         self._guards: Sequence[Any] = []
-        module.register_forward_pre_hook(self._watch, prepend=True)
+        self._nested = ""
 
-    def _watch(self, module: nn.Module, inputs: Any) -> None:
-        sizes: Any = detect_fake_mode().shape_env  # type: ignore[union-attr]
-        self._guards = sizes.guards
-        sizes.evaluate_sym_node = partial(self._evaluate, sizes.evaluate_sym_node)
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        evaluate = ShapeEnv.evaluate_sym_node
 
-    def _evaluate(self, evaluate: Callable[..., Any], node: Any, *args: Any, **kwargs: Any) -> Any:
-        asked, known = node.expr, len(self._guards)
-        answer = evaluate(node, *args, **kwargs)
-        frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())][1:]
-        asker = next(name for name in map(_module_of, frames) if not _SYMBOLIC_NUMBERS.fullmatch(name))
-        if asker in (_TRACED_PYTHON, __name__) or asker.partition(".")[0] not in _LIBRARIES:
-            is_test = isinstance(node.hint, bool)
-            found = [(asked if answer else sympy.Not(asked)) if is_test else sympy.Eq(asked, answer)]
-        else:
-            found = [guard.expr for guard in self._guards[known:] if _counts(guard.expr)]
-        for holds in found:
-            self._found.setdefault(holds, _place((frame, frame.f_lineno) for frame in frames))
-        return answer
+        def watched(sizes: ShapeEnv, node: Any, *args: Any, **kwargs: Any) -> Any:
+            asked = node.expr
+            self._note_test(asked, answer := evaluate(sizes, node, *args, **kwargs))
+            return answer
+
+        with self, patch.object(ShapeEnv, "evaluate_sym_node", watched):
+            yield
+
+    def _note_test(self, asked: Any, answer: Any) -> None:
+        stack = list(traceback.walk_stack(inspect.currentframe().f_back))[1:]  # type: ignore[union-attr]
+        asker = next(frame for frame, _ in stack if not _SYMBOLIC_NUMBERS.fullmatch(_module_of(frame)))
+        if asker.f_code is _squeeze.__code__ or _is_users(asker):
+            is_test = isinstance(asked, sympy.logic.boolalg.Boolean) and not asked.is_Symbol
+            holds = (asked if answer else sympy.Not(asked)) if is_test else sympy.Eq(asked, answer)
+            self._found.setdefault(holds, _place(stack))
+        elif _module_of(asker) == _TRACED_PYTHON and asked.free_symbols:  # whose sizes are not the module's
+            file, line = (traced := TracingContext.extract_stack()[-1]).filename, traced.lineno
+            if not any(map(Path(file).is_relative_to, _LIBRARY_FOLDERS)):
+                self._nested = f"{Path(file).name}:{line}"
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """An op may fix a number too: that of a split's parts, or a size that it cannot keep dynamic."""
+        if torch.compiler.is_dynamo_compiling():  # the body of a cond, with which it traces this too
+            return function(*args, **(kwargs or {}))
+        if (mode := TracingContext.try_get()) and not self._guards:
+            self._guards = mode.fake_mode.shape_env.guards  # type: ignore[union-attr]
+        known = len(self._guards)
+        results = function(*args, **(kwargs or {}))
+        splits = re.search("split|chunk|unbind", getattr(function, "__name__", ""))
+        for guard in self._guards[known:]:
+            if isinstance(guard.expr, sympy.Eq) and (splits or _fixes_a_size(guard.expr)):
+                self._found.setdefault(guard.expr, _place(traceback.walk_stack(inspect.currentframe())))
+        return results
 
     def explain(self, error: BaseException) -> str | None:
         """Why tracing failed, if the cause is one of the module's own tests."""
@@ -79,20 +104,22 @@ class Conditions:
 
     def finish(self, program: ExportedProgram) -> None:
         """Call it between tracing and lowering."""
-        self._conditions, self._traced_guards = dict(self._found), len(self._guards)
+        if self._nested:
+            raise BridgeError(f"{self._nested} tests a dynamic size inside a cond or a loop; use torch.cond")
+        self._traced_guards = len(self._guards)
         values = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
         given = [values.get(name) for name in program.graph_signature.user_inputs if isinstance(name, str)]
         for i, x in enumerate(x for x in given if isinstance(x, Tensor | torch.SymInt)):
             for axis, size in enumerate(x.shape) if isinstance(x, Tensor) else [(-1, x)]:
                 if isinstance(size, torch.SymInt):
                     self._axes.setdefault(size.node._expr, (i, axis))
-        if place := self._conditions.pop(sympy.true, None):  # sympy answers for itself that no size is 0
-            self._conditions |= {sympy.Gt(size, 0, evaluate=False): place for size in self._axes}
+        if place := self._found.pop(sympy.true, None):  # sympy answers for itself that no size is 0
+            self._found |= {sympy.Gt(size, 0, evaluate=False): place for size in self._axes}
 
     def check_lowering(self) -> None:
         """torch never checks the guards that it adds after tracing."""
         for guard in self._guards[self._traced_guards :]:
-            if re.search(r"Eq\(|Mod\(", str(guard.expr)):
+            if _fixes_a_size(guard.expr) or _needs_a_multiple(guard.expr):
                 raise BridgeError(
                     f"torch would write one of its ops only for sizes where {guard.expr}; "
                     "make that size fixed"
@@ -100,7 +127,7 @@ class Conditions:
 
     def write(self, w: Writer, graph: GraphProto) -> None:
         """Makes the file fail at the sizes for which the module would have taken another path."""
-        for holds, place in self._conditions.items():
+        for holds, place in self._found.items():
             # For a size that comes from values, torch has only the module's own word.
             if not holds.free_symbols or not holds.free_symbols <= self._axes.keys():
                 continue
@@ -131,9 +158,19 @@ def _squeeze(input: Tensor, dim: Any = None) -> Tensor | None:
 SPELLINGS: dict[Any, Callable[..., Any]] = {torch.squeeze: _squeeze, Tensor.squeeze: _squeeze}
 
 
-def _counts(guard: Any) -> bool:
-    """Whether an op has fixed a number, such as that of a split's parts. Equal sizes may also broadcast."""
-    return isinstance(guard, sympy.Eq) and any(side.is_number for side in guard.args)
+def _fixes_a_size(guard: Any) -> bool:
+    """A size of 0 or 1 only changes strides, and sizes that are equal may as well broadcast."""
+    return isinstance(guard, sympy.Eq) and any(side.is_number and side > 1 for side in guard.args)
+
+
+def _needs_a_multiple(guard: Any) -> bool:
+    """sympy cannot prove that a size which was padded to a multiple is one, so sizes are tried."""
+    if not any(type(side).__name__.endswith("Mod") for side in guard.args):
+        return False
+    sizes = list(enumerate(sorted(guard.free_symbols, key=str)))
+    return not isinstance(guard, sympy.Eq) or not all(
+        guard.subs({size: n * (i + 1) + i for i, size in sizes}) for n in _TRIED_SIZES
+    )
 
 
 def _module_of(frame: FrameType) -> str:
@@ -142,10 +179,14 @@ def _module_of(frame: FrameType) -> str:
     return _module_of(frame.f_back) if is_generated and frame.f_back else frame.f_globals.get("__name__", "")
 
 
+def _is_users(frame: FrameType) -> bool:
+    return _module_of(frame).partition(".")[0] not in _LIBRARIES
+
+
 def _place(frames: Iterable[tuple[FrameType, int]]) -> str:
     """The first of these lines that is the user's. Its folder stays out of the file."""
     for frame, line in frames:
-        if _module_of(frame).partition(".")[0] not in _LIBRARIES:
+        if _is_users(frame):
             return f"{Path(frame.f_code.co_filename).name}:{line}"
     return "the module"
 

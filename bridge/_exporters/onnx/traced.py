@@ -71,7 +71,7 @@ def from_module(
             "export the nn.Module that it was made from"
         )
     traced_layers.without_batch_checks(module)
-    conditions, state = assumptions.Conditions(module), CarriedState(module)
+    conditions, state = assumptions.Conditions(), CarriedState(module)
     lowered = _lowered(
         _Calling(module) if isinstance(module, fx.GraphModule) else module, call, opset, conditions
     )
@@ -107,7 +107,7 @@ def _lowered(module: nn.Module, call: Call, opset: int, conditions: assumptions.
         with _quiet():
             # Otherwise a dynamic size whose example is 1 becomes fixed.
             with shape_config.patch(backed_size_oblivious=True), torch.no_grad():  # type: ignore[attr-defined]
-                with _Placeholders():
+                with conditions.watching(), _Placeholders():
                     sizes = _allowing_guards(call.dynamic_shapes)
                     exported = torch.export.export(module, call.args, call.named, dynamic_shapes=sizes)
                 exported = _with_nested_placeholders(exported)
