@@ -100,8 +100,8 @@ def program_of(
         reason = "its graph holds calls that bridge did not write"
     except _NeedsTracing as error:
         reason = str(error)
-    # ONNX is the way from torch's several thousand ops to the few in the vocabulary.
-    model = _traced(module, example_inputs, dynamic_shapes, None, reason, expand=False)
+    # ONNX is the way from torch's several thousand ops to the few in the vocabulary. Opset 20 has Gelu.
+    model = _traced(module, example_inputs, dynamic_shapes, 20, reason, expand=False)
     ports = module.current_signature().inputs if isinstance(module, ConvertedModule) else ()
     state = "explicit" if any(port.optional for port in ports) else "keep"
     return with_real_pairs(for_inference(convert(model, Request(), fuse=True, state=state)))

@@ -129,7 +129,7 @@ def _keeps_rows_apart(user: Value, x: Value) -> bool:
         return False
     if user.op in vocabulary.ELEMENTWISE or joined(user) or slices_columns(user) or changes_nothing(user):
         return True
-    if user.op in (torch.softmax, torch.log_softmax):
+    if user.op in vocabulary.SOFTMAXES:
         return user.args[1] in (-1, x.ndim - 1)
     along_features = is_product(user) or (user.op is functional.layer_norm and len(user.args[1]) == 1)
     return along_features and x not in user.args[1:]

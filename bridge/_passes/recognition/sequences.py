@@ -65,7 +65,7 @@ def over_time(node: Value, args: tuple[Any, ...], steps: Dim) -> Value | None:
         return T.unsqueeze(x, shifted(rest[0]))
     if op is torch.permute:
         return T.permute(x, [0, *map(shifted, rest[0])])
-    if rank and op in (torch.select, torch.softmax, torch.log_softmax):
+    if rank and op in (torch.select, *vocabulary.SOFTMAXES):
         return call(op, x, shifted(rest[0], rank), *rest[1:])
     if rank and op in (torch.flip, *vocabulary.REDUCTIONS) and rest[0]:
         return call(op, x, [shifted(axis, rank) for axis in rest[0]], *rest[1:])
