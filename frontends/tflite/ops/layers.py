@@ -8,6 +8,7 @@ from bridge._builder.formats import tf_semantics as tf
 from bridge._builder.graph.constants import as_weight
 from bridge._builder.graph.sizes import largest, product
 from bridge._builder.operations import indexing, windows
+from bridge._builder.operations.norms import root
 from bridge._builder.operations.quantization import dequantize, quantized_parts
 from bridge._builder.operations.tensors import move_axis
 from bridge._errors import Invalid
@@ -154,7 +155,7 @@ def _pool(function: Callable[..., Value]) -> Callable[..., Value]:
 
 
 def _l2_pool(x: Value, *window: Any) -> Value:
-    return T.sqrt(windows.pool(x * x, "mean", *window))
+    return root(windows.pool(x * x, "mean", *window))
 
 
 op.add("MAX_POOL_2D", _pool(lambda x, *window: windows.pool(x, "max", *window)))
