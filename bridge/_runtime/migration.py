@@ -25,6 +25,10 @@ class _Number(NamedTuple):
     dtype: torch.dtype
 
 
+def public_name(target: str) -> str:
+    return target.replace("torch._C._fft:fft_", "torch.fft:")
+
+
 def from_format_1(graph: fx.Graph, root: nn.Module) -> None:
     """Numbers become buffers of `root`, outside its `state_dict()`."""
     device = next((x.device for x in root.buffers()), None)

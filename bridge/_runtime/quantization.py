@@ -14,7 +14,7 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 from bridge._runtime.precision import widen
 
 # "any" is for a source whose own runtimes differ. It is "even" here, and a back end may choose.
-Ties = Literal["even", "away", "up", "any"]
+Ties = Literal["even", "up", "any"]
 
 
 class Levels(NamedTuple):
@@ -115,12 +115,7 @@ CALLS = {f.__name__: f for f in (quantize, dequantize, fake_quantize, fake_quant
 
 
 def _rounded(steps: Tensor, ties: Ties) -> Tensor:
-    if ties == "up":
-        return torch.floor(steps + 0.5)
-    even = torch.round(steps)
-    return (
-        torch.where((steps - even).abs() == 0.5, steps + steps.sign() / 2, even) if ties == "away" else even
-    )
+    return torch.floor(steps + 0.5) if ties == "up" else torch.round(steps)
 
 
 def _nearest(steps: Tensor, zero: Tensor | None, levels: str, ties: Ties) -> Tensor:

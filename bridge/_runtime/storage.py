@@ -6,6 +6,7 @@ that it cannot trace.
 
 import operator
 import pkgutil
+from functools import cache
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ def encode(graph: fx.Graph) -> dict[str, Any]:
     return {"format": FORMAT, "nodes": nodes}
 
 
-def decode(data: dict[str, Any], root: nn.Module | None = None) -> fx.Graph:
+def decode(data: dict[str, Any], root: nn.Module) -> fx.Graph:
     """`root` has the tensors that the graph names."""
     if data["format"] > FORMAT:
         raise BridgeError(
@@ -39,25 +40,28 @@ def decode(data: dict[str, Any], root: nn.Module | None = None) -> fx.Graph:
     nodes: dict[str, fx.Node] = {}
     for name, op, target, args, kwargs, source in data["nodes"]:
         args, kwargs = _map((args, kwargs), set, lambda used: nodes[min(used)])
-        if data["format"] == 1 and op == "call_function":
-            target = target.replace("torch._C._fft:fft_", "torch.fft:")
-        target = pkgutil.resolve_name(target) if op == "call_function" else target
+        if op == "call_function":
+            target = pkgutil.resolve_name(migration.public_name(target) if data["format"] == 1 else target)
         nodes[name] = graph.create_node(op, target, args, kwargs, name)
         nodes[name].meta["source"] = source
-    if data["format"] == 1 and root is not None:
+    if data["format"] == 1:
         migration.from_format_1(graph, root)
     return graph
 
 
+@cache
 def name_of(function: Any) -> str:
     if isinstance(function, torch._ops.OpOverload):
         return f"torch:ops.{function}"
-    for namespace in _NAMESPACES:
-        # torch.fft.rfft calls itself fft_rfft.
-        name = function.__name__.removeprefix(namespace.__name__.rpartition(".")[2] + "_")
-        if vars(namespace).get(name) is function:
-            return f"{namespace.__name__}:{name}"
-    return f"{function.__module__}:{function.__qualname__}"
+    homes = (
+        f"{namespace.__name__}:{name}"
+        for namespace in _NAMESPACES
+        for name, found in vars(namespace).items()
+        if found is function
+    )
+    # It may have aliases, or a name that is not its public one, as torch.fft.rfft has.
+    own = f"{function.__module__}:{function.__qualname__}"
+    return min(homes, key=lambda home: not home.endswith(f":{function.__name__}"), default=own)
 
 
 def _map(argument: Any, kind: type, function: Any) -> Any:

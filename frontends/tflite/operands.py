@@ -72,9 +72,7 @@ class Operands:
             return result
         if not self._raw and result.dtype.is_floating_point and (grid := grid_of(tensor)) is not None:
             grid = grid if self._copied is None else grid_of(self._tensors[self._copied]) or grid
-            # Each integer kernel has its own way with a tie.
-            from_floats = self._type == "QUANTIZE" and dtype_of(self._tensors[0]).is_floating_point
-            return grid.quantize(result, "away" if from_floats else "any")
+            return grid.quantize(result)
         if result.dtype != dtype_of(tensor):
             raise Invalid(f"it makes {result.dtype}, and the file declares {dtype_of(tensor)}")
         return result

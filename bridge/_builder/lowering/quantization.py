@@ -4,15 +4,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from bridge._builder.graph.constants import is_zero, literal
 from bridge._builder.graph.nodes import Constant, Kind, Node, Value
 from bridge._builder.lowering.table import decomposes, lowered
 from bridge._builder.operations.quantization import Grid
 from bridge._builder.programs.program import Program
-from bridge._builder.recorder.record import T, call
+from bridge._builder.recorder.record import F, T, call
 from bridge._builder.vocabulary import CONVS, QUANTIZATION
-from bridge._runtime import gradients, integer, quantization
+from bridge._runtime import integer, quantization
 from bridge._runtime.quantization import LEVELS, dequantize, quantize
 
 
@@ -22,11 +23,11 @@ def in_integer_steps(program: Program) -> Program:
     def stays(node: Node) -> bool:
         if node.op in (quantize, quantization.fake_quantize_range):
             return not all(isinstance(x, Constant) for x in node.inputs)
-        return node.op not in (quantization.fake_quantize, quantization.requantize, gradients.with_slope)
+        return node.op not in (quantization.fake_quantize, quantization.requantize)
 
     if not any(node.op in QUANTIZATION and node.op is not dequantize for node in program.body.walk()):
         return program
-    return lowered(program, lambda node: stays(node) and node.op is not torch.detach)
+    return lowered(program, stays)
 
 
 def _as(x: Value, dtype: torch.dtype) -> Value:
@@ -34,12 +35,7 @@ def _as(x: Value, dtype: torch.dtype) -> Value:
 
 
 def rounded(steps: Value, ties: str) -> Value:
-    if ties == "up":
-        return T.floor(steps + 0.5)
-    even = T.round(steps)
-    return (
-        T.where(T.eq(T.abs(steps - even), 0.5), steps + T.sign(steps) * 0.5, even) if ties == "away" else even
-    )
+    return T.floor(steps + 0.5) if ties == "up" else T.round(steps)
 
 
 def _saturated(steps: Value, zero: Value | None, levels: str, ties: str) -> Value:
@@ -110,26 +106,35 @@ def grid_of_range(node: Value) -> Grid | None:
 def _requantize(sums: Value, multiplier: Value, zero: Value | None, levels: str, units: Any) -> Value:
     """A product with a stored weight becomes a float layer between steps, which runtimes fuse again."""
     product, bias = sums.args if sums.op is torch.add else (sums, None)
-    is_conv = product.op is integer.integer_conv
-    if is_conv or product.op is integer.integer_matmul:
-        x, weight, x_zero, weight_zero, *window = product.args
-        known = all(isinstance(part, Constant | None) for part in (weight, multiplier, bias, x_zero, zero))
-        per_output = is_conv or (
-            weight.ndim == 2 and all(p is None or p.ndim < 2 for p in (multiplier, bias))
-        )
-        if known and per_output and x_zero.static_numel == 1 and (multiplier.tensor > 0).all():  # type: ignore[attr-defined]
-            x_scale, y_scale = (literal(unit, torch.float32) for unit in units)
-            scale = T.reshape(_as(multiplier, torch.float32), [-1]) * (y_scale / x_scale)
-            rows = weight if is_conv else T.permute(weight, [1, 0])
-            column = [-1, *[1] * (rows.ndim - 1)]
-            offset = None if is_zero(weight_zero) else T.reshape(weight_zero, column)
-            operands = (
-                call(dequantize, x, x_scale, x_zero),
-                call(dequantize, rows, T.reshape(scale, column), offset),
-            )
-            bias = None if bias is None else T.reshape(_as(bias, torch.float32), [-1]) * (scale * x_scale)
-            y = call(
-                CONVS[rows.ndim - 3] if is_conv else torch.nn.functional.linear, *operands, bias, *window
-            )
-            return call(quantize, y, y_scale, zero, levels)
-    return _saturated(_as(sums, multiplier.dtype) * multiplier, zero, levels, "even")
+    if not _is_layer(product, multiplier, bias):
+        return _saturated(_as(sums, multiplier.dtype) * multiplier, zero, levels, "even")
+    (x, weight, x_zero, weight_zero, *window), (x_scale, y_scale) = product.args, map(literal, units)
+    scale = T.reshape(_as(multiplier, torch.float32), [-1]) * (y_scale / x_scale)
+    op, rows = (CONVS[weight.ndim - 3], weight) if window else (functional.linear, T.permute(weight, [1, 0]))
+    column = [-1, *[1] * (rows.ndim - 1)]
+    offset = None if is_zero(weight_zero) else T.reshape(weight_zero, column)
+    weight = call(dequantize, rows, T.reshape(scale, column), offset)
+    bias = None if bias is None else T.reshape(_as(bias, torch.float32), [-1]) * (scale * x_scale)
+    return call(quantize, call(op, _floats(x, x_scale, x_zero), weight, bias, *window), y_scale, zero, levels)
+
+
+def _is_layer(product: Value, multiplier: Any, bias: Value | None) -> bool:
+    """Whether all but its input is stored, and varies with the output channel alone."""
+    if product.op not in (integer.integer_conv, integer.integer_matmul):
+        return False
+    _, weight, x_zero, *_ = product.args
+    if not all(isinstance(x, Constant | None) for x in (*product.args[1:4], multiplier, bias)):
+        return False
+    by_column = weight.ndim == 2 and multiplier.ndim < 2 and (bias is None or bias.dims == weight.shape[1:])
+    fits = by_column or product.op is integer.integer_conv
+    return fits and x_zero.static_numel == 1 and bool((multiplier.tensor > 0).all())
+
+
+def _floats(x: Value, scale: Value, zero: Any) -> Value:
+    """`x` dequantised. Padding with its zero point comes after, where a convolution can take it over."""
+    padded = x.args[0] if x.op is quantize and x.args[2] is zero else x
+    if padded.op is functional.pad and padded.args[0].op is dequantize and not padded.args[3]:
+        q, *grid = padded.args[0].args
+        if grid == list(x.args[1:3]) and q.dtype == x.dtype:
+            return F.pad(call(dequantize, q, scale, zero), *padded.args[1:])
+    return call(dequantize, x, scale, zero)

@@ -3,7 +3,7 @@
 An integer op is its float op between such calls, so every pass and writer can handle it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ import torch
 from bridge._builder import vocabulary
 from bridge._builder.graph.constants import as_stored, literal
 from bridge._builder.graph.nodes import Constant, Kind, Value
+from bridge._builder.graph.sizes import with_rank
 from bridge._builder.recorder.record import T, call
 from bridge._runtime import gradients, quantization
 
@@ -30,6 +31,7 @@ class Grid(NamedTuple):
         return literal(self.scale, torch.float32), literal(self.zero, self.dtype) if self.zero else None
 
     def quantize(self, x: Value, ties: str = "any") -> Value:
+        """By default as TFLite does, whose kernels differ on a tie."""
         return call(quantization.quantize, x, *self.operands, levels_of(self.dtype), ties=ties)
 
     def dequantize(self, q: Value) -> Value:
@@ -55,6 +57,15 @@ def grid_of(node: Value) -> Grid | None:
     fits = offset == 0 if limits.bits == 16 else offset % 1 == 0 and limits.min <= offset <= limits.max
     fills = levels in ([], [levels_of(integers.dtype)])
     return Grid(integers.dtype, step, int(offset)) if fits and fills and 0 < step < torch.inf else None
+
+
+def picked(q: Value, pick: Callable[[Value], Value]) -> Value:
+    """`pick` only chooses among its floats. Between the steps of `q`'s own grid, writers keep it integer."""
+    grid = grid_of(q) if q.op is quantization.quantize else None
+    if q.op is quantization.requantize and isinstance(zero := q.args[2], Constant | None):
+        grid = Grid(q.dtype, q.kwargs["units"][1], 0 if zero is None else int(zero.tensor))
+    grid = grid or Grid(q.dtype, 1.0, 0)
+    return grid.quantize(pick(grid.dequantize(q)), "even")
 
 
 def dequantize(q: Value, scale: Value, zero: Value | None = None) -> Value:
@@ -112,12 +123,16 @@ def _following(y: Value, x: Value) -> Value:
 
 def quantized_parts(x: Value) -> tuple[Constant, Constant] | None:
     """The int8 values and the scale, if `x` is a symmetric `dequantize` of constants."""
-    return x.args[:2] if x.op is quantization.dequantize and is_quantized_weight(x) else None
+    return x.args[:2] if x.op is quantization.dequantize and follows_its_layer(x) else None
 
 
 def is_quantized_weight(x: Value) -> bool:
-    """Whether `x` is a constant on a grid, of a kind that is stored the way its layer reads it."""
-    if x.op not in _ROUNDED or not isinstance(x.args[0], Constant) or x.args[0].dims != x.dims:
+    return x.op in _ROUNDED and isinstance(x.args[0], Constant) and x.args[0].dims == x.dims
+
+
+def follows_its_layer(x: Value) -> bool:
+    """Whether `x` is a quantised weight of a kind that is stored the way its layer reads it."""
+    if not is_quantized_weight(x):
         return False
     if x.op is quantization.fake_quantize_range:
         return True
@@ -130,3 +145,13 @@ def rearranged(x: Value, values: Callable[[Value], Value], grid: Callable[[Value
     """A quantised weight, with one function applied to its values and the other to each part of its grid."""
     rest = (grid(part) if isinstance(part, Value) else part for part in x.args[1:])
     return call(x.op, values(x.args[0]), *rest, **x.kwargs)
+
+
+def permuted(weight: Value, dims: Sequence[int]) -> Value:
+    """A quantised weight, made from permuted parts."""
+
+    def moved(part: Value) -> Value:
+        return T.permute(T.reshape(part, with_rank(part.shape, weight.ndim)), dims)
+
+    keeps_scalars = weight.op is quantization.fake_quantize_range
+    return rearranged(weight, moved, lambda part: part if keeps_scalars and not part.ndim else moved(part))

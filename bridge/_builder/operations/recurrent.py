@@ -13,7 +13,7 @@ from bridge._builder.graph.nodes import Constant, Kind, Node, Value
 from bridge._builder.operations.indexing import chunk
 from bridge._builder.operations.quantization import (
     dequantize,
-    is_quantized_weight,
+    follows_its_layer,
     quantized_parts,
     rearranged,
 )
@@ -80,7 +80,7 @@ def _named(tensors: Sequence[Value], layer: str, field: str) -> list[Value]:
     key = field.replace(matrix, _KEYS[matrix]) if matrix else field
     named = []
     for tensor, suffix in zip(tensors, ("", "_reverse"), strict=False):
-        if tensor.op is fake_quantize and is_quantized_weight(tensor):
+        if tensor.op is fake_quantize and follows_its_layer(tensor):
             names = f"{layer}_{key}{suffix}", f"{layer}_{key}_scale{suffix}"
             named.append(
                 call(tensor.op, *map(renamed, tensor.args, names), *tensor.args[2:], **tensor.kwargs)
@@ -95,7 +95,7 @@ def _named(tensors: Sequence[Value], layer: str, field: str) -> list[Value]:
 
 def reorder_gates(rows: Value, source: str, target: str) -> Value:
     """The blocks of `rows` that `target` names, where `source` names all of them in their order."""
-    if is_quantized_weight(rows):
+    if follows_its_layer(rows):
 
         def reordered(x: Value) -> Value:
             return reorder_gates(x, source, target) if x.ndim == rows.ndim and x.shape[0] != 1 else x

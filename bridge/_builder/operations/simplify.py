@@ -10,7 +10,13 @@ from torch import Tensor
 from bridge._builder.graph.constants import as_weight, is_zero, number_in
 from bridge._builder.graph.nodes import Constant, Dim, Value
 from bridge._builder.graph.sizes import with_rank
-from bridge._builder.operations.quantization import dequantize, is_quantized_weight, rearranged
+from bridge._builder.operations.quantization import (
+    dequantize,
+    follows_its_layer,
+    is_quantized_weight,
+    permuted,
+    rearranged,
+)
 from bridge._builder.operations.tensors import is_weight
 from bridge._builder.recorder.record import SIMPLIFICATIONS, F, T, call
 from bridge._builder.vocabulary import CONVS, RULES, TRANSPOSED_CONVS
@@ -59,13 +65,8 @@ def _reshape(x: Value, shape: Sequence[Dim]) -> Value | None:
 def _permute(x: Value, dims: Sequence[int]) -> Value | None:
     if x.dims is not None and list(dims) == sorted(dims):
         return x
-    if is_quantized_weight(x):  # a weight is stored the way its layer reads it
-
-        def permuted(part: Value) -> Value:
-            return T.permute(T.reshape(part, with_rank(part.shape, x.ndim)), dims)
-
-        keeps_scalars = x.op is fake_quantize_range
-        return rearranged(x, permuted, lambda p: p if keeps_scalars and not p.ndim else permuted(p))
+    if follows_its_layer(x):
+        return permuted(x, dims)
     if x.op is torch.detach and isinstance(x.args[0], Constant):
         return T.detach(T.permute(x.args[0], dims))
     source = _undo(x, torch.permute)

@@ -11,7 +11,7 @@ from torch import Tensor
 from bridge._builder.graph.constants import literal
 from bridge._builder.graph.nodes import Constant, Dim, Kind, Size, Value
 from bridge._builder.graph.sizes import axis_of, ceil_div, largest, product
-from bridge._builder.operations.quantization import dequantize, is_quantized_weight, quantized_parts  # noqa: F401
+from bridge._builder.operations.quantization import is_quantized_weight
 from bridge._builder.recorder.record import T, call
 from bridge._builder.recorder.shape_values import read_items
 from bridge._errors import Invalid

@@ -4,6 +4,7 @@ A weight beside float activations is written as Cast and Mul instead, since onnx
 DequantizeLinear into a kernel that also rounds the activations.
 """
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -14,9 +15,10 @@ from bridge._builder import Constant, Kind, Node, T, Value, call, vocabulary
 from bridge._builder.graph.constants import literal
 from bridge._builder.lowering import decomposed
 from bridge._builder.lowering.quantization import grid_of_range, in_integer_steps, rounded
-from bridge._builder.operations.quantization import Grid, grid_of, levels_of
+from bridge._builder.operations.quantization import Grid, grid_of, is_quantized_weight, levels_of, permuted
 from bridge._builder.programs.program import Program, Rewriter, rewrite
 from bridge._builder.recorder.record import add_node
+from bridge._exporters.onnx import ops
 from bridge._exporters.onnx.integers import unsaturating
 from bridge._exporters.onnx.writer import Writer, writes
 from bridge._runtime.quantization import dequantize, fake_quantize_range, quantize
@@ -24,6 +26,7 @@ from bridge._runtime.quantization import dequantize, fake_quantize_range, quanti
 _LAYERS = (functional.linear, *vocabulary.CONVS, *vocabulary.TRANSPOSED_CONVS)
 _ACTIVATIONS = (torch.relu, torch.clamp, functional.relu6)
 _WIDE_OPSET = 21
+_reduce_mean = ops.RULES[torch.mean]
 
 
 class _KernelWeight(Constant):
@@ -35,13 +38,16 @@ def with_kernel_weights(program: Program) -> Program:
     if not any(map(_activation_grid, program.body.walk())):
         return program
     # Signed weights are the faster, but can saturate. Only an ONNX source's own choice of them stands.
-    foreign = any(node.kwargs.get("ties", "even") != "even" for node in program.body.walk())
+    foreign = any(
+        node.op is fake_quantize_range or node.kwargs.get("ties") == "any" for node in program.body.walk()
+    )
 
     @cache
     def in_kernel(x: Value) -> Value:
-        if x.op is not dequantize or not isinstance(x.args[0], Constant):
+        weight = _dequantized_last(x)
+        if weight.op is not dequantize or not isinstance(weight.args[0], Constant):
             return x
-        q, scale, zero = x.args
+        q, scale, zero = weight.args
         q, zero = unsaturating(q, zero) if foreign else (q, zero)
         return _in_kernel(q, scale, zero)
 
@@ -49,19 +55,21 @@ def with_kernel_weights(program: Program) -> Program:
         if node.op not in (*_LAYERS, torch.matmul, *vocabulary.BINARY):
             return None
         x, other, *rest = rewriter.new(node.args)
-        grid = _activation_grid(_behind(x, functional.pad))
+        source = _behind(x)
+        padded = node.op in vocabulary.CONVS and source.op is functional.pad and not source.args[3]
+        grid = _activation_grid(_behind(source.args[0]) if padded else source)
         if node.op not in (*_LAYERS, torch.matmul):
             beside = grid or _activation_grid(other)
             return call(node.op, in_kernel(x), in_kernel(other), **node.kwargs) if beside else None
         if grid is None:
             return None
-        if x.op in vocabulary.VIEWS:  # the pattern starts right before the layer
+        if not _activation_grid(x.args[0] if x.op is functional.pad else x):  # a pattern has no moves in it
             x = call(dequantize, grid.quantize(x), *grid.operands)
         if node.op is torch.matmul:
             return _product(x, in_kernel(other), None)
         if node.op is functional.linear and (x.dims is None or x.ndim != 2):
             return _product(x, in_kernel(T.permute(other, [1, 0])), rest[0])
-        return call(node.op, x, in_kernel(other), _integer_bias(rest[0], grid, other), *rest[1:])
+        return call(node.op, x, in_kernel(other), _integer_bias(rest[0], grid, in_kernel(other)), *rest[1:])
 
     return rewrite(program, rule)
 
@@ -78,6 +86,10 @@ def _behind(x: Value, *passing: Any) -> Value:
     while x.op in (*vocabulary.VIEWS, *passing) and isinstance(x.args[0], Value):
         x = x.args[0]
     return x
+
+
+def _dequantized_last(x: Value) -> Value:
+    return permuted(*x.args) if x.op is torch.permute and is_quantized_weight(x.args[0]) else x
 
 
 def _product(x: Value, columns: Value, bias: Value | None) -> Value:
@@ -118,8 +130,9 @@ def _linear(w: Writer, op_type: str, x: Value, scale: Value, zero: Value | None,
     axes = [axis - steps.ndim for axis, size in enumerate(steps.shape) if size != 1]
     if len(axes) > 1 or scale.dtype != torch.float32 or not torch.equal(zeros.to(dtype).float(), zeros):
         return None
-    grid = literal(steps.squeeze()), literal(zeros.squeeze().to(dtype))
-    return w.op(op_type, x, *grid, axis=axes[0] + x.ndim if axes else None)
+    # With `x64quantprecision`, onnxruntime fails on a zero point that two weights share.
+    offset = (Constant if isinstance(x, Constant) else literal)(zeros.squeeze().to(dtype))
+    return w.op(op_type, x, literal(steps.squeeze()), offset, axis=axes[0] + x.ndim if axes else None)
 
 
 def _is_sum(x: Value) -> bool:
@@ -138,7 +151,8 @@ def _quantize(w: Writer, x: Value, scale: Value, zero: Value | None, levels: str
 
 @writes(dequantize)
 def _dequantize(w: Writer, q: Value, scale: Value, zero: Value | None) -> Any:
-    return None if type(q) is Constant else _linear(w, "DequantizeLinear", q, scale, zero, q.dtype)
+    is_plain_weight = isinstance(q, Constant) and not isinstance(q, _KernelWeight)
+    return None if is_plain_weight else _linear(w, "DequantizeLinear", q, scale, zero, q.dtype)
 
 
 @writes(fake_quantize_range)
@@ -147,3 +161,12 @@ def _fake_quantize_range(w: Writer, x: Value, *parts: Value, **options: Any) -> 
         return None
     exact = x if _is_sum(x) else decomposed(w.node.op, x, *parts, **options)
     return call(dequantize, grid.quantize(exact), *grid.operands)
+
+
+@writes(torch.mean)
+def _mean(w: Writer, x: Value, dims: Sequence[int], keepdim: bool) -> Any:
+    """Runtimes have an integer kernel for the pool, and none for the reduction."""
+    is_pool = (
+        keepdim and _activation_grid(x) and sorted(axis % x.ndim for axis in dims) == list(range(2, x.ndim))
+    )
+    return w.op("GlobalAveragePool", x) if is_pool else _reduce_mean(w, x, dims, keepdim)

@@ -155,7 +155,10 @@ class _Converter:
             return self._lstm(operator, grid)
         any_grid = type in _ANY_GRID or type in _ANY_GRID_BY_DTYPE[grid.dtype]
         if any_grid or type in _SAME_GRID or grid in _FIXED_GRIDS.get(type, ()):
-            inputs = [self.exact(t, grid.dtype) if _is_float(t) else t for t in operator.inputs]
+            inputs = [
+                self._with_sign_of(grid, self.exact(t, grid.dtype)) if _is_float(t) else t
+                for t in operator.inputs
+            ]
             grids = [
                 new and new.grid for new, old in zip(inputs, operator.inputs, strict=True) if _is_float(old)
             ]
@@ -167,6 +170,10 @@ class _Converter:
         if x is None or x.grid is None or x.grid == grid:
             return x and x.grid and x
         return self._add(Operator("QUANTIZE", [x], [x]), [x], grid)
+
+    def _with_sign_of(self, grid: Grid, x: Tensor | None) -> Tensor | None:
+        differs = x and x.grid and {x.dtype, grid.dtype} == {torch.int8, torch.uint8}
+        return self._requantized(x, _other_sign(x.grid)) if differs else x  # type: ignore[union-attr, arg-type]
 
     def _last_cell(self, operator: Operator, grid: Grid) -> Tensor | None:
         """The read of an LSTM's cell, which takes a piece of the output only so that it comes after."""
@@ -190,7 +197,7 @@ class _Converter:
             return None
         if x.dtype != grid.dtype and torch.int16 in (x.dtype, grid.dtype):
             return None
-        inputs[at_x] = x if x.dtype == grid.dtype else self._requantized(x, _other_sign(x.grid))
+        inputs[at_x] = self._with_sign_of(grid, x)
         if at_bias < len(inputs) and (bias := inputs[at_bias]) is not None:
             inputs[at_bias] = _bias(
                 bias, x.grid.scale, weight, torch.int64 if grid.dtype == torch.int16 else torch.int32

@@ -19,7 +19,7 @@ def _quantized(w: Writer, x: Value, grid: Grid, *exact: Value) -> Value:
 def _quantize(w: Writer, x: Value, *_: Any, ties: str) -> Value | None:
     if (grid := grid_of(w.node)) is None or isinstance(x, Constant):
         return None
-    exact = [] if ties in ("away", "any") else [rounded(x / grid.scale, ties) * grid.scale]
+    exact = [] if ties == "any" else [rounded(x / grid.scale, ties) * grid.scale]
     return _quantized(w, x, grid, *exact)
 
 

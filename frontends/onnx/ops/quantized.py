@@ -15,8 +15,7 @@ from bridge._builder.operations.indexing import gather
 from bridge._builder.operations.quantization import dequantize, levels_of
 from bridge._builder.operations.tensors import along, cast, move_axis
 from bridge._errors import Invalid, Unsupported
-from bridge._runtime import integer
-from bridge._runtime.quantization import quantize, requantize
+from bridge._runtime import integer, quantization
 from bridge.frontends.onnx import protos
 from bridge.frontends.onnx.ops.casts import Cast, code_of
 from bridge.frontends.onnx.ops.layers import AutoPad, delegated, geometry
@@ -83,7 +82,7 @@ def QuantizeLinear(
         y = widened(x / factor)
         return Cast(y if offset is None else y + cast(offset, y.dtype), to=code, saturate=saturate)
     levels = levels_of(holder) if holder.is_floating_point else TensorProto.DataType.Name(code).lower()
-    y = call(quantize, x, factor, offset, levels)
+    y = call(quantization.quantize, x, factor, offset, levels)
     return Narrow(y, code) if code in NARROW_TYPES else y
 
 
@@ -127,7 +126,9 @@ def ConvInteger(
     strides, padding, dilations = geometry(x, w.shape[2:], strides, dilations, pads, auto_pad)
     zeros = T.reshape(_zero_of(x, x_zero), []), _zero_of(w, w_zero)
     if (even := windows.even_pads(padding)) is None:
-        x, even = windows.pad(x, padding, value=zeros[0]), [0] * len(padding)
+        grid = literal(1.0), zeros[0]
+        padded = windows.pad(call(quantization.dequantize, x, *grid), padding)
+        x, even = call(quantization.quantize, padded, *grid, levels_of(x.dtype)), [0] * len(padding)
     return call(integer.integer_conv, x, w, *zeros, strides, even, dilations, group)
 
 
@@ -143,7 +144,9 @@ def _requantized(sums: Value, x_scale: Value, scale: Value, y_scale: Value, y_ze
         for x in (x_scale, y_scale)
     ]
     zero = _zero_of(y_zero, y_zero) if _matters(y_zero) else None
-    return call(requantize, sums, scale / _scale(y_scale), zero, levels_of(y_zero.dtype), units=units)
+    return call(
+        quantization.requantize, sums, scale / _scale(y_scale), zero, levels_of(y_zero.dtype), units=units
+    )
 
 
 @op

@@ -12,7 +12,7 @@ from bridge._builder.graph.sizes import agree
 from bridge._builder.lowering import recurrent_loops
 from bridge._builder.operations import recurrent
 from bridge._builder.operations.indexing import checked, chunk
-from bridge._builder.operations.quantization import is_quantized_weight, rearranged
+from bridge._builder.operations.quantization import follows_its_layer, rearranged
 from bridge._builder.operations.recurrent import reorder_gates
 from bridge._builder.operations.tensors import cast
 from bridge._calls import ACTIVATION_ARITY, Activation
@@ -82,7 +82,7 @@ class _Layer:
         if weights.ndim != rank:
             raise Invalid(f"a weight must have rank {rank}, and is {weights}")
         agree(weights.shape[0], self.count, what="the layer's and the weights' directions")
-        if not is_quantized_weight(weights) or weights.args[1].ndim not in (0, rank):
+        if not follows_its_layer(weights) or weights.args[1].ndim not in (0, rank):
             return [T.select(as_weight(weights), 0, d) for d in range(self.count)]
 
         def picked(d: int) -> Callable[[Value], Value]:

@@ -6,12 +6,13 @@ from typing import Any, Literal
 import torch
 
 from bridge._builder import Constant, Kind, T, Value, call
-from bridge._builder.graph.constants import as_stored, contents, literal
+from bridge._builder.graph.constants import as_stored, literal
 from bridge._builder.graph.sizes import axis_of
 from bridge._builder.operations.quantization import fake_quantize_nudged, fake_quantize_range, fixed
 from bridge._builder.operations.tensors import along, cast, reduce
 from bridge._errors import Invalid
 from bridge._runtime import gradients
+from bridge.frontends.tf.graph import Node
 from bridge.frontends.tf.ops.table import op
 
 RoundMode = Literal["HALF_TO_EVEN", "HALF_UP"]
@@ -49,7 +50,8 @@ op.add("FakeQuantWithMinMaxVars", _with_variable_ends("shifted quotient"))
 op.add("FakeQuantWithMinMaxVarsPerChannel", _with_variable_ends("shifted product"))
 
 
-def _symmetric(
+@op
+def QuantizeAndDequantizeV2(
     x: Value,
     low: Value,
     high: Value,
@@ -60,13 +62,17 @@ def _symmetric(
     narrow_range: bool,
     axis: int,
     round_mode: RoundMode = "HALF_TO_EVEN",
+    _node: Node,
 ) -> Value:
-    """It has no gradient. The end that needs the larger step sets it, and the other end moves out."""
-    x, count = T.detach(x), 2.0 ** (_bits(num_bits, 1, 62 - signed_input) - signed_input)
+    # The end that needs the larger step sets it, and the other end moves out.
+    source, x = x, T.detach(x)
+    count = 2.0 ** (_bits(num_bits, 1, 62 - signed_input) - signed_input)
     first, last = (narrow_range - count) * signed_input, count - 1
-    if range_given:
-        low, high = (_per_channel(fixed(as_stored(end)), x, axis) for end in (low, high))
-    else:
+    low, high = (fixed(as_stored(end)) for end in (low, high))
+    low, high = (T.reshape(end, []) if axis == -1 else along(end, axis, x.ndim) for end in (low, high))
+    # Only V4 stops the gradient outside the range, and it does so even if the range is not `range_given`.
+    slope = cast((low <= x) & (x <= high), x.dtype) if _node.op.endswith("V4") else literal(1.0, x.dtype)
+    if not range_given:
         others = [other for other in range(x.ndim) if axis == -1 or other != axis_of(axis, x.ndim)]
         low, high = (reduce(extreme, x, others, True) for extreme in (torch.amin, torch.amax))
     largest = torch.finfo(x.dtype).max
@@ -76,36 +82,27 @@ def _symmetric(
     ends = T.where(by_low, scale * last, high), T.where(by_low, low, scale * first)
     ends = ends if range_given else (literal(torch.inf, x.dtype), literal(-torch.inf, x.dtype))
     ties = "up" if round_mode == "HALF_UP" else "even"
-    return fake_quantize_range(x, *ends, T.minimum(from_low, from_high), scale, ties=ties)
+    y = fake_quantize_range(x, *ends, T.minimum(from_low, from_high), scale, ties=ties)
+    return call(gradients.with_slope, y, source, slope)
 
 
-def _per_channel(end: Value, x: Value, axis: int) -> Value:
-    return T.reshape(end, []) if axis == -1 else along(end, axis, x.ndim)
-
-
-@op
-def QuantizeAndDequantizeV2(x: Value, low: Value, high: Value, **options: Any) -> Value:
-    return call(gradients.with_slope, _symmetric(x, low, high, **options), x, literal(1.0, x.dtype))
+op.add("QuantizeAndDequantizeV4", QuantizeAndDequantizeV2)
 
 
 @op
-def QuantizeAndDequantizeV3(x: Value, low: Value, high: Value, bits: Value, **options: Any) -> Value:
-    """`num_bits` must be a constant."""
+def QuantizeAndDequantizeV3(
+    x: Value,
+    low: Value,
+    high: Value,
+    num_bits: int,
+    *,
+    signed_input: bool,
+    range_given: bool,
+    narrow_range: bool,
+    axis: int,
+    _node: Node,
+) -> Value:
+    options: dict[str, Any] = {"signed_input": signed_input, "range_given": range_given, "axis": axis}
     return QuantizeAndDequantizeV2(
-        x, low, high, num_bits=contents(T.reshape(bits, []), "num_bits"), **options
-    )
-
-
-@op
-def QuantizeAndDequantizeV4(x: Value, low: Value, high: Value, *, axis: int, **options: Any) -> Value:
-    start, end = (_per_channel(fixed(as_stored(end)), x, axis) for end in (low, high))
-    inside = cast((start <= T.detach(x)) & (T.detach(x) <= end), x.dtype)
-    return call(gradients.with_slope, _symmetric(x, low, high, axis=axis, **options), x, inside)
-
-
-@op
-def QuantizeAndDequantize(x: Value, *, input_min: float, input_max: float, **options: Any) -> Value:
-    ends = literal(input_min, x.dtype), literal(input_max, x.dtype)
-    return QuantizeAndDequantizeV2(
-        x, *ends, narrow_range=False, axis=-1, round_mode="HALF_TO_EVEN", **options
+        x, low, high, num_bits=num_bits, narrow_range=narrow_range, _node=_node, **options
     )
