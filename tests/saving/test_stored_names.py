@@ -4,9 +4,11 @@ import inspect
 import pkgutil
 
 import pytest
+import torch
 
 import bridge._conversion  # noqa: F401, which completes the vocabulary
 from bridge._builder import vocabulary
+from bridge._runtime import storage
 
 PARAMETERS = {
     "gradients:elu": "x alpha",
@@ -27,6 +29,8 @@ PARAMETERS = {
     "quantization:fake_quantize_range": "x high low inverse scale ties form",
     "quantization:quantize": "x scale zero levels ties",
     "quantization:requantize": "sums multiplier zero levels units",
+    "precision:gelu": "x",
+    "precision:log_softmax": "x dim",
     "precision:widen": "x",
     "small_inputs:pool": "x kind kernel stride padding dilation overhang",
     "training:batch_norm": "x mean var weight bias mask eps momentum unbiased training",
@@ -48,3 +52,10 @@ def test_every_function_that_a_graph_can_call_is_listed():
     functions = filter(inspect.isfunction, vocabulary.RULES)
     ours = {f"{f.__module__}:{f.__name__}" for f in functions if f.__module__.startswith("bridge._runtime")}
     assert ours and ours <= {f"bridge._runtime.{name}" for name in PARAMETERS}
+
+
+def test_every_torch_call_is_stored_under_a_public_name():
+    functions = (op for op in vocabulary.RULES if getattr(torch.Tensor, op.__name__, None) is not op)
+    names = {op: storage.name_of(op) for op in functions}
+    assert all(pkgutil.resolve_name(name) is op for op, name in names.items())
+    assert not [name for name in names.values() if "._" in name and not name.startswith("bridge.")]
