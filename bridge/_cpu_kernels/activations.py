@@ -2,8 +2,9 @@
 
 import ctypes
 import math
+from typing import Any
 
-from bridge._cpu_kernels.compiler import inline, jit
+from bridge._cpu_kernels.compiler import inline, jit, primitive
 from bridge._cpu_kernels.memory import Floats, struct
 from bridge._cpu_kernels.target import LANES
 from bridge._cpu_kernels.vectors import (
@@ -11,15 +12,16 @@ from bridge._cpu_kernels.vectors import (
     at_least,
     at_most,
     clamp,
+    emit_maths,
     fma,
     if_within,
     load,
-    low_bits_as_exponent,
     magnitude,
     replace_up_to,
     splat,
     store,
 )
+from bridge._vectors import maths
 
 NAMES = (
     *("sigmoid", "tanh", "hard_sigmoid", "relu", "softsign", "softplus"),
@@ -27,12 +29,6 @@ NAMES = (
 )
 SIGMOID, TANH, _HARD_SIGMOID, _RELU, _SOFTSIGN, _SOFTPLUS = range(6)
 _ELU, _LEAKY_RELU, _THRESHOLDED_RELU, _AFFINE, _SCALED_TANH, _CLIP = range(6, 12)
-
-# Adding this rounds to a whole number n, and leaves n's biased exponent in the low bits.
-_ROUNDER = 1.5 * 2**23 + 127
-_LOG2_E = 1 / math.log(2)
-_LN2_HIGH = 355 / 512  # so few bits that its product with n is exact
-_LN2_LOW = math.log(2) - _LN2_HIGH
 
 
 @struct
@@ -42,32 +38,19 @@ class Function(ctypes.Structure):
     beta: float
 
 
-@inline
-def _exp_plus(x: Vector, offset: Vector) -> Vector:
-    """exp(x) + offset, accurate near x = 0 even when offset is -1.
-
-    `x` must be at most 88. exp(x) is taken as 0 below -87.7.
-    """
-    x = at_least(x, -88.0)
-    rounded = fma(x, _LOG2_E, _ROUNDER)
-    n = rounded - _ROUNDER
-    r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
-    # A minimax fit of (exp(r) - 1 - r) / r² for |r| <= ln(2) / 2.
-    series = fma(fma(fma(fma(0.001388251, r, 0.00836658), r, 0.0416672), r, 0.16666543), r, 0.49999997)
-    power = low_bits_as_exponent(rounded)
-    return fma(power, fma(series, r * r, r), power + offset)
+@primitive
+def _exp_plus(builder: Any, x: Vector, offset: Vector) -> Vector:
+    return emit_maths(builder, maths.exp_plus, x, offset)
 
 
-@inline
-def sigmoid(x: Vector) -> Vector:
-    grown = _exp_plus(at_most(x, 20.0), 0.0)
-    return grown / (grown + 1.0)
+@primitive
+def sigmoid(builder: Any, x: Vector) -> Vector:
+    return emit_maths(builder, maths.sigmoid, x)
 
 
-@inline
-def tanh(x: Vector) -> Vector:
-    grown = _exp_plus(at_most(x + x, 20.0), -1.0)
-    return grown / (grown + 2.0)
+@primitive
+def tanh(builder: Any, x: Vector) -> Vector:
+    return emit_maths(builder, maths.tanh, x)
 
 
 @inline

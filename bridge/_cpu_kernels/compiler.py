@@ -85,7 +85,8 @@ def _signature(function: Callable[..., Any], skip: int = 0) -> Any:
 
 
 def _source_digest() -> str:
-    files = sorted(resources.files(__package__).iterdir(), key=lambda file: file.name)
+    folders = resources.files(__package__), resources.files("bridge._vectors")
+    files = sorted((file for folder in folders for file in folder.iterdir()), key=lambda file: file.name)
     source = b"".join(file.read_bytes() for file in files if file.name.endswith(".py"))
     return hashlib.sha256(source).hexdigest()[:16]
 

@@ -4,14 +4,17 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, TypeAlias
 
+import torch
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.core.typeconv import Conversion
 from numba.extending import lower_builtin, lower_cast, models, register_model, type_callable
 
 from bridge._cpu_kernels.compiler import primitive
 from bridge._cpu_kernels.memory import I8, I32, I64, Bytes, Floats, call
 from bridge._cpu_kernels.target import LANES
+from bridge._vectors.lanes import Lanes
 
 FLOAT_LANES = ir.VectorType(ir.FloatType(), LANES)
 INT_LANES = ir.VectorType(I32, LANES)
@@ -66,6 +69,28 @@ def emit_fold(builder: Any, x: Any, combine: Callable[[Any, Any], Any], lanes: i
         )
         x = combine(low, high)
     return x
+
+
+def emit_maths(builder: Any, function: Callable[..., Lanes], *operands: Any) -> Any:
+    """A function of `_vectors.maths`, which writes its instructions as text."""
+    code = _TextInto(builder)
+    function(*(Lanes(code, x.get_reference(), torch.float32, LANES) for x in operands))
+    return code.latest
+
+
+class _TextInto:
+    def __init__(self, builder: Any) -> None:
+        self.builder = builder
+
+    def emit(self, instruction: str) -> str:
+        self.latest = ir.Instruction(self.builder.block, FLOAT_LANES, "", [])
+        self.latest.descr = lambda lines: lines.append(f"{instruction}\n")
+        self.builder._insert(self.latest)
+        return self.latest.get_reference()
+
+    def declare(self, function: str, result: str, parameters: list[str]) -> None:
+        kind = ir.FunctionType(FLOAT_LANES, [FLOAT_LANES] * len(parameters))
+        cgutils.get_or_insert_function(self.builder.module, kind, function)
 
 
 def _emit_at_least(builder: Any, x: Any, bound: Any) -> Any:
@@ -182,11 +207,6 @@ def lane_max(builder: Any, x: Vector) -> float:
     return builder.extract_element(
         emit_fold(builder, x, lambda a, b: _emit_at_least(builder, a, b), 1), I32(0)
     )
-
-
-@primitive
-def low_bits_as_exponent(builder: Any, x: Vector) -> Vector:
-    return builder.bitcast(builder.shl(builder.bitcast(x, INT_LANES), INT_LANES([23] * LANES)), FLOAT_LANES)
 
 
 @primitive
