@@ -7,7 +7,7 @@ import typing as _typing
 
 if _typing.TYPE_CHECKING:
     from bridge import nn, onnx_backend
-    from bridge._api import accelerate, inspect, quantize, to_onnx, to_tflite, to_torch
+    from bridge._api import accelerate, compile, inspect, quantize, to_onnx, to_tflite, to_torch
     from bridge._errors import BridgeError
     from bridge._register import register_op
     from bridge._runtime.backends import use_backend
@@ -17,6 +17,7 @@ if _typing.TYPE_CHECKING:
 __all__ = [
     "BridgeError",
     "accelerate",
+    "compile",
     "inspect",
     "nn",
     "onnx_backend",

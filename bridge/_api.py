@@ -129,6 +129,23 @@ def accelerate(module: _Module) -> _Module:
     return replace_layers(module)
 
 
+def compile(module: nn.Module, example_inputs: Any = None) -> nn.Module:
+    """A copy of `module` for inference on a CPU, which runs as one native function.
+
+    It compiles at the first call of each signature, or at once for `example_inputs`. Print it to see what
+    runs natively.
+    """
+    from bridge._native.module import Compiled
+
+    if not isinstance(module, nn.Module):
+        raise BridgeError(f"compile takes a torch.nn.Module, not a {type(module).__name__}")
+    compiled = Compiled(module.model if isinstance(module, Compiled) else module)
+    return compiled if example_inputs is None else compiled.compile_for(example_inputs)
+
+
+compile.__module__ = "bridge"  # which a pickle of its result names
+
+
 def _request(
     inputs: Sequence[str] | None,
     outputs: Sequence[str] | None,

@@ -1,12 +1,16 @@
-"""Writing files so that a failure leaves the old ones whole."""
+"""Writing files so that a failure leaves the old ones whole, and the user's cache."""
 
+import hashlib
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from bridge._errors import BridgeError
+
+_MOST_CACHED = 1024  # files of one kind
+_SEAL_BYTES = 32
 
 
 @contextmanager
@@ -20,3 +24,27 @@ def staged(path: Path) -> Iterator[Path]:
                 os.replace(file, target)
     except OSError as error:
         raise BridgeError(f"cannot write {str(path)!r}: {error.strerror}") from error
+
+
+def cached(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
+    """What `make` gave for this key before. A cache that is missing, read-only or damaged costs only time.
+
+    Each entry is a file of its own, moved into place whole, so that processes need no lock.
+    """
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "bridge", kind)
+    path = folder / hashlib.sha256(key.encode()).hexdigest()
+
+    def sealed(content: bytes) -> bytes:
+        return hashlib.sha256(path.name.encode() + content).digest() + content
+
+    with suppress(OSError):
+        if (stored := path.read_bytes()) == sealed(stored[_SEAL_BYTES:]):
+            return stored[_SEAL_BYTES:]
+    content = make()
+    with suppress(OSError, BridgeError):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        with staged(path) as draft:
+            draft.write_bytes(sealed(content))
+        for oldest in sorted(filter(Path.is_file, folder.iterdir()), key=os.path.getmtime)[:-_MOST_CACHED]:
+            oldest.unlink()
+    return content

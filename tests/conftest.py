@@ -1,4 +1,5 @@
 import importlib
+import os
 
 import pytest
 import torch
@@ -32,3 +33,12 @@ def own_op_tables(monkeypatch):
     for name in FORMATS:
         table = importlib.import_module(f"bridge.frontends.{name}.ops").op
         monkeypatch.setattr(table, "_ops", dict(table._ops))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    """Verdicts and machine code go to a folder of the run's own. Downloads keep the user's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface")))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield

@@ -16,6 +16,7 @@ SIGNATURES = {
     "to_onnx": f"({EXPORT}, opset=None)",
     "to_tflite": f"({EXPORT}, lstm='fused')",
     "quantize": "(module, *, compute='float')",
+    "compile": "(module, example_inputs=None)",
     "accelerate": "(module)",
     "reset_state": "(module)",
     "verify": "(source, converted, inputs=None, *, signature=None, atol=None)",

@@ -289,8 +289,8 @@ def test_a_failure_holds_for_later_processes_and_warns_in_each(tmp_path):
 @interpreted
 def test_a_cache_that_cannot_be_used_costs_only_a_trial(tmp_path):
     launches_of_a_first_call(tmp_path)
-    (file,) = tmp_path.rglob("*.json")
-    for damage in (b"", b"\xff\x00", b"3", b"[1, 2]", b'["", "another seal"]'):
+    (file,) = tmp_path.glob("bridge/gpu/*")
+    for damage in (b"", b"\xff" * 32, file.read_bytes() + b"more"):
         file.write_bytes(damage)
         assert launches_of_a_first_call(tmp_path) == 2
     assert launches_of_a_first_call(tmp_path) == 1

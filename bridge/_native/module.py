@@ -1,0 +1,157 @@
+"""The module that `bridge.compile` returns. It has one native function for each signature of its calls."""
+
+import copy
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from bridge._errors import BridgeError
+from bridge._exporters.examples import as_call
+from bridge._native import target, versions
+from bridge._native.versions import Version, tensors_in
+from bridge._passes.hooks import copied, settled
+from bridge._runtime.module import ConvertedModule
+from bridge._runtime.state import State
+
+MOST_SIGNATURES = 32
+_NO_TRAINING = "a compiled module is for inference; train the module that it was compiled from"
+_Args = tuple[Any, ...]
+
+
+class Compiled(nn.Module):
+    """It keeps a private copy of the module, from which it compiles, and which runs what it cannot."""
+
+    model: Any
+    _versions: dict[Hashable, Version]  # shared by every stream
+    _shortcuts: dict[Hashable, Callable[[_Args], Any]]
+    _latest: Callable[[_Args], Any]
+    _states: list[State]
+    _kept: list[State]
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self._adopt(copied(settled(module)).requires_grad_(False).eval(), {})
+
+    def _adopt(self, model: nn.Module, compiled: dict[Hashable, Version]) -> None:
+        states = [part for part in model.modules() if isinstance(part, State)]
+        self.state, self.training = nn.ModuleList(states).eval(), False  # where `reset_state` finds them
+        vars(self).update(model=model, _versions=compiled, _shortcuts={}, _latest=lambda args: None)
+        vars(self).update(_states=states, _kept=[state for state in states if state.kept])
+        self._device = next((x.device for x in (*model.buffers(), *model.parameters())), torch.device("cpu"))
+
+    def __call__(self, /, *args: Any, **named: Any) -> Any:
+        if named or self._forward_hooks or self._forward_pre_hooks:
+            return nn.Module.__call__(self, *args, **named)
+        results = self._latest(args)
+        return self.forward(*args) if results is None else results
+
+    def forward(self, /, *args: Any, **named: Any) -> Any:
+        args, named, count = self._normalised(args, named)
+        key = versions.signature_of(args[:count], named)
+        if not named and (shortcut := self._shortcuts.get(key)) and (results := shortcut(args)) is not None:
+            vars(self)["_latest"] = shortcut
+            return results
+        given = tensors_in((args[:count], named))
+        if torch.is_grad_enabled() and any(x.requires_grad for x in (*given, *tensors_in(args[count:]))):
+            raise BridgeError(f"an input needs gradients, and {_NO_TRAINING}. Call it under torch.no_grad()")
+        version = self._version(key, args[:count], named) if self._can_read(args, named) else None
+        # A failed check leaves the state as it was, and the module then raises its own error.
+        if (
+            version
+            and version.function
+            and (results := self._natively(version, given, args[count:])) is not None
+        ):
+            if not named and all(map(_is_ready, args)):
+                shortcut = version.function.shortcut(args, self._kept, version.packed)
+                self._shortcuts[key] = vars(self)["_latest"] = shortcut
+            return version.packed(results)
+        with torch.no_grad():
+            return self.model(*args, **named)
+
+    def compile_for(self, example_inputs: Any) -> Self:
+        args, named, count = self._normalised(*as_call(example_inputs))
+        if self._can_read(args, named):
+            self._version(versions.signature_of(args[:count], named), args[:count], named)
+        return self
+
+    def _normalised(self, args: _Args, named: dict[str, Any]) -> tuple[_Args, dict[str, Any], int]:
+        """Checked as the module checks them. Positions from the count on are explicit state."""
+        if (
+            device := next((x.device for x in args or named.values() if isinstance(x, Tensor)), None)
+        ) not in (None, self._device):
+            self.to(device)
+        if not isinstance(self.model, ConvertedModule):
+            return args, named, len(args)
+        args = tuple(self.model._checked(*pair) for pair in enumerate(self.model._in_order(args, named)))
+        return args, {}, len(args) - len(self._states) + len(self._kept)
+
+    def _can_read(self, args: _Args, named: dict[str, Any]) -> bool:
+        """Whether the tensors are plain memory, and nothing is recording what happens to them."""
+        is_plain = all(type(x) in (Tensor, nn.Parameter) and x.is_cpu for x in tensors_in((args, named)))
+        return is_plain and not (torch._C._is_tracing() or torch._C._len_torch_dispatch_stack())  # type: ignore[attr-defined]
+
+    def _version(self, key: Hashable, args: _Args, named: dict[str, Any]) -> Version:
+        if (version := self._versions.get(key)) is None:
+            version = self._versions[key] = versions.compiled(self.model, args, named)
+        for table in (self._versions, self._shortcuts):
+            for oldest in list(table)[:-MOST_SIGNATURES]:
+                table.pop(oldest, None)
+        return version
+
+    def _natively(self, version: Any, inputs: list[Tensor], explicit: Sequence[Any]) -> list[Tensor] | None:
+        holders, shapes = self._states if explicit else self._kept, version.state_shapes
+        given = zip(holders, shapes, explicit or [None] * len(holders), strict=True)
+        state = [holder.forward(shape, x) for holder, shape, x in given]
+        types = zip(state, holders, shapes, strict=True)
+        if any((x.shape, x.dtype) != (shape, holder.initial.dtype) for x, holder, shape in types):
+            return None
+        state = [x.clone(memory_format=torch.contiguous_format) for x in state]
+        params = [x.detach().resolve_conj().resolve_neg().contiguous() for x in (*inputs, *state)]
+        if (results := version.function(params)) is not None:
+            for holder, value in zip(self._kept, params[len(inputs) :], strict=False):
+                holder.value, holder.fresh = value, False
+        return results
+
+    def train(self, mode: bool = True) -> Self:
+        if mode:
+            raise BridgeError(_NO_TRAINING)
+        return self
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        return self.train(requires_grad)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
+        self._adopt(copied(self.model)._apply(fn), {})  # a copy, since other streams share the weights
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Another stream: its own state, and the same weights and machine code."""
+        nn.Module.__init__(stream := object.__new__(type(self)))
+        vars(stream).update(copy.deepcopy(self._hooks(), memo))
+        stream._adopt(copied(self.model, shares_tensors=True), self._versions)
+        for holder in stream._kept:
+            holder.value = holder.value.clone()
+        return stream
+
+    def __copy__(self) -> Self:
+        return copy.deepcopy(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from bridge import compile
+
+        return compile, (self.model,), self._hooks()
+
+    def _hooks(self) -> dict[str, Any]:
+        return {name: hooks for name, hooks in vars(self).items() if name.startswith("_forward")}
+
+    def __repr__(self) -> str:
+        if self._device.type != "cpu":
+            return f"Compiled: on {self._device} the module runs in torch, with the Triton kernels on a GPU"
+        title = f"Compiled for {target.host().cpu}{'' if self._versions else ', at the first call'}"
+        return "\n".join([title, *map(str, list(self._versions.values()))])
+
+
+def _is_ready(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.is_contiguous() and not (x.requires_grad or x.is_neg() or x.is_conj())

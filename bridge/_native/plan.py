@@ -1,0 +1,67 @@
+"""All that is decided about a program of static sizes before LLVM runs."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from bridge._builder.graph.nodes import Node
+from bridge._builder.lowering import DECOMPOSITIONS, lowered
+from bridge._builder.programs.program import Program
+from bridge._builder.vocabulary import FFTS
+from bridge._native import tensors
+from bridge._native.scheduling.blocks import TorchStep, Walker
+from bridge._native.scheduling.main_function import Listing
+from bridge._native.scheduling.rules import why_not_held, why_not_native, why_not_typed
+from bridge._native.target import Target
+from bridge._native.tensors import Buffer, Shape, View
+
+
+class Plan(NamedTuple):
+    """The function's arguments are the program's params, and then the results that are `written`."""
+
+    listing: Listing
+    steps: Sequence[TorchStep]
+    python_params: dict[int, int]  # by position, the number of each that stays in Python
+    python_results: dict[int, int]  # likewise
+    written: Sequence[tuple[Shape, Shape, torch.dtype]]  # the other results, but for kept state
+    native_calls: int
+    torch_calls: dict[tuple[str, str], int]  # by name and reason
+
+
+def planned(program: Program, target: Target) -> Plan:
+    """Kept state must be of a type that the arena holds, and keep its shape."""
+    body, walker = lowered(program, _stays_whole).body, Walker(target)
+    params: list[Any] = [
+        walker.in_python(x) if why_not_held(x) else _argument(x, i) for i, x in enumerate(body.params)
+    ]
+    values, kept = walker.block(body, params), len(program.state) * program.keeps_state
+    results, next_state = values[: len(values) - kept], values[len(values) - kept :]
+    written = [x for x in results if not isinstance(x, int)]
+    places = [_argument(x, place) for place, x in enumerate(written, len(params))]
+    # State changes last, so that a call that fails leaves it as it was.
+    walker.assign(list(zip([*places, *params[len(params) - kept :]], [*written, *next_state], strict=True)))
+    return Plan(
+        walker.main.finished(),
+        walker.steps,
+        _in_python(params),
+        _in_python(results),
+        [(x.shape, torch.empty(x.shape, device="meta").stride(), x.dtype) for x in written],
+        walker.native_calls,
+        dict(walker.torch_calls),
+    )
+
+
+def _stays_whole(node: Node) -> bool:
+    """What has no emitter is taken apart only if its parts might have one."""
+    if node.op not in DECOMPOSITIONS or node.op in FFTS:
+        return True
+    return bool(why_not_typed(node)) or not why_not_native(node)
+
+
+def _argument(x: Any, place: int) -> View:
+    return tensors.dense(Buffer(0, argument=place), x.dtype, x.shape)
+
+
+def _in_python(values: Sequence[Any]) -> dict[int, int]:
+    return {i: x for i, x in enumerate(values) if isinstance(x, int)}

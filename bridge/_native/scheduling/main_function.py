@@ -1,0 +1,158 @@
+"""The model's own function, which calls the kernels in order and holds all control flow.
+
+It is `i32 model(ptr table, ptr host, ptr context)`. The table holds the addresses of the weights, the small
+constants, the arena, and then each argument. It returns 0, or else stops at once with `FAILED` or with what
+`host(context, step)` returned. It names no address and calls no library.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from bridge._native import memory
+from bridge._native.emitters.functions import Function, Kernel, Pointer
+from bridge._native.tensors import Buffer, View
+
+FAILED = 1  # an assertion or an index
+POLL = -1  # the step that lets the host notice an interrupt
+_WEIGHTS, _SMALL_CONSTANTS, _ARENA, _ARGUMENTS = range(4)
+_SMALL_BYTES = 4096  # such constants often follow the inputs' sizes, and would keep weights from being shared
+_CYCLES_BETWEEN_POLLS = 10**7
+_CALLS_IN_A_BLOCK = 32  # LLVM's time grows faster than a block's length
+_ATTRIBUTES = 'nounwind noinline "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+
+
+class Listing(NamedTuple):
+    ir: str
+    constants: Sequence[torch.Tensor]  # the table's first entries
+    arena: int  # its size
+    offsets: dict[Buffer, int]  # in the arena
+    peak: int  # the most bytes that are live at once
+    kernels: int
+    cycles: float
+
+
+class MainFunction:
+    def __init__(self) -> None:
+        self.code, self.cycles = Function(), 0.0
+        self._kernels: dict[str, str] = {}
+        self._constants = memory.Constants(), memory.Constants()
+        self._places: dict[Buffer, tuple[int, int]] = {}  # of constants: the table's entry, and the offset
+        self._lifetimes: dict[Buffer, tuple[int, int]] = {}
+        self._unplaced: list[tuple[int, Buffer, int]] = []  # lines that wait for an offset in the arena
+        self._touched: list[Buffer] = []
+        self._time = 0
+
+    def call(self, kernel: Kernel) -> None:
+        self.code.declarations |= kernel.function.declarations
+        name = self._kernels.setdefault(kernel.function.text(len(kernel.views)), f"k{len(self._kernels)}")
+        addresses = ", ".join(f"ptr {self.pointer(view).name}" for view in kernel.views)
+        self.code.lines.append(f"call void @{name}({addresses})")
+        self.cycles += kernel.cycles + 10
+        self._time += 1
+        if self._time % _CALLS_IN_A_BLOCK == 0:
+            self.require(self.code.emit(f"icmp ne ptr {self._entry(_ARENA)}, inttoptr (i64 1 to ptr)"))
+
+    def call_host(self, step: int, views: Sequence[View] = ()) -> None:
+        """The host reads or writes `views`, which are in the arena."""
+        for view in views:
+            self.touch(view.buffer)
+        status = self.code.emit(f"call i32 %host(ptr %context, i32 {step})")
+        self.require(self.code.emit(f"icmp eq i32 {status}, 0"), status)
+        self._time += 1
+
+    def scalar(self, x: View) -> str:
+        """The register of a bool or an integer."""
+        return self.code.lane(self.code.load(self.pointer(x), 0, 1, 1))
+
+    def require(self, condition: str, status: object = FAILED) -> None:
+        good, bad = self.code.label(), self.code.label()
+        self.code.enter(bad, f"br i1 {condition}, label %{good}, label %{bad}")
+        self.code.enter(good, f"ret i32 {status}")
+
+    def branch(self, condition: View, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
+        first, second, done = (self.code.label() for _ in range(3))
+        self.code.enter(first, f"br i1 {self.scalar(condition)}, label %{first}, label %{second}")
+        then()
+        self.code.enter(second, f"br label %{done}")
+        otherwise()
+        self.code.enter(done)
+
+    def loop(self, count: int, body: Callable[[str], None], condition: View | None = None) -> None:
+        """`count` steps, or as many as `condition` holds for. The body gets the step's register."""
+        began, touched, cycles, done = self._time, len(self._touched), self.cycles, self.code.label()
+        self._time += 1
+
+        def step(counter: str, _: object) -> None:
+            if condition is not None:
+                again = self.code.label()
+                self.code.enter(again, f"br i1 {self.scalar(condition)}, label %{again}, label %{done}")
+            body(counter)
+            if count * (each := self.cycles - cycles + 1) > 10 * _CYCLES_BETWEEN_POLLS:
+                self._poll(counter, 1 << int(_CYCLES_BETWEEN_POLLS / each).bit_length())
+
+        self.code.loop(count, step)
+        self.code.enter(done)
+        self.cycles += (self.cycles - cycles + 1) * (count - 1)
+        # What was there before the loop is read again in each step.
+        for buffer in [b for b in dict.fromkeys(self._touched[touched:]) if self._lifetimes[b][0] <= began]:
+            self.touch(buffer)
+        self._time += 1
+
+    def _poll(self, counter: str, period: int) -> None:
+        now, later = self.code.label(), self.code.label()
+        is_due = self.code.emit(
+            f"icmp eq i64 {self.code.emit(f'and i64 {counter}, {period - 1}')}, {period - 1}"
+        )
+        self.code.enter(now, f"br i1 {is_due}, label %{now}, label %{later}")
+        self.call_host(POLL)
+        self.code.enter(later)
+
+    def touch(self, buffer: Buffer) -> None:
+        """A buffer of the arena must keep its place from its first touch to its last."""
+        self._lifetimes[buffer] = self._lifetimes.get(buffer, (self._time,))[0], self._time
+        self._touched.append(buffer)
+
+    def pointer(self, view: View) -> Pointer:
+        buffer, distance = view.buffer, view.offset * view.dtype.itemsize
+        if buffer.argument is not None:
+            name = self.code.emit(
+                f"getelementptr i8, ptr {self._entry(_ARGUMENTS + buffer.argument)}, i64 {distance}"
+            )
+        elif buffer.data is not None:
+            if buffer not in self._places:
+                entry = _SMALL_CONSTANTS if buffer.size <= _SMALL_BYTES else _WEIGHTS
+                self._places[buffer] = entry, self._constants[entry].offset_of(buffer.data)
+            entry, offset = self._places[buffer]
+            name = self.code.emit(f"getelementptr i8, ptr {self._entry(entry)}, i64 {offset + distance}")
+        else:
+            self.touch(buffer)
+            name = self.code.emit(f"getelementptr i8, ptr {self._entry(_ARENA)}, i64 ")
+            self._unplaced.append((len(self.code.lines) - 1, buffer, distance))
+        pointer = Pointer(name, view.dtype)
+        for register, stride in view.shifts:
+            pointer = self.code.shifted(pointer, register, stride)
+        return pointer
+
+    def _entry(self, index: int) -> str:
+        """Loaded at each use: a value that lives across every call would slow LLVM's allocator down."""
+        return self.code.emit(
+            f"load ptr, ptr {self.code.emit(f'getelementptr ptr, ptr %table, i64 {index}')}"
+        )
+
+    def finished(self) -> Listing:
+        offsets, arena = memory.arena_layout(self._lifetimes)
+        lines = list(self.code.lines)
+        for line, buffer, distance in self._unplaced:
+            lines[line] += str(offsets[buffer] + distance)
+        ir = [
+            *sorted(self.code.declarations),
+            *(f"define internal void @{name}{text}" for text, name in self._kernels.items()),
+            "define i32 @model(ptr %table, ptr %host, ptr %context) #0 {",
+            *lines,
+            f"ret i32 0\n}}\nattributes #0 = {{ {_ATTRIBUTES} }}",
+        ]
+        blocks = [constants.block() for constants in self._constants]
+        peak = memory.peak(self._lifetimes)
+        return Listing("\n".join(ir), blocks, arena, offsets, peak, len(self._kernels), self.cycles)

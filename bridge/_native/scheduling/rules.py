@@ -1,0 +1,65 @@
+"""The table of the calls that run natively."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from bridge._builder.graph.nodes import Node, Results, Value, nodes_in
+from bridge._vectors.lanes import ELEMENTS
+
+_Rule = TypeVar("_Rule", bound=Callable[..., Any])
+
+# A rule takes the schedule, its node, and the node's arguments with tensors in place of values.
+RULES: dict[Any, Callable[..., Any]] = {}
+_OBJECTIONS: dict[Any, Callable[..., str | None]] = {}
+_TAKING_EMPTY: set[Any] = set()
+NO_EMITTER = "it has no emitter"
+
+
+def native(
+    *ops: Any, unless: Callable[..., str | None] | None = None, takes_empty: bool = False
+) -> Callable[[_Rule], _Rule]:
+    """`unless` takes a node's own arguments, and says why the rule cannot run it."""
+
+    def register(rule: _Rule) -> _Rule:
+        RULES.update(dict.fromkeys(ops, rule))
+        _OBJECTIONS.update(dict.fromkeys(ops if unless else (), unless))  # type: ignore[arg-type]
+        _TAKING_EMPTY.update(ops if takes_empty else ())
+        return rule
+
+    return register
+
+
+def unless_float32(x: Value, *_: Any, **__: Any) -> str | None:
+    return None if x.dtype == torch.float32 else "it has an emitter only for float32"
+
+
+def why_not_held(node: Node) -> str | None:
+    """Why a value cannot be in the arena."""
+    if not isinstance(node, Value) or node.static_numel is None:
+        return "its sizes depend on values"
+    return None if node.dtype in ELEMENTS else f"it has {str(node.dtype).removeprefix('torch.')} values"
+
+
+def why_not_typed(node: Node) -> str | None:
+    """Why no rule could run the node, nor any call that it decomposes into."""
+    values = _values_of(node)
+    if reason := next(filter(None, map(why_not_held, values)), None):
+        return reason
+    is_empty = node.op not in _TAKING_EMPTY and any(x.static_numel == 0 for x in values)  # type: ignore[attr-defined]
+    return "it has an empty tensor" if is_empty else None
+
+
+def why_not_native(node: Node) -> str | None:
+    if reason := why_not_typed(node):
+        return reason
+    if node.op not in RULES:
+        return NO_EMITTER
+    return _OBJECTIONS[node.op](*node.args, **node.kwargs) if node.op in _OBJECTIONS else None
+
+
+def _values_of(node: Node) -> list[Node]:
+    operands = nodes_in(tuple(x for x in (*node.args, *node.kwargs.values()) if not hasattr(x, "captures")))
+    results = node.values if isinstance(node, Results) else () if type(node) is Node else (node,)
+    return [*operands, *results]

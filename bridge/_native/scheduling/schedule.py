@@ -1,0 +1,187 @@
+"""Decides when a formula is computed, into which layout, and in which kernel."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from bridge._builder.vocabulary import COMPARISONS
+from bridge._native import tensors
+from bridge._native.emitters.elements import views_read
+from bridge._native.emitters.maps import map_kernel, reduction_kernel
+from bridge._native.emitters.products import product_kernel
+from bridge._native.emitters.tiling import tiling_of
+from bridge._native.scheduling.main_function import MainFunction
+from bridge._native.target import Target
+from bridge._native.tensors import (
+    PRODUCT,
+    TAKE,
+    Formula,
+    Tensor,
+    View,
+    numel,
+    products_in,
+    substituted,
+)
+from bridge._runtime.quantization import dequantize
+
+_LONGEST_FORMULA = 48  # calls; moving a formula copies it, and a long one runs out of registers
+_LONGEST_FLOAT_SUM = 4096  # terms; torch's own sums lose less than a running float32 total would
+
+Write = tuple[View, Tensor]
+
+
+class Schedule:
+    def __init__(self, target: Target) -> None:
+        self.target, self.main = target, MainFunction()
+
+    def apply(self, op: Any, *operands: Any, dtype: torch.dtype | None = None) -> Tensor:
+        """An op on each element. A number takes the dtype of the last tensor among the operands."""
+        given = [x for x in operands if isinstance(x, View | Formula)]
+        shape = given[0].shape if len(given) == 1 else np.broadcast_shapes(*(x.shape for x in given))
+        whole = [
+            self.broadcast(x, shape)
+            if isinstance(x, View | Formula)
+            else tensors.filled(x, given[-1].dtype, shape)
+            for x in operands
+        ]
+        y = Formula(op, whole, dtype or (torch.bool if op in COMPARISONS else given[-1].dtype))
+        return self.held(y) if len(y.below) > _LONGEST_FORMULA else y
+
+    def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return x if x.dtype == dtype else self.apply(torch.Tensor.to, x, dtype=dtype)
+
+    def broadcast(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        return tensors.broadcast(self.shared(x) if math.prod(shape) > numel(x) else x, shape)
+
+    def reshaped(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        if (y := tensors.reshaped(x, shape)) is not None:
+            return y
+        if (
+            isinstance(x, Formula)
+            and x.op is dequantize
+            and all(p.number is not None for p in x.operands[1:])
+        ):  # type: ignore[union-attr]
+            grid = [tensors.reshaped(part, shape) for part in x.operands[1:]]
+            return Formula(dequantize, [self.reshaped(x.operands[0], shape), *grid], x.dtype)
+        if isinstance(x, View) and x.is_constant:
+            return tensors.constant(x.array().reshape(shape))
+        return tensors.reshaped(self.copy(x, range(len(x.shape))), shape)
+
+    def shared(self, x: Tensor) -> Tensor:
+        """`x`, to be read more than once. Dequantising again is cheap, and products want the integers."""
+        if isinstance(x, Formula) and x.op is dequantize:
+            return Formula(dequantize, list(map(self.held, x.operands)), x.dtype)
+        return self.held(x)
+
+    def held(self, x: Tensor) -> View:
+        return x if isinstance(x, View) else self.copy(x)
+
+    def copy(self, x: Tensor, order: Sequence[int] | None = None) -> View:
+        self.write([(y := tensors.new(x.shape, x.dtype, order or self.order_of(x)), x)])
+        return y
+
+    def copies(self, values: Sequence[Tensor]) -> list[View]:
+        """What they share is computed once."""
+        made = {x: tensors.new(x.shape, x.dtype, self.order_of(x)) for x in dict.fromkeys(values)}
+        self.assign([(y, x) for x, y in made.items()])
+        return [made[x] for x in values]
+
+    def order_of(self, x: Tensor) -> list[int]:
+        """The layout in which `x` is cheapest to write: its axes, outermost first."""
+        axes = list(range(len(x.shape)))
+        if products := products_in(x):
+            lanes = tiling_of(self.target, products[-1]).columns.members
+            guide, axes = products[-1].operands[0], [axis for axis in axes if axis not in lanes]
+        else:
+            lanes, guide = (), max(tensors.views_in(x), key=_weight_as_a_guide)
+        strides = guide.strides  # type: ignore[union-attr]
+        by_stride = iter(sorted((axis for axis in axes if strides[axis]), key=lambda i: -abs(strides[i])))
+        return [*(next(by_stride) if strides[axis] else axis for axis in axes), *lanes]
+
+    def write(self, writes: Sequence[Write]) -> None:
+        """Of one shape, and in one kernel where that pays. A value may read a written view only in place."""
+        results, values = (list(column) for column in zip(*writes, strict=True))
+        if not numel(results[0]):
+            return
+        products = products_in(*values)
+        fused = products.pop() if products and len(writes) == 1 else None
+        values = substituted(values, {product: self.copy(product) for product in products})
+        if fused is not None:
+            (fused,) = products_in(*values)
+            if self._fuses(fused, results[0], values[0]):
+                return self.main.call(product_kernel(self.target, results[0], values[0], fused))
+            values = substituted(values, {fused: self.copy(fused)})
+        return self.main.call(map_kernel(self.target, list(zip(results, values, strict=True))))
+
+    def _fuses(self, product: Formula, result: View, x: Tensor) -> bool:
+        """Tiles overlap, so none may read what another has written. And a layout can spoil the tiling."""
+        if any(view.buffer is result.buffer for view in tensors.views_in(x)):
+            return False
+        if x is product and result.strides == tensors.new(x.shape, x.dtype, self.order_of(x)).strides:
+            return True
+        together = tiling_of(self.target, product, [result, *views_read(x)])
+        return together.cycles <= tiling_of(self.target, product).cycles * 1.1 + 2 * numel(x) + 50
+
+    def assign(self, writes: Sequence[Write]) -> None:
+        """As if every value were read before any is written, as a loop's next step and new state need."""
+        writes = [(y, x) for y, x in writes if x != y]
+        written = {y.buffer for y, _ in writes}
+
+        def reads_any(x: Tensor) -> bool:
+            return any(view.buffer in written for view in tensors.views_in(x))
+
+        values = [x for _, x in writes]
+        early = [p for x in values for p in tensors.parts(x) if p.op in (PRODUCT, TAKE) and reads_any(p)]
+        values = substituted(values, {part: self.copy(part) for part in dict.fromkeys(early)})
+        groups: dict[Any, list[Write]] = {}
+        for (y, _), x in zip(writes, values, strict=True):
+            groups.setdefault(y.shape, []).append((y, x))
+        for group in groups.values():
+            own, values = [y for y, _ in group], [x for _, x in group]
+            if any(view.buffer in written and view not in own for view in tensors.views_in(*values)):
+                group[:] = zip(own, self.copies(values), strict=True)
+        for group in groups.values():
+            self.write(group)
+
+    def reduced(self, op: Any, x: Tensor, axes: Sequence[int]) -> Tensor:
+        """With `torch.add`, `mul`, `maximum` or `minimum`. The axes stay, with a size of 1."""
+        axes = {axis % len(x.shape) for axis in axes if x.shape[axis] != 1}  # type: ignore[assignment]
+        if not axes:
+            return x
+        if (
+            op is torch.add
+            and x.dtype == torch.float32
+            and math.prod(x.shape[i] for i in axes) > _LONGEST_FLOAT_SUM
+        ):
+            return self.cast(self.reduced(op, self.cast(x, torch.float64), axes), x.dtype)
+        x = self.held(x) if products_in(x) else x
+        y = tensors.new(
+            [1 if i in axes else size for i, size in enumerate(x.shape)], x.dtype, self.order_of(x)
+        )
+        self.main.call(
+            reduction_kernel(self.target, tensors.broadcast(y, x.shape), x, op, _identity(op, x.dtype))
+        )
+        return y
+
+    def require(self, condition: Tensor) -> None:
+        """Of every element."""
+        if numel(condition):
+            everywhere = self.reduced(torch.minimum, condition, range(len(condition.shape)))
+            self.main.require(self.main.scalar(self.held(everywhere)))
+
+
+def _weight_as_a_guide(view: View) -> tuple[int, bool]:
+    distinct = math.prod(size for size, stride in zip(view.shape, view.strides, strict=True) if stride)
+    return distinct, view.buffer.data is None
+
+
+def _identity(op: Any, dtype: torch.dtype) -> Any:
+    if op in (torch.add, torch.mul):
+        return int(op is torch.mul)
+    if dtype.is_floating_point:
+        return -math.inf if op is torch.maximum else math.inf
+    lowest, highest = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return lowest if op is torch.maximum else highest
