@@ -69,7 +69,9 @@ def _index_put(x: Value, indices: Sequence[Value], values: Value) -> Value | Non
     if puts_rows(x, indices, values):
         return None
     places, row = common_shape(*(index.shape for index in indices)), x.shape[len(indices) :]
-    rows = T.reshape(_flat_position(indices, x.shape), [product(places)])
+    # Constants that are too large to fold once they are broadcast still add up at conversion time.
+    indices = [index.args[0] if index.op is torch.broadcast_to else index for index in indices]
+    rows = T.reshape(T.broadcast_to(_flat_position(indices, x.shape), places), [product(places)])
     values = T.reshape(T.broadcast_to(values, [*places, *row]), [*rows.shape, *row])
     table = T.reshape(x, [product(x.shape[: len(indices)]), *row])
     return T.reshape(T.index_put(table, [rows], values), x.shape)

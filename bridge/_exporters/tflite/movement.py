@@ -159,7 +159,14 @@ def _index_put(w: Writer, x: Value, indices: Sequence[Value], values: Value) -> 
 @writes(torch.flip)
 def _flip(w: Writer, x: Value, dims: Sequence[int]) -> Value:
     for axis in dims:
-        x = x if x.shape[axis] == 1 else w.op("REVERSE_V2", x, w.ints([axis % x.ndim]))
+        axis %= x.ndim
+        if x.shape[axis] == 1:
+            continue
+        # REVERSE_V2 ends the process if a later axis is empty.
+        if all(isinstance(size, int) and size for size in x.shape[axis + 1 :]) or x.ndim > _MOST_AXES:
+            x = w.op("REVERSE_V2", x, w.ints([axis]))
+        else:
+            x = _strided_slice(w, x, [*[slice(None)] * axis, slice(None, None, -1)])
     return x
 
 
