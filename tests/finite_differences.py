@@ -21,7 +21,7 @@ def assert_gradients(module, inputs, fixed=(), singular=False):
     inputs = [torch.from_numpy(np.array(x)) for x in inputs]
     inputs = [x.double() if x.is_floating_point() else x for x in inputs]
     free = [x.requires_grad_() for i, x in enumerate(inputs) if x.is_floating_point() and i not in fixed]
-    leaves = [*free, *module.parameters()]
+    leaves = [*free, *(weight.requires_grad_() for weight in module.parameters())]
 
     def draws(tensors):
         return [torch.rand(x.shape, dtype=x.dtype, generator=generator) for x in tensors]

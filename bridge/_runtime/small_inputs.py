@@ -72,7 +72,7 @@ def pool(
     """`kind` is "max", "mean" or "padded mean". An axis that is shorter than the window gives no results,
     or with `overhang`, as in onnxruntime, one if it is short by less than a stride."""
 
-    def run(ceil_mode: bool) -> Tensor:
+    def run(x: Tensor, ceil_mode: bool = False) -> Tensor:
         op = getattr(F, f"{'max' if kind == 'max' else 'avg'}_pool{len(kernel)}d")
         more = {"dilation": dilation} if kind == "max" else {"count_include_pad": kind != "mean"}
         return op(x, kernel, stride, padding, ceil_mode=ceil_mode, **more)
@@ -80,10 +80,13 @@ def pool(
     axes = zip(x.shape[2:], kernel, padding, dilation, strict=True) if isinstance(x, Tensor) else ()
     spare = [size + 2 * p - d * (k - 1) - 1 for size, k, p, d in axes]
     if not any(guard_or_false(room < 0) for room in spare):
-        return run(ceil_mode=False)
+        return run(x)
     counts = [
         room // s + 1 if room >= 0 else 1 if overhang and room > -s else 0
         for room, s in zip(spare, stride, strict=True)
     ]
-    kept = (..., *(slice(count) for count in counts))
-    return x.flatten(2)[..., :0].reshape(*x.shape[:2], *counts) if 0 in counts else run(ceil_mode=True)[kept]
+    if 0 in counts:
+        return x.flatten(2)[..., :0].reshape(*x.shape[:2], *counts)
+    if kind == "padded mean":  # what overhangs counts too
+        return run(F.pad(x, [amount for room in reversed(spare) for amount in (0, max(-room, 0))]))
+    return run(x, ceil_mode=True)[(..., *(slice(count) for count in counts))]

@@ -32,6 +32,12 @@ CASES = [
     case("Celu", X, alpha=0.5),
     case("Gelu", X, opset=20),
     case("Gelu", X, opset=20, approximate="tanh"),
+    case("Swish", X, opset=24, alpha=0.7),
+    case("CastLike", X, Y.astype(np.float64)),
+    case("CumProd", X, Stored(1), opset=26, exclusive=1, expected=run_reference),
+    case("Scatter", X[0], INDICES % 3, X[0, :2, :2] + 1, axis=1, opset=9),
+    *(case(name, POSITIVE, opset=29, expected=run_reference) for name in ("Expm1", "Log1p")),
+    *(case(name, X, X[::-1].copy(), opset=29, expected=run_reference) for name in ("GeGLU", "SwiGLU")),
     case("PRelu", X, Stored(Y)),
     case("IsInf", np.array([np.inf, -np.inf, np.nan, 1], np.float32), detect_negative=0),
     *(

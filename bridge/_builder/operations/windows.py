@@ -9,6 +9,7 @@ from bridge._builder.graph.constants import as_weight, number_in
 from bridge._builder.graph.nodes import Dim, Size, Value
 from bridge._builder.graph.sizes import ceil_div, largest, nonnegative, product, smallest
 from bridge._builder.operations.indexing import gather
+from bridge._builder.operations.quantization import picked
 from bridge._builder.operations.tensors import along, extreme, full, reduce
 from bridge._builder.recorder.record import F, T, call
 from bridge._errors import Invalid, Unsupported
@@ -182,13 +183,12 @@ def plain_pool(
     x: Value, kind: str, kernel: Ints, strides: Ints, pads: Pads, dilations: Ints, overhang: bool
 ) -> Value:
     """`pool` in torch's own calls, which fail if a dynamic axis gives no results."""
-    counted = pads if kind == "padded mean" else None
     pads = overhung_pads(x.shape[2:], kernel, strides, pads, dilations) if overhang else pads
     if 0 in (counts := window_counts(x.shape[2:], kernel, strides, pads, dilations)):
         return T.reshape(x[:0], [*x.shape[:2], *counts])
     if kind == "max":
         return max_pool(x, kernel, strides, pads, dilations)
-    return average_pool(x, kernel, strides, pads, dilations, counted)
+    return average_pool(x, kernel, strides, pads, dilations, pads if kind == "padded mean" else None)
 
 
 def _native_padding(x: Value, kind: str, kernel: Ints, pads: Pads, dilations: Ints) -> list[int] | None:
@@ -203,6 +203,8 @@ def _native_padding(x: Value, kind: str, kernel: Ints, pads: Pads, dilations: In
 
 
 def max_pool(x: Value, kernel: Ints, strides: Ints, pads: Pads, dilations: Ints) -> Value:
+    if x.dtype in (torch.int8, torch.uint8) and len(kernel) <= 3:
+        return picked(x, lambda floats: max_pool(floats, kernel, strides, pads, dilations))
     if (padding := _native_padding(x, "max", kernel, pads, dilations)) is None:
         x, padding = pad(x, pads, value=extreme(x.dtype, highest=False)), [0] * len(pads)
     if x.dtype.is_floating_point and len(kernel) <= 3:
@@ -215,11 +217,13 @@ def average_pool(
 ) -> Value:
     """`counted` is the part of `pads` that counts towards a window's size. By default none does."""
     nothing = [(0, 0)] * len(kernel)
-    counted = list(counted or nothing)
+    counts_padding, counted = counted is not None, list(counted or nothing)
     padding = _native_padding(x, "mean", kernel, pads, dilations)
     if padding and counted in (nothing, list(pads)):
         op = _by_rank(vocabulary.AVERAGE_POOLS, len(kernel))
-        return call(op, x, kernel, strides, padding, count_include_pad=counted != nothing)
+        return call(
+            op, x, kernel, strides, padding, count_include_pad=counts_padding and counted == list(pads)
+        )
     if list(pads) == nothing:
         return reduce(torch.mean, windows(x, kernel, strides, dilations), [-1], False)
     mean = average_pool(pad(x, pads), kernel, strides, nothing, dilations)

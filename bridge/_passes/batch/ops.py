@@ -108,7 +108,7 @@ _CHANNELS_FIRST = (
     functional.interpolate,
 )
 _ALONG: dict[Any, Callable[..., Sequence[int]]] = {
-    (torch.softmax, torch.log_softmax, torch.cumsum, torch.cumprod): lambda rank, dim: [dim],
+    (*vocabulary.SOFTMAXES, torch.cumsum, torch.cumprod): lambda rank, dim: [dim],
     (torch.sort,): lambda rank, dim, **_: [dim],
     (torch.flip, int8.round_rows, int8.round_rows_asymmetric): lambda rank, dims: dims,
     vocabulary.FFTS: lambda rank, n, dim: [dim],

@@ -11,8 +11,7 @@ from bridge._builder.graph.constants import as_weight, number_in
 from bridge._builder.graph.nodes import Results
 from bridge._builder.operations.tensors import cast, full
 from bridge._errors import Unsupported
-from bridge._runtime import training
-from bridge.frontends.onnx.ops.reductions import log_softmax
+from bridge._runtime import precision, training
 from bridge.frontends.onnx.ops.table import in_float32, op
 
 _SAME_NAME = "Abs Acos Acosh Asin Asinh Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg Reciprocal"
@@ -49,7 +48,7 @@ def Sub(a: Value, b: Value) -> Value:
     if b.op is torch.log and (total := b.args[0]).op is torch.sum:
         terms, axes, keepdim = total.args
         if terms.op is torch.exp and terms.args[0] is a and keepdim and len(axes) == 1:
-            return log_softmax(a, axes[0])
+            return call(precision.log_softmax, a, axes[0])
     return a - b
 
 
@@ -166,9 +165,7 @@ def Celu(x: Value, *, alpha: float = 1.0) -> Value:
 
 @op
 def Gelu(x: Value, *, approximate: Literal["none", "tanh"] = "none") -> Value:
-    if approximate == "none" and x.dtype == torch.float32:  # torch's own is 0.2% off at -4
-        return x * (T.erf(x * 0.5**0.5) + 1.0) * 0.5
-    return F.gelu(x, approximate=approximate)
+    return call(precision.gelu, x) if approximate == "none" else F.gelu(x, approximate=approximate)
 
 
 @op

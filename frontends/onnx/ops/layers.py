@@ -143,10 +143,6 @@ def ConvTranspose(
     return windows.conv_transpose(x, w, b, strides, crops, dilations, group)
 
 
-def _last_window(ceil_mode: int) -> Callable[..., windows.Pads]:
-    return windows.ceil_pads if ceil_mode else windows.overhung_pads
-
-
 @op
 def MaxPool(
     x: Value,
@@ -163,7 +159,9 @@ def MaxPool(
     strides, padding, dilations = geometry(x, kernel_shape, strides, dilations, pads, auto_pad)
     if _outputs == 1 and not ceil_mode:
         return (windows.pool(x, "max", kernel_shape, strides, padding, dilations, overhang=True),)
-    padding = _last_window(ceil_mode)(x.shape[2:], kernel_shape, strides, padding, dilations)
+    padding = (windows.ceil_pads if ceil_mode else windows.overhung_pads)(
+        x.shape[2:], kernel_shape, strides, padding, dilations
+    )
     y = windows.plain_pool(x, "max", kernel_shape, strides, padding, dilations, overhang=False)
     if _outputs == 1:
         return (y,)
@@ -189,15 +187,18 @@ def AveragePool(
     dilations: Ints | None = None,
     pads: Ints | None = None,
     strides: Ints | None = None,
+    _opset: int = 13,
 ) -> Value:
     """Not with `dilations`, `count_include_pad` and a `ceil_mode` that adds a window, all at once."""
     strides, given, dilations = geometry(x, kernel_shape, strides, dilations, pads, auto_pad)
-    if not ceil_mode:
-        kind = "padded mean" if count_include_pad else "mean"
+    # From opset 19, onnxruntime does not count what a window overhangs.
+    if not ceil_mode and (_opset < 19 or not count_include_pad or set(given) == {(0, 0)}):
+        kind = "padded mean" if count_include_pad and _opset < 19 else "mean"
         return windows.pool(x, kind, kernel_shape, strides, given, dilations, overhang=True)
-    padding = windows.ceil_pads(x.shape[2:], kernel_shape, strides, given, dilations)
+    extended = windows.ceil_pads if ceil_mode else windows.overhung_pads
+    padding = extended(x.shape[2:], kernel_shape, strides, given, dilations)
     # Without dilations the specification points to PyTorch, which like onnxruntime does not count it.
-    if count_include_pad and padding != given and max(dilations) > 1:
+    if ceil_mode and count_include_pad and padding != given and max(dilations) > 1:
         raise Unsupported("runtimes disagree on whether what a dilated window overhangs counts as padding")
     return windows.average_pool(
         x, kernel_shape, strides, padding, dilations, given if count_include_pad else None
@@ -218,9 +219,10 @@ def LpPool(
     strides: Ints | None = None,
 ) -> Value:
     strides, padding, dilations = geometry(x, kernel_shape, strides, dilations, pads, auto_pad)
-    padding = _last_window(ceil_mode)(x.shape[2:], kernel_shape, strides, padding, dilations)
+    if ceil_mode:
+        padding = windows.ceil_pads(x.shape[2:], kernel_shape, strides, padding, dilations)
     mean = windows.pool(
-        T.abs(x) ** p, "padded mean", kernel_shape, strides, padding, dilations, overhang=False
+        T.abs(x) ** p, "padded mean", kernel_shape, strides, padding, dilations, overhang=not ceil_mode
     )
     return root(mean * product(kernel_shape), p)
 

@@ -1,6 +1,7 @@
 """Ops that work along axes: reductions, softmax, cumulative sums and top-k."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from bridge._builder.graph.constants import literal
 from bridge._builder.operations import indexing
 from bridge._builder.operations.norms import root
 from bridge._builder.operations.tensors import cast, reduce
+from bridge._runtime import precision
 from bridge.frontends.onnx.ops.movement import Flatten
 from bridge.frontends.onnx.ops.table import in_float32, op
 from bridge.frontends.registry import Ints, SizeArg
@@ -82,15 +84,6 @@ def _softmax_like(function: Callable[[Value, int], Value]) -> Callable[..., Valu
     return run
 
 
-@in_float32
-def log_softmax(x: Value, axis: int) -> Value:
-    """torch rounds the log of a probability near 1 to 0. Summing the other classes keeps its digits."""
-    y = T.log_softmax(x, axis)
-    likely = y > -0.5  # at most one class
-    others = T.sum(T.where(likely, 0.0, T.exp(y)), [axis], True)
-    return T.where(likely, T.log1p(-T.clamp(others, None, 0.5)), y)
-
-
 def _hardmax(x: Value, axis: int) -> Value:
     at = indexing.arg_extreme(torch.argmax, x, axis, False)
     return indexing.one_hot(at, x.shape[axis], literal(1, x.dtype), literal(0, x.dtype), axis)
@@ -104,7 +97,10 @@ def _cumulative(function: object) -> Callable[..., Value]:
 
 
 op.add_all({"ArgMax": torch.argmax, "ArgMin": torch.argmin}, _arg_extreme)
-op.add_all({"Softmax": T.softmax, "LogSoftmax": log_softmax, "Hardmax": _hardmax}, _softmax_like)
+op.add_all(
+    {"Softmax": T.softmax, "LogSoftmax": partial(call, precision.log_softmax), "Hardmax": _hardmax},
+    _softmax_like,
+)
 op.add_all({"CumSum": torch.cumsum, "CumProd": torch.cumprod}, _cumulative)
 
 
