@@ -81,10 +81,12 @@ def Reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
 
 
 def _is_made_of(size: Dim, dims: Sizes) -> bool:
-    """Whether `size` is a product of some of `dims`, and of positive numbers."""
+    """Whether `size` is a product of factors of `dims`, and of positive numbers."""
     if isinstance(size, int):
         return size > 0
-    return size in dims or (size.op is operator.mul and all(_is_made_of(part, dims) for part in size.args))
+    if size.op is operator.mul:
+        return all(_is_made_of(part, dims) for part in size.args)
+    return sizes.exact_quotient(dims, [size]) is not None
 
 
 @op
