@@ -158,12 +158,18 @@ def test_a_call_with_no_decomposition_is_refused_unless_accepted():
 
 
 def test_a_type_rule_and_a_decomposition_reach_every_back_end(monkeypatch):
-    monkeypatch.setitem(vocabulary.RULES, torch.sinc, lambda x: Type(x.dtype, x.dims))
-    monkeypatch.setitem(
-        DECOMPOSITIONS, torch.sinc, lambda x: T.where(T.eq(x, 0.0), 1.0, T.sin(x * np.pi) / (x * np.pi))
-    )
-    x = with_special(X, 0.0)
-    module = module_of(T.sinc, [x], dynamic=(0,))
-    assert_same(run_onnx(exported_onnx(module), x), [np.sinc(x)])
-    assert_same(LiteRT(bridge.to_tflite(module))(x), [np.sinc(x)])
-    check(T.sinc, x)
+    def typed(x, power, kernel):
+        return Type(x.dtype, [*x.shape[:2], x.shape[2] // kernel])
+
+    def decomposition(x, power, kernel):
+        return (F.avg_pool1d(x**power, [kernel], [kernel], [0], count_include_pad=True) * kernel) ** (
+            1 / power
+        )
+
+    monkeypatch.setitem(vocabulary.RULES, functional.lp_pool1d, typed)
+    monkeypatch.setitem(DECOMPOSITIONS, functional.lp_pool1d, decomposition)
+    module = module_of(lambda x: F.lp_pool1d(x, 2.0, 2), [X], dynamic=(0, 2))
+    expected = [np.hypot(X[..., ::2], X[..., 1::2])]
+    assert_same(run_onnx(exported_onnx(module), X), expected)
+    assert_same(LiteRT(bridge.to_tflite(module, [X]))(X), expected)
+    check(lambda x: F.lp_pool1d(x, 2.0, 2), X)

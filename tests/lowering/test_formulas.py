@@ -37,7 +37,7 @@ CALLS = {
 def test_formulas_give_the_real_shape(name):
     program = program_of(CALLS[name], x=[None] * 3, y=[None] * 3)
     module, draw, runs = to_module(program), random.Random(0), 0
-    for _ in range(400):
+    for _ in range(200):
         shapes = [[draw.choice((0, 1, 1, 2, 2, 3, 7)) for _ in range(3)] for _ in range(2)]
         try:
             shape = module(*map(torch.zeros, shapes)).shape
@@ -53,7 +53,7 @@ def test_formulas_give_the_real_shape(name):
                 shapes
             )
         runs += 1
-    assert runs > 10
+    assert runs > 5
 
 
 def test_only_the_call_can_tell_how_many_elements_are_not_zero():

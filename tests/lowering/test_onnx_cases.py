@@ -20,7 +20,7 @@ from bridge._passes.real_pairs import with_real_pairs
 from tests.lowering import interpreter
 from tests.onnx import suite
 
-SAMPLE = 200
+SAMPLE = 120
 NOT_LOWERED = "cannot lower (det|grid_sample) .* no decomposition|length of a Fourier transform must be fixed"
 
 

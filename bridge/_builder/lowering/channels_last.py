@@ -47,8 +47,8 @@ def with_channels_last(program: Program) -> Program:
         try:
             if node.op is functional.batch_norm:
                 return _batch_norm(readers[node.args[0]] == 1, *rewriter.new(node.args), **node.kwargs)
-            if node.op in _REWRITES:
-                return _REWRITES[node.op](node.op, *rewriter.new(node.args), **node.kwargs)
+            if node.op in REWRITES:
+                return REWRITES[node.op](node.op, *rewriter.new(node.args), **node.kwargs)
         except Unsupported as error:
             raise BridgeError(f"cannot lower {node.op_name} at {node.label!r}: {error}") from error
         return None
@@ -95,7 +95,8 @@ def _transposed_conv(op: Any, x: Value, weight: Value, bias: Value | None, *geom
     return windows.pad(y, [(-p, e - p) for p, e in zip(padding, extra, strict=True)])
 
 
-_REWRITES: dict[Any, Any] = {
+# rewrite(op, *args, **kwargs) records the call with its channels last.
+REWRITES: dict[Any, Any] = {
     **dict.fromkeys((int8.round_rows, int8.round_rows_asymmetric), _rounding),
     **dict.fromkeys(CONVS, _conv),
     **dict.fromkeys(TRANSPOSED_CONVS, _transposed_conv),

@@ -1,14 +1,17 @@
 """Leaves the layers that TFLite has kernels for: channels last, and mostly in two dimensions or fewer."""
 
+from typing import Any
+
 from torch.nn import functional
 
-from bridge._builder import Node
+from bridge._builder import Node, Value
 from bridge._builder.lowering import lowered
-from bridge._builder.lowering.channels_last import with_channels_last
+from bridge._builder.lowering.channels_last import REWRITES, with_channels_last
 from bridge._builder.lowering.quantization import in_integer_steps
 from bridge._builder.operations import windows
 from bridge._builder.programs.program import Program
-from bridge._builder.vocabulary import AVERAGE_POOLS, MAX_POOLS, TRANSPOSED_CONVS
+from bridge._builder.vocabulary import AVERAGE_POOLS, CONVS, MAX_POOLS, TRANSPOSED_CONVS
+from bridge._exporters.tflite.writer import Writer, writes
 from bridge._runtime import integer, small_inputs
 
 
@@ -16,8 +19,14 @@ def legalised(program: Program) -> Program:
     return with_channels_last(lowered(in_integer_steps(program), _has_kernel))
 
 
+@writes(*CONVS, *TRANSPOSED_CONVS, *MAX_POOLS, *AVERAGE_POOLS, functional.interpolate)
+def _late_layer(w: Writer, *args: Any, **kwargs: Any) -> Value | None:
+    """A decomposition may record a layer after the pass has run."""
+    return REWRITES[w.node.op](w.node.op, *args, **kwargs) if _has_kernel(w.node) else None
+
+
 def _has_kernel(node: Node) -> bool:
-    """False for a layer that must be taken apart now, so that its parts go channels last too."""
+    """False for a layer that must be taken apart now, so that the transposes of its parts cancel too."""
     if node.op not in (*TRANSPOSED_CONVS, *MAX_POOLS, *AVERAGE_POOLS, functional.interpolate):
         return node.op not in (small_inputs.pool, integer.integer_conv)
     x, *args = node.args
