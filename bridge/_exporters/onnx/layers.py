@@ -72,7 +72,9 @@ def _grid_sample(w: Writer, x: Value, grid: Value, mode: str, padding_mode: str,
 @writes(small_inputs.pool)
 def _pool(
     w: Writer, x: Value, kind: str, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, overhang: bool
-) -> Value:
+) -> Value | None:
+    if overhang and kind == "padded mean" and w.opset >= 19:  # onnxruntime would not count what overhangs
+        return None
     pads = [(p, p) for p in padding]
     y = windows.plain_pool(x, kind, kernel, stride, pads, dilation, overhang=False)  # onnxruntime overhangs
     counts = windows.window_counts(x.shape[2:], kernel, stride, pads, dilation)
