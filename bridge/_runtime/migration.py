@@ -108,10 +108,11 @@ def _dequantize(node: fx.Node, root: nn.Module) -> _Call | None:
     q, like = _operands(floats, "type_as", None, None)
     if floats is node or _buffer(like, root) is None or not _may_be_integers(q, root):
         return None
-    dtype, is_fixed = _buffer(like, root).dtype, isinstance(scale, float) or _buffer(scale, root) is not None
+    dtype, grid = _buffer(like, root).dtype, (_tensor(scale), _zero_point(zero))
+    is_fixed = all(not isinstance(x, fx.Node) or _buffer(x, root) is not None for x in grid)
     if not (is_fixed or q.target is quantization.quantize) or not _holds(dtype, scale, zero):
         return None
-    return quantization.dequantize, (q, _tensor(scale, dtype), _zero_point(zero)), {}
+    return quantization.dequantize, (q, _tensor(scale, dtype), grid[1]), {}
 
 
 def _may_be_integers(q: Any, root: nn.Module) -> bool:
@@ -140,14 +141,18 @@ def _fake_quantize_range(node: fx.Node, root: nn.Module) -> _Call | None:
     held, same_start = _operands(shifted, torch.sub, None, None)
     capped, low = _operands(held, torch.maximum, None, None)
     x, high = _operands(capped, torch.minimum, None, None)
-    ends = [_buffer(end, root) for end in (low, high)]
-    parts = [torch.tensor(p) if isinstance(p, float) else _buffer(p, root) for p in (start, inverse, scale)]
-    if half != 0.5 or start != same_start or any(p is None or p.dtype != torch.float32 for p in ends + parts):
+    if half != 0.5 or x is None or start != same_start:
         return None
-    levels = parts[0] * parts[1]  # zero must be one of them
-    if not (torch.equal(ends[0], parts[0]) and torch.allclose(levels, levels.round(), 1e-5, 1e-4)):
+    parts: Any = [
+        torch.tensor(p) if isinstance(p, float) else _buffer(p, root) for p in (low, start, inverse, scale)
+    ]
+    if any(part is None or part.dtype != torch.float32 for part in parts):
         return None
-    if not torch.allclose(parts[1] * parts[2], torch.ones(())):
+    lowest, first, per_unit, step = (part.cpu() for part in parts)
+    has_zero = torch.equal(lowest, first) and torch.allclose(
+        first * per_unit, (first * per_unit).round(), atol=1e-4
+    )
+    if not (has_zero and torch.allclose(per_unit * step, torch.ones(()))):
         return None
     arguments = x, high, low, _tensor(inverse), _tensor(scale)
     return quantization.fake_quantize_range, arguments, {"form": "shifted product"}
