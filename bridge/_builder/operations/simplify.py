@@ -82,6 +82,9 @@ def _select(x: Value, dim: int, index: Dim) -> Value | None:
     ):
         part = x.args[0] if x.op is torch.unsqueeze else x.args[0][index]
         return part if part.dims is not None else None
+    is_stack = x.op is torch.cat and all(part.op is torch.unsqueeze and part.dims for part in x.args[0])
+    if is_stack and isinstance(index, int) and x.args[1] % x.ndim == dim % x.ndim:
+        return T.select(x.args[0][index], dim, 0) if all(p.shape[dim] == 1 for p in x.args[0]) else None
     if x.shape[dim] == 1 and isinstance(index, int) and not isinstance(x, Constant):  # a squeeze
         axis = dim % x.ndim
         if x.op is torch.reshape and x.args[0].dims == x.shape[:axis] + x.shape[axis + 1 :]:

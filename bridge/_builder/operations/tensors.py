@@ -15,6 +15,7 @@ from bridge._builder.operations.quantization import is_quantized_weight
 from bridge._builder.recorder.record import T, call
 from bridge._builder.recorder.shape_values import read_items
 from bridge._errors import Invalid
+from bridge._runtime.small_inputs import extreme as extreme
 
 
 def cast(x: Value, dtype: torch.dtype) -> Value:
@@ -28,6 +29,12 @@ def cast(x: Value, dtype: torch.dtype) -> Value:
     if dtype.is_floating_point:
         return call(Tensor.type_as, x, literal([], dtype))
     return call(Tensor.to, x, dtype)
+
+
+def reinterpreted(x: Value, dtype: torch.dtype) -> Value:
+    """The same bits as `dtype`, whose width `.half()` and `.double()` do not change."""
+    y = call(Tensor.view, call(Tensor.to, x, x.dtype), dtype)
+    return call(Tensor.type_as, y, literal([], dtype)) if dtype.is_floating_point else y
 
 
 def as_value(x: Value | Dim | float | Tensor, dtype: torch.dtype) -> Value:
@@ -96,14 +103,6 @@ def move_axis(x: Value, source: int, destination: int) -> Value:
 def along(vector: Value, axis: int, rank: int) -> Value:
     """`vector`, shaped to broadcast along `axis` of a tensor of that rank."""
     return T.reshape(vector, [-1] + [1] * (rank - 1 - axis_of(axis, rank)))
-
-
-def extreme(dtype: torch.dtype, highest: bool) -> float:
-    if dtype == torch.bool:
-        return highest
-    if dtype.is_floating_point:
-        return torch.inf if highest else -torch.inf
-    return torch.iinfo(dtype).max if highest else torch.iinfo(dtype).min
 
 
 def reduce(op: Any, x: Value, axes: Iterable[int], keepdim: bool) -> Value:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from bridge._builder import T, Value, call
+from bridge._builder import T, Value
 from bridge._builder.formats import tf_semantics as tf
 from bridge._builder.graph.constants import literal
 from bridge._builder.operations.quantization import fake_quantize_nudged
-from bridge._builder.operations.tensors import cast
+from bridge._builder.operations.tensors import cast, reinterpreted
 from bridge._errors import Unsupported
 from bridge.frontends.registry import Floats
 from bridge.frontends.tflite.ops.table import op
@@ -61,7 +61,7 @@ def CAST(x: Value, *, in_data_type: int = 0, out_data_type: int = 0, _outputs: S
 @op
 def BITCAST(x: Value, *, _outputs: Sequence[Any]) -> Value:
     """Between types of one width."""
-    return call(torch.Tensor.view, x, dtype_of(_outputs[0]))
+    return reinterpreted(x, dtype_of(_outputs[0]))
 
 
 @op
