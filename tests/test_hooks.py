@@ -156,12 +156,10 @@ class Streaming(nn.Module):
         return self.second(self.first(x) - self.first(x.tanh()) * 0.5)
 
 
-@pytest.mark.parametrize("batch", [2, None])
-def test_a_wrapper_round_stateful_modules_streams(batch):
-    module, frames = Streaming([batch, 4]), X.unbind(1)
+def test_a_wrapper_round_stateful_modules_streams():
+    module, frames = Streaming([None, 4]), X.unbind(1)
     module(X[:, 0] + 5)
-    sizes = None if batch else [{0: Dim("batch")}]
-    example = torch.zeros(batch or 3, 4)
+    example, sizes = torch.zeros(3, 4), [{0: Dim("batch")}]
     session = onnxruntime_session(exported_onnx(module, example, dynamic_shapes=sizes))
     runtime, state = LiteRT(bridge.to_tflite(module, example, dynamic_shapes=sizes)), {}
     bridge.reset_state(module)
@@ -172,9 +170,9 @@ def test_a_wrapper_round_stateful_modules_streams(batch):
     assert [output.name for output in session.get_outputs()[1:]] == ["total_next", "total_1_next"]
 
 
-@pytest.mark.parametrize("mode", ["keep", "explicit"])
-def test_a_hooked_module_has_its_state_as_a_bare_one_does(mode):
-    module, x = running_sum([None, 4], mode), X[0].numpy()
+@pytest.mark.parametrize(("mode", "batch"), [("keep", 5), ("explicit", None)])
+def test_a_hooked_module_has_its_state_as_a_bare_one_does(mode, batch):
+    module, x = running_sum([batch, 4], mode), X[0].numpy()
     module.register_forward_pre_hook(lambda _, inputs: (inputs[0] * 3, *inputs[1:]))
     session = onnxruntime_session(exported_onnx(module))
     first, state = session.run(["y", "total_next"], {"x": x})
