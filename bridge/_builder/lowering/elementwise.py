@@ -2,6 +2,7 @@
 
 import math
 from functools import reduce
+from typing import Any
 
 import numpy as np
 import torch
@@ -105,7 +106,7 @@ def _asinh(x: Value) -> Value:
 def _erfc(x: Value) -> Value:
     """t * exp(p(t) - x * x) with t = 2 / (2 + |x|). Unlike 1 - erf(x), it keeps the digits of the tail."""
 
-    def exponent(u: np.ndarray) -> np.ndarray:  # u = 2t - 1
+    def exponent(u: Any) -> Any:  # u = 2t - 1
         return np.log(torch.special.erfcx(torch.from_numpy(4 / (u + 1) - 2)).numpy() * 2 / (u + 1))
 
     fit = chebyshev.chebinterpolate(exponent, 24 if x.dtype == torch.float64 else 10)

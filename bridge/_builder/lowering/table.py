@@ -32,6 +32,8 @@ def lowered(program: Program, accepts: Callable[[Node], bool] = lambda node: Fal
         with scope.program_scope():  # what `accepts` records is thrown away
             return isinstance(node.args[0], Results) or accepts(node)
 
+    changed = False
+
     def rule(rewriter: Rewriter, node: Node) -> Any:
         nonlocal changed
         if node.op not in DECOMPOSITIONS or is_wanted(node):

@@ -6,7 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bridge._runtime import gradients, precision, quantization, training
+import bridge._runtime.gradients as _gradients
+import bridge._runtime.quantization as _quantization
+import bridge._runtime.training as _training
+from bridge._runtime import precision
 
 FLOAT_UNARY = (
     *(torch.exp, torch.expm1, torch.log, torch.log1p, torch.sqrt, torch.rsqrt, torch.reciprocal, torch.erf),
@@ -46,16 +49,16 @@ CASTS = (Tensor.to, Tensor.type_as)
 # Each computes what its decomposition does, and has another gradient.
 KINKED = (
     *(torch.clamp_min, torch.clamp_max, F.relu6),
-    *(gradients.elu, gradients.sqrt, gradients.rsqrt, gradients.reciprocal),
+    *(_gradients.elu, _gradients.sqrt, _gradients.rsqrt, _gradients.reciprocal),
 )
-REROUTING = (torch.detach, gradients.with_slope, gradients.refuse)  # folding would lose a gradient's route
-QUANTIZATION = tuple(quantization.CALLS.values())
+REROUTING = (torch.detach, _gradients.with_slope, _gradients.refuse)  # folding would lose a gradient's route
+QUANTIZATION = tuple(_quantization.CALLS.values())
 ELEMENTWISE = (
     *(*FLOAT_UNARY, *UNARY, *BINARY, *CASTS, torch.where, torch.clamp, torch.clone, torch.logical_not),
     *(*QUANTIZATION, *KINKED, torch.detach),
     *(F.elu, F.leaky_relu, F.gelu, torch.isnan, torch.isinf, torch.real, torch.imag, torch.complex),
 )
-TRAINING = (training.dropout, training.dropout_mask, training.batch_norm, training.refuse)
+TRAINING = (_training.dropout, _training.dropout_mask, _training.batch_norm, _training.refuse)
 RANDOM = (torch.rand_like, torch.randn_like)
 VIEWS = (torch.reshape, torch.permute, torch.unsqueeze, torch.select, torch.broadcast_to, operator.getitem)
 FFTS = (torch.fft.fft, torch.fft.ifft, torch.fft.rfft, torch.fft.irfft)

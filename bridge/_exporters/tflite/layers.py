@@ -49,7 +49,8 @@ def _padded(
     x: Value, fill: float, kernel: Any, stride: Ints, padding: Ints, dilation: Ints
 ) -> tuple[Value, int]:
     """The input and the op's padding: SAME if that does the work of `padding` and of a pad before it."""
-    source, pads = x, [(0, 0), *((p, p) for p in padding), (0, 0)]
+    source = x
+    pads: windows.Pads = [(0, 0), *((p, p) for p in padding), (0, 0)]
     if x.op is functional.pad and not any(padding) and x.args[2] == "constant" and (x.args[3] or 0) == fill:
         source, pads = x.args[0], pad_pairs(x, x.args[1])
     same = [(0, 0), *windows.same_pads(source.shape[1:-1], kernel, stride, dilation), (0, 0)]
