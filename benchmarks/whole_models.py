@@ -1,16 +1,22 @@
-"""Each recurrent model in a folder beside its own runtime, eager and compiled, on one thread.
+"""Each model in a folder beside its own runtime, under `bridge.compile` and eager, on one thread.
 
 Each subfolder holds a model, `io.npz` with inputs `in0`, `in1`... and `case.json` with `model`, `format`,
-`recurrent`, `inputs`, `outputs` and `atol`.
+`inputs`, `outputs` and `atol`.
 """
 
 import argparse
+import copy
 import fnmatch
 import json
-from collections import Counter
+import os
+import tempfile
+import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from statistics import geometric_mean
+from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -32,6 +38,9 @@ def own_runtime(path: Path, case: dict[str, Any], arrays: list[np.ndarray]) -> t
         from ai_edge_litert.interpreter import Interpreter
 
         interpreter = Interpreter(str(path), num_threads=1)
+        for spec, array in zip(interpreter.get_input_details(), arrays, strict=True):
+            if tuple(spec["shape"]) != array.shape:
+                interpreter.resize_tensor_input(spec["index"], array.shape)
         interpreter.allocate_tensors()
         inputs = [spec["index"] for spec in interpreter.get_input_details()]
         outputs = [spec["index"] for spec in interpreter.get_output_details()]
@@ -75,39 +84,54 @@ def cut(case: dict[str, Any]) -> dict[str, Any]:
     return {key: case[key] for key in ("inputs", "outputs") if case["format"] == "graphdef"}
 
 
-def busiest_ops(module: Any, tensors: list[torch.Tensor]) -> str:
-    with torch.profiler.profile() as trace:
-        for _ in range(10):
-            module(*tensors)
-    times, calls = Counter[str](), 0
-    for event in trace.events():
-        if event.cpu_parent is None:
-            times[event.name.removeprefix("aten::")] += event.cpu_time_total
-            calls += 1
-    shares = ", ".join(f"{name} {100 * took / times.total():.0f}%" for name, took in times.most_common(3))
-    return f"{calls // 10} calls: {shares}"
+class Row(NamedTuple):
+    runtime: str
+    ratios: dict[str, float]
+    text: str
 
 
-def row(folder: Path, case: dict[str, Any], seconds: float) -> str:
+def row(folder: Path, case: dict[str, Any], options: argparse.Namespace) -> Row:
     stored = np.load(folder / "io.npz")
     arrays = [stored[f"in{i}"] for i in range(len(case["inputs"]))]
     tensors = [torch.from_numpy(array) for array in arrays]
     runtime, theirs = own_runtime(folder / case["model"], case, arrays)
-    torch.compiler.reset()
     eager = bridge.to_torch(folder / case["model"], **cut(case))
-    compiled = torch.compile(bridge.to_torch(folder / case["model"], **cut(case)), fullgraph=True)
-    with torch.no_grad():
-        for module in (eager, compiled):
-            results = module(*tensors)
-            for i, result in enumerate([results] if isinstance(results, torch.Tensor) else results):
-                np.testing.assert_allclose(result.double(), stored[f"out{i}"], atol=case["atol"][i], rtol=0)
-            module(*tensors)
-        runs = {"source": theirs, "eager": lambda: eager(*tensors), "compiled": lambda: compiled(*tensors)}
-        source, *ours = best_seconds(runs, seconds).values()
-        ratios = " | ".join(f"{source / took:.2f}" for took in ours)
-        return (
-            f"| {folder.name} | {runtime} | {source * 1e6:,.0f} | {ratios} | {busiest_ops(eager, tensors)} |"
-        )
+    compile_seconds = []
+    with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, XDG_CACHE_HOME=empty):
+        for _ in ("at first", "from the cache"):
+            start = time.perf_counter()
+            native = bridge.compile(eager, tensors)
+            compile_seconds.append(time.perf_counter() - start)
+    modules = {"native": native, "eager": eager}
+    if options.inductor:
+        torch.compiler.reset()
+        modules["inductor"] = torch.compile(copy.deepcopy(eager), fullgraph=True)
+    for module in modules.values():
+        results = module(*tensors)
+        for i, result in enumerate([results] if isinstance(results, torch.Tensor) else results):
+            np.testing.assert_allclose(result.double(), stored[f"out{i}"], atol=case["atol"][i], rtol=0)
+    runs = {"source": theirs} | {name: partial(module, *tensors) for name, module in modules.items()}
+    times = best_seconds(runs, options.seconds)
+    ratios = {name: times["source"] / times[name] for name in modules}
+    (version,) = native._versions.values()
+    plan = version.function.plan
+    cells = [
+        f"{times['source'] * 1e6:,.1f}",
+        *(f"{ratio:.2f}" for ratio in ratios.values()),
+        " / ".join(f"{took * 1e6:,.1f}" for took in percentiles(runs["native"], options.seconds / 2)),
+        " / ".join(f"{took:.2f}" for took in compile_seconds),
+        f"{plan.listing.arena / 1024:,.0f} ({plan.listing.arena / max(plan.listing.peak, 1):.2f})",
+    ]
+    return Row(runtime, ratios, f"| {folder.name} | {runtime} | {' | '.join(cells)} |")
+
+
+def percentiles(run: Callable[[], Any], seconds: float) -> list[float]:
+    """The median and the 99th percentile of consecutive calls."""
+    ticks = [time.perf_counter()]
+    while ticks[-1] < ticks[0] + seconds or len(ticks) <= 100:
+        run()
+        ticks.append(time.perf_counter())
+    return np.percentile(np.diff(ticks), [50, 99]).tolist()
 
 
 def main() -> None:
@@ -115,16 +139,24 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("patterns", nargs="*", default=["*"])
     parser.add_argument("--seconds", type=float, default=1.5)
-    arguments = parser.parse_args()
+    parser.add_argument("--inductor", action="store_true", help="time torch.compile too, which takes minutes")
+    options = parser.parse_args()
     torch.set_num_threads(1)
-    print("| Model | Its runtime | µs there | Eager | Compiled | Where eager time goes |")
-    print("|---|---|--:|--:|--:|---|")
-    for path in sorted(arguments.folder.glob("*/case.json")):
-        case = json.loads(path.read_text())
-        if case["recurrent"] != "none" and any(
-            fnmatch.fnmatch(path.parent.name, p) for p in arguments.patterns
-        ):
-            print(row(path.parent, case, arguments.seconds), flush=True)
+    bridge.compile(torch.nn.Identity())  # imports the compiler
+    titles = ["µs there", "Compiled", "Eager", *["`torch.compile`"] * options.inductor]
+    titles += ["Median / p99, µs", "Compile / cached, s", "Arena, KiB (of peak)"]
+    print(f"| Model | Its runtime | {' | '.join(titles)} |\n|---|---|{'--:|' * len(titles)}")
+    rows = []
+    for path in sorted(options.folder.glob("*/case.json")):
+        if any(fnmatch.fnmatch(path.parent.name, pattern) for pattern in options.patterns):
+            with torch.no_grad():
+                rows.append(row(path.parent, json.loads(path.read_text()), options))
+            print(rows[-1].text, flush=True)
+    for title, wanted in (("onnxruntime and LiteRT", False), ("TensorFlow", True)):
+        group = [row.ratios for row in rows if (row.runtime == "TensorFlow") == wanted]
+        for name in group[0] if group else ():
+            ratios = [ratios[name] for ratios in group]
+            print(f"{name} against {title}: mean {geometric_mean(ratios):.2f}, worst {min(ratios):.2f}")
 
 
 if __name__ == "__main__":

@@ -26,9 +26,14 @@ def test_the_demo_trains_times_and_exports(tmp_path, monkeypatch, capsys):
     assert runpy.run_path(str(EXAMPLES / "demo.py"))["main"]() == 0
     output = capsys.readouterr().out
     assert "Recurrent ops ran on: cpu" in output
-    assert re.search(r"onnxruntime +[\d.]+ ms", output)
+    assert re.search(r"onnxruntime +[\d.]+ ms.*\n +bridge.compile +[\d.]+ ms", output)
     for name in ("exported.onnx", "exported.tflite"):
         assert bridge.verify(tmp_path / "denoiser.onnx", tmp_path / name).ok
+
+
+def test_the_real_time_stream(capsys):
+    runpy.run_path(str(EXAMPLES / "real_time.py"))["main"](seconds=0.2)
+    assert "99th percentile" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["fine_tune", "streaming"])

@@ -1,6 +1,7 @@
 """A plan's machine code, ready to call from Python."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -18,17 +19,20 @@ _LONG_CYCLES = 50_000  # a shorter call would wait longer for the interpreter's 
 _guards: Any = torch._C._dynamo.guards
 
 _SHORTCUT = """
-def shortcut(args):
-    if not (len(args) == {count} and accepts(*args){unchanged}):
-        return None
-    try:
-        space = idle.pop()
-    except IndexError:
-        return None
-    {allocations}
-    failed = enter(*space.head, {addresses})
-    idle.append(space)
-    return None if failed else {results}
+def make(owner, idle, accepts, packed, {bound}):
+    def shortcut(args):
+        if not (len(args) == {count} and accepts(*args){unchanged}) or is_tracing() or dispatch_modes():
+            return None
+        try:
+            space = idle.pop()
+        except IndexError:
+            return None
+        {allocations}
+        failed = enter(*space.head, {addresses})
+        idle.append(space)
+        return None if failed else {results}
+    shortcut.owner = owner  # of the machine code
+    return shortcut
 """
 
 
@@ -59,30 +63,34 @@ class NativeFunction:
         """The same call again, on inputs like these and while the state is in place, written without loops.
 
         It takes a tuple of inputs, and gives None where it does not apply. torch's guard compares each
-        input's class, sizes, strides, dtype and device, and the thread's modes.
+        input's class, sizes, strides, dtype and device.
         """
         if self.plan.python_params or self.plan.python_results:
             return lambda args: None
-        sizes = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
-        names = {"accepts": _guards.TensorGuards(*inputs, **sizes).check, "idle": self._idle, "owner": self}
-        names |= {"enter": machine.entry_point(), "empty": _guards._empty_strided_cpu, "packed": packed}
-        results, states = [f"y{i}" for i in range(len(self.plan.written))], range(len(kept))
-        names |= {f"{y}_layout": layout for y, layout in zip(results, self.plan.written, strict=True)}
-        names |= {f"holder{i}": kept[i] for i in states} | {f"state{i}": kept[i].value for i in states}
-        addresses = [*(f"args[{i}].data_ptr()" for i in range(len(inputs)))]
-        addresses += [
-            *(str(holder.value.data_ptr()) for holder in kept),
-            *(f"{y}.data_ptr()" for y in results),
-        ]
-        source = _SHORTCUT.format(
-            count=len(inputs),
-            unchanged="".join(f" and holder{i}.value is state{i}" for i in states),
-            allocations="; ".join(f"{y} = empty(*{y}_layout)" for y in results),
-            addresses=", ".join(addresses),
-            results="y0" if packed is only else f"packed([{', '.join(results)}])",
-        )
-        exec(source, names)  # it holds no name from the model
-        return names.pop("shortcut")
+        guard = _guards.TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        make = _shortcut_maker(len(inputs), len(kept), len(self.plan.written), packed is only)
+        states = (part for holder in kept for part in (holder, holder.value, holder.value.data_ptr()))
+        return make(self, self._idle, guard.check, packed, *states, *self.plan.written)
+
+
+@cache
+def _shortcut_maker(inputs: int, states: int, results: int, is_single: bool) -> Callable[..., Any]:
+    ys = [f"y{i}" for i in range(results)]
+    addresses = [f"args[{i}].data_ptr()" for i in range(inputs)] + [f"address{i}" for i in range(states)]
+    source = _SHORTCUT.format(
+        bound=", ".join(
+            [*(f"holder{i}, state{i}, address{i}" for i in range(states)), *(f"{y}_type" for y in ys)]
+        ),
+        count=inputs,
+        unchanged="".join(f" and holder{i}.value is state{i}" for i in range(states)),
+        allocations="; ".join(f"{y} = empty(*{y}_type)" for y in ys),
+        addresses=", ".join([*addresses, *(f"{y}.data_ptr()" for y in ys)]),
+        results="y0" if is_single else f"packed([{', '.join(ys)}])",
+    )
+    names = {"enter": machine.entry_point(), "empty": _guards._empty_strided_cpu}
+    names |= {"is_tracing": torch._C._is_tracing, "dispatch_modes": torch._C._len_torch_dispatch_stack}
+    exec(source, names)  # it holds no name from the model
+    return names["make"]
 
 
 def only(results: Sequence[Tensor]) -> Tensor:
