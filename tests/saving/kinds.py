@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import torch
 from torch import nn
 
@@ -71,7 +72,8 @@ def fft():
     text = """g (float[2, 8, 1] x) => (y) {
         half = DFT<onesided = 1, axis = 1>(x)  whole = DFT<axis = 1>(half)
         y = DFT<inverse = 1, axis = 1>(whole) }"""
-    return bridge.to_torch(parse(text, opset=17)), normal(2, 8, 1)
+    onnx.helper.set_model_props(model := parse(text, opset=17), {"sample_rate": "16000"})
+    return bridge.to_torch(model), normal(2, 8, 1)
 
 
 def quantized_gru():
@@ -156,6 +158,40 @@ def fake_quant_with_learned_ranges():
     return fake_quant(trainable=True)
 
 
+def fake_quant_cell():
+    """Its steps are spelled out, and are fused on import."""
+    import tensorflow as tf
+
+    kernel, bias = tf.Variable(normal(5, 8), name="kernel"), tf.Variable(normal(8), name="bias")
+
+    def run(x):
+        weight, h = tf.quantization.fake_quant_with_min_max_args(kernel, -2.0, 2.0), tf.zeros([2, 2])
+        c = h
+        for step in tf.unstack(x):
+            i, g, f, o = tf.split(tf.concat([step, h], 1) @ weight + bias, 4, 1)
+            c = tf.sigmoid(f) * c + tf.sigmoid(i) * tf.tanh(g)
+            h = tf.sigmoid(o) * tf.tanh(c)
+        return h
+
+    source = tf.function(run, autograph=False).get_concrete_function(tf.TensorSpec([4, 2, 3]))
+    return bridge.to_torch(source), normal(4, 2, 3)
+
+
+def own_gradients():
+    """Calls that differ from plainer ones in their gradient, or on small inputs."""
+    import tensorflow as tf
+
+    gain, reverse = tf.Variable(normal(6), name="gain"), tf.custom_gradient(lambda x: (x + 0, tf.negative))
+
+    def run(x):
+        x = tf.nn.max_pool2d(x * gain, 2, 1, "VALID")
+        size = tf.sqrt(tf.nn.relu6(x)) + tf.math.rsqrt(tf.maximum(x, 0.5)) + tf.math.xlogy(x, tf.abs(x))
+        return tf.nn.elu(x + tf.stop_gradient(tf.round(x) - x)) + tf.math.reciprocal(2 + size**2) + reverse(x)
+
+    source = tf.function(run, autograph=False).get_concrete_function(tf.TensorSpec([2, None, 6, 6]))
+    return bridge.to_torch(source), IMAGE
+
+
 def _fourier_basis():
     angles = 2 * np.pi * np.outer(np.arange(17), np.arange(32)) / 32
     return np.float32(np.concatenate([np.cos(angles), np.sin(angles)]) * np.hanning(32))[:, None]
@@ -175,8 +211,8 @@ def quantized_transform_layers():
 
 
 KINDS = (full_integer, integer_lstm, while_loop, fft, quantized_gru, calibrated, integer_operators)
-KINDS += (trained_with_pairs, fake_quant, fake_quant_with_learned_ranges)
-KINDS += (quantized_transform, quantized_transform_layers)
+KINDS += (trained_with_pairs, fake_quant, fake_quant_with_learned_ranges, fake_quant_cell)
+KINDS += (quantized_transform, quantized_transform_layers, own_gradients)
 
 
 def write(folder):

@@ -15,7 +15,7 @@ from tests.tflite.models import LiteRT, assert_within_steps, op_counts, unpacked
 
 every_format = pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
 every_kind = pytest.mark.parametrize("kind", kinds.KINDS, ids=lambda kind: kind.__name__)
-# The first release rounded their weights once, at conversion, so those now load as floats.
+# The first release stored other keys for these.
 RESPELLED = (
     kinds.fake_quant_with_learned_ranges,
     kinds.quantized_transform,

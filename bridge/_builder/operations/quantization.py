@@ -10,7 +10,7 @@ import torch
 
 from bridge._builder import vocabulary
 from bridge._builder.graph.constants import as_stored, literal
-from bridge._builder.graph.nodes import Constant, Kind, Value
+from bridge._builder.graph.nodes import Constant, Kind, Results, Value, map_nodes, nodes_in
 from bridge._builder.graph.sizes import with_rank
 from bridge._builder.recorder.record import T, call
 from bridge._runtime import gradients, quantization
@@ -155,3 +155,22 @@ def permuted(weight: Value, dims: Sequence[int]) -> Value:
 
     keeps_scalars = weight.op is quantization.fake_quantize_range
     return rearranged(weight, moved, lambda part: part if keeps_scalars and not part.ndim else moved(part))
+
+
+def rounded_last(x: Value) -> Value:
+    """If `x` only rearranges one weight that is rounded on one grid, the same with the rounding last."""
+    first, *others = _sources(x)
+    if others or first.op is quantization.dequantize or not follows_its_layer(first):
+        return x
+    if any(part.static_numel != 1 or part.ndim > x.ndim for part in first.inputs[1:]):
+        return x
+
+    def unrounded(y: Value) -> Value:
+        return y.args[0] if y is first else call(y.op, map_nodes(y.args[0], unrounded), *y.args[1:])
+
+    return rearranged(first, lambda _: unrounded(x), lambda part: part)
+
+
+def _sources(x: Any) -> set[Any]:
+    moved = x.op in (*vocabulary.VIEWS, torch.cat) and not isinstance(x.args[0], Results)
+    return set().union(*map(_sources, nodes_in(x.args[0]))) if moved else {x}

@@ -16,11 +16,11 @@ from bridge._builder.operations.quantization import (
     follows_its_layer,
     quantized_parts,
     rearranged,
+    rounded_last,
 )
 from bridge._builder.recorder.record import F, T, call
 from bridge._calls import Activation, GruCall, LstmCall
-from bridge._runtime import recurrent_ops
-from bridge._runtime.quantization import fake_quantize
+from bridge._runtime import quantization, recurrent_ops
 
 CALLS: dict[Any, Any] = {recurrent_ops.lstm: LstmCall, recurrent_ops.gru: GruCall}
 MATRICES = ("w_ih", "w_hh", "w_proj")
@@ -80,10 +80,12 @@ def _named(tensors: Sequence[Value], layer: str, field: str) -> list[Value]:
     key = field.replace(matrix, _KEYS[matrix]) if matrix else field
     named = []
     for tensor, suffix in zip(tensors, ("", "_reverse"), strict=False):
-        if tensor.op is fake_quantize and follows_its_layer(tensor):
-            names = f"{layer}_{key}{suffix}", f"{layer}_{key}_scale{suffix}"
+        if (tensor := rounded_last(tensor)).op is not quantization.dequantize and follows_its_layer(tensor):
+            weight, first, *rest = tensor.args
+            if tensor.op is quantization.fake_quantize:
+                first = renamed(first, f"{layer}_{key}_scale{suffix}")
             named.append(
-                call(tensor.op, *map(renamed, tensor.args, names), *tensor.args[2:], **tensor.kwargs)
+                call(tensor.op, renamed(weight, f"{layer}_{key}{suffix}"), first, *rest, **tensor.kwargs)
             )
             continue
         stored = tensor.dtype == torch.int8 or field.endswith("_scale")
