@@ -10,7 +10,7 @@ from bridge._builder.formats import tf_semantics as tf
 from bridge._builder.graph import sizes
 from bridge._builder.graph.constants import literal
 from bridge._builder.graph.sizes import axis_of, largest, smallest
-from bridge._builder.operations import control, indexing, tensors, windows
+from bridge._builder.operations import indexing, tensors, windows
 from bridge._builder.operations.tensors import cast, from_sizes, full, to_sizes
 from bridge._errors import Invalid
 from bridge.frontends.registry import Ints, SizeArg, Sizes
@@ -20,12 +20,7 @@ from bridge.frontends.tflite.storage import dtype_of
 op.add("RANK", lambda x: literal(x.ndim, torch.int32))
 op.add("ZEROS_LIKE", lambda x: full(x.shape, 0, x.dtype))
 op.add("RANGE", lambda start, limit, delta: tensors.arange(start, limit, delta))
-op.add(
-    "SQUEEZE",
-    lambda x, *, squeeze_dims=(): (
-        tensors.squeeze(x, squeeze_dims) if squeeze_dims else control.squeeze_ones(x)
-    ),
-)
+op.add("SQUEEZE", lambda x, *, squeeze_dims=(): tf.squeeze_axes(x, squeeze_dims))
 op.add("PACK", lambda x, *xs, values_count=0, axis=0: T.stack([x, *xs], axis))
 op.add("UNPACK", lambda x, *, num, axis=0: tf.unpack(x, num, axis))
 op.add("GATHER", lambda x, indices, *, axis=0, batch_dims=0: tf.gather(x, indices, axis, batch_dims))
