@@ -9,6 +9,7 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import bridge
+from tests.finite_differences import assert_gradients
 from tests.helpers import assert_same, outputs_of
 
 NONE, RELU, RELU_N1_TO_1, RELU6, TANH = range(5)
@@ -199,12 +200,22 @@ def assert_within_steps(actual, expected, steps):
         np.testing.assert_allclose(got.astype(np.int64), want, rtol=0, atol=steps)
 
 
-def check_import(content, *calls, reference=None, atol=1e-5, **arguments):
-    """Each call is a list of inputs. State carries from one to the next."""
+def _is_quantised(content):
+    tensors = (tensor for graph in unpacked(content).subgraphs for tensor in graph.tensors)
+    return any(tensor.quantization for tensor in tensors) or "FAKE_QUANT" in op_counts(content)
+
+
+def check_import(content, *calls, reference=None, atol=1e-5, gradients=None, **arguments):
+    """Each call is a list of inputs. State carries from one to the next.
+
+    `gradients` holds options for `assert_gradients`.
+    """
     module, runtime = bridge.to_torch(content, **arguments), LiteRT(reference or content)
     for inputs in calls:
         assert_same(outputs_of(module, *inputs), runtime(*inputs), atol)
     bridge.reset_state(module)
+    if not _is_quantised(content):  # that would train straight through
+        assert_gradients(module, calls[0], **gradients or {})
     return module
 
 

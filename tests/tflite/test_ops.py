@@ -256,7 +256,9 @@ def build(case, dynamic):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_op(case, dynamic):
     inputs = [operand.array for operand in case.operands if isinstance(operand, Fed)]
-    module, _ = check_both_ways(build(case, dynamic), inputs, inputs)
+    module, _ = check_both_ways(
+        build(case, dynamic), inputs, inputs, gradients={"singular": case.name == "SQRT"}
+    )
     assert_types_hold(module, *inputs)
 
 

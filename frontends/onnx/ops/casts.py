@@ -9,7 +9,7 @@ from torch import Tensor
 from bridge._builder import T, Value, call
 from bridge._builder.formats.onnx_types import FLOAT8_DTYPES, NARROW_TYPES, ONNX_DTYPES
 from bridge._builder.graph.constants import literal
-from bridge._builder.operations.tensors import cast
+from bridge._builder.operations.tensors import cast, reinterpreted
 from bridge._errors import Invalid
 from bridge.frontends.onnx import protos
 from bridge.frontends.onnx.ops.table import geometric, op
@@ -95,5 +95,5 @@ def BitCast(x: Value, *, to: int) -> Value:
     if (dtype := protos.dtype(to)).itemsize != x.dtype.itemsize:
         raise Invalid(f"{x.dtype} and {dtype} differ in width")
     signed = getattr(torch, f"int{8 * dtype.itemsize}")
-    bits = call(Tensor.view, x, signed) if x.dtype.is_floating_point else cast(x, signed)
-    return call(Tensor.view, bits, dtype) if dtype.is_floating_point else cast(bits, dtype)
+    bits = reinterpreted(x, signed) if x.dtype.is_floating_point else cast(x, signed)
+    return reinterpreted(bits, dtype) if dtype.is_floating_point else cast(bits, dtype)
