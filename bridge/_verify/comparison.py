@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bridge._errors import BridgeError
-from bridge._verify.batches import require_own_shapes, with_converted_batch
+from bridge._verify.batches import with_converted_batch
 from bridge._verify.divergence import first_divergence
-from bridge._verify.given import first_trial
 from bridge._verify.pairing import Pair, paired
 from bridge._verify.report import Report
 from bridge._verify.rounds import Round, rounds, rule_for, values_of
@@ -40,8 +39,8 @@ def compare(
         for round in rounds(pair, inputs, atol, first_calls):
             done.append(round)
             found = errors.copy()
-            fault = next(iter(list(faults(pair, round, found))), None)
-            if not round.of_logits and (fault or not round.remark):
+            fault, *_ = *faults(pair, round, found), None  # all of them, so that `found` is complete
+            if not round.of_logits and (fault or not round.loud):
                 errors = found
             if fault:
                 break
@@ -58,17 +57,13 @@ def compare(
         return Report(next(by_name), next(by_name), first, (*notes, *_remarks(pair, atol)))
 
 
-def trials_for(pair: Pair, inputs: Any, request: Request) -> list[Trial]:
-    require_own_shapes(pair, request)
-    return [first_trial(pair.source, pair.program, inputs)]
-
-
 def faults(pair: Pair, round: Round, errors: list[float]) -> Iterator[Fault]:
     """Raises each of `errors` to the largest that its output has shown so far."""
     names = pair.program.signature.outputs
     titles = [f"the logit of {name!r}" if round.of_logits else repr(name) for name in names]
     gaps: list[list[tuple[np.ndarray, np.ndarray]]] = [[] for _ in names]
     for trial in round.trials:
+        where = f"{trial} with large inputs" if round.loud else trial
         try:
             results = round.converted.run(trial.calls)
             if wrong := [len(outputs) for outputs in results if len(outputs) != len(names)]:
@@ -76,7 +71,7 @@ def faults(pair: Pair, round: Round, errors: list[float]) -> Iterator[Fault]:
         except Refused as error:
             if not round.of_logits:
                 errors[:] = [math.inf] * len(names)
-                yield Fault(0, (), f"The converted model fails at {trial}{round.remark}: {error}")
+                yield Fault(0, (), f"The converted model fails at {where}: {error}")
             continue
         for call, outputs in enumerate(zip(results, trial.expected, strict=True)):
             for i, (got, expected) in enumerate(zip(*outputs, strict=True)):
@@ -86,7 +81,7 @@ def faults(pair: Pair, round: Round, errors: list[float]) -> Iterator[Fault]:
                 if cause := _difference(pair, got, expected, round.limits[i]):
                     carried = call and _agree_afresh(pair, round, trial.calls[call], i)
                     hint = " As a first call it agrees, so check the state." if carried else ""
-                    note = f"In call {call + 1} at {trial}{round.remark}, {titles[i]} {cause}.{hint}"
+                    note = f"In call {call + 1} at {where}, {titles[i]} {cause}.{hint}"
                     yield Fault(i, trial.calls[: call + 1], note)
                 elif round.limits[i].typical < math.inf:
                     gaps[i].append((distances(got, expected), expected))
@@ -173,8 +168,7 @@ def _remarks(pair: Pair, atol: float | None) -> Iterator[str]:
     if pair.is_part:
         yield f"Only the source's part from {[port.name for port in ports]} to {list(names)} was compared."
     if atol is None and rule_for(pair).rounds:
-        model = "source" if pair.source.rounds else "converted model"
-        yield f"The {model} rounds to integers, which no two kernels do alike, so the tolerance is wide."
+        yield "Activations are rounded to integers, which no two kernels do alike, so the tolerance is wide."
 
 
 def _numbers(trials: Sequence[Trial], output: int) -> np.ndarray:

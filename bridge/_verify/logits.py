@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
 from bridge._builder import Value, vocabulary
+from bridge._runtime import quantization
 from bridge._verify.runner import Arrays, Calls, Refused, Replaying, Runner, refusals
 from bridge._verify.torch_runner import Torch, call_name
 
@@ -20,8 +21,7 @@ SQUASHES = (torch.softmax, torch.sigmoid)
 # The logits go through the first kind of call as the results do, and pass the second by.
 _MOVES = {*map(call_name, vocabulary.VIEWS), "view", "squeeze", "transpose", "flatten", "slice"}
 _MOVES |= {"gather", "index", "index_select", "flip", "roll", "mean"}
-_POINTWISE = {*map(call_name, vocabulary.ELEMENTWISE), "clone", "contiguous", "float"}
-_POINTWISE |= {"quantize", "dequantize", "fake_quantize", "fake_quantize_range"}
+_POINTWISE = {*map(call_name, vocabulary.ELEMENTWISE), *quantization.CALLS, "clone", "contiguous", "float"}
 
 
 class Logits(Replaying):
@@ -73,7 +73,7 @@ class _Tracker(TorchFunctionMode):
         if name == "sigmoid":
             self.logits[result] = args[0].float().clone()
         elif name == "softmax":  # which a shift of all logits does not change
-            self.logits[result] = args[0].float().log_softmax(args[1] if args[1:] else kwargs["dim"])
+            self.logits[result] = args[0].float() - args[0].amax(args[1] if args[1:] else kwargs["dim"], True)
         elif name in _MOVES and args and isinstance(args[0], Tensor) and args[0] in self.logits:
             self.logits[result] = op(self.logits[args[0]], *args[1:], **kwargs)
         elif name in _POINTWISE:

@@ -16,8 +16,7 @@ from bridge._verify.runner import Arrays, Calls, Inner, Runner
 from bridge.frontends.onnx import protos
 from bridge.frontends.request import Request
 
-_CALIBRATED_OPS = ("QuantizeLinear", "QLinear", "QGemm")
-_ROUNDING_OPS = (*_CALIBRATED_OPS, "DynamicQuantize", "MatMulInteger", "ConvInteger")
+_ROUNDING_OPS = ("QuantizeLinear", "DynamicQuantize", "QLinear", "QGemm", "MatMulInteger", "ConvInteger")
 _Level = Literal["none", "exact", "fastest"]  # of optimisation
 
 
@@ -58,11 +57,10 @@ class _Onnx(Runner):
         self._outputs = [info.name for info in graph.output if info.name not in self._following]
         self.names = self._inputs, self._outputs
         self.dims = [_dims(info) for info in graph.input if info.name not in stored]
-        ops = {node.op_type for node in protos.walk(graph.node)}
+        ops = {node.op_type for node in protos.walk(graph.node) if any(x not in stored for x in node.input)}
         narrow = any(tensor.data_type == onnx.TensorProto.INT8 for tensor in graph.initializer)
         spelled_out = narrow and {"ReduceMax", "Floor"} <= ops  # as for a convolution's input
         self.rounds = spelled_out or any(op.startswith(_ROUNDING_OPS) for op in ops)
-        self.calibrated = any(op.startswith(_CALIBRATED_OPS) for op in ops)
         self._optimised = optimised
         self._files = _external_files(model, folder)  # the session reads from these
         self._session = _session(model, self._files, optimised)

@@ -9,8 +9,9 @@ import torch
 
 from bridge._builder import Block, Constant, Dim, Node, Value, vocabulary
 from bridge._builder.graph.nodes import nodes_in
+from bridge._builder.operations.quantization import grid_of
 from bridge._builder.programs.program import Program
-from bridge._runtime import recurrent_ops
+from bridge._runtime import quantization, recurrent_ops
 from bridge._runtime.control_flow import Scan
 
 # Their results hold an operand's numbers, perhaps rearranged.
@@ -32,6 +33,7 @@ class Uses:
     tables: list[Dim] = field(default_factory=list)  # the sizes of the axes that it indexes
     lengths: list[Dim] = field(default_factory=list)  # the sizes of the axes whose steps it counts
     special: list[float] = field(default_factory=list)  # what it is tested for: a mask value, a sample rate
+    zero: int | None = None  # if it holds quantised numbers
 
 
 def uses_of_inputs(program: Program) -> list[Uses]:
@@ -48,6 +50,9 @@ def uses_of_inputs(program: Program) -> list[Uses]:
             for x, other in (node.args, node.args[::-1]):
                 for i in holders[x] if isinstance(other, Constant) and other.static_numel == 1 else ():
                     uses[i].special.append(other.tensor.item())
+        if node.op is quantization.dequantize and isinstance(node, Value) and (grid := grid_of(node)):
+            for i in holders[node.args[0]]:
+                uses[i].zero = grid.zero
         if node.op in _MOVES:
             holders[node] = holders[node.args[0]]
         elif node.op in _MERGES:

@@ -43,7 +43,6 @@ class Runner(ABC):
     input_count: int | None = None  # of a saved module, which has no names
     dims: Sequence[Sequence[int | str | None] | None] | None = None  # that a converted model's inputs declare
     rounds = False  # whether it rounds activations to integers
-    calibrated = False  # whether it does so with scales that the model stores
 
     @property
     def namings(self) -> list[Names]:
@@ -98,8 +97,7 @@ class Replaying(Runner):
     """Stands for another runner, and works on whole runs of calls."""
 
     def __init__(self, runner: Runner) -> None:
-        self._runner, self.runtime = runner, runner.runtime
-        self.rounds, self.calibrated = runner.rounds, runner.calibrated
+        self._runner, self.runtime, self.rounds = runner, runner.runtime, runner.rounds
 
     @abstractmethod
     def run(self, calls: Calls) -> Calls: ...

@@ -58,18 +58,22 @@ class Sampler:
         return [trial for trial in (first, quiet, self._search(batch=3, unlike=first.shapes)) if trial]
 
     def unusual(self) -> list[Trial]:
-        """Sizes of 1, longer and unequal sizes, and the other cases of a scalar that picks a branch."""
-        first, (batch, n) = self.first, self._taken[self.first.shapes]
-        choices = [(1, n), (batch, 1, n), (batch, n, 1), (1, 1), (batch, n, 2 * n), (batch, 9 * n, 8 * n)]
-        if any(x.dtype.kind in "biu" for x in first.expected[0]):  # a label shows little, so see many
-            choices.append((_MANY_ROWS, n))
-        most = max(_FEW_ELEMENTS, 2 * _elements(first.shapes))
-        others = dict.fromkeys(self._shapes(*sizes) for sizes in choices)
-        fitting = (shapes for shapes in others if shapes != first.shapes and _elements(shapes) <= most)
-        found = [self._optional(shapes, first.draw._replace(calls=2)) for shapes in fitting]
+        """The other cases of a scalar that picks a branch, and each at sizes that are 1, long or unequal."""
         count = max(map(len, map(cases, self._program.inputs, self._uses)), default=0)
-        found += [self._search(batch=2, case=case) for case in range(1, min(count, _MOST_CASES))]
-        return [trial for trial in found if trial]
+        found = (self._search(batch=2, case=case) for case in range(1, min(count, _MOST_CASES)))
+        others = [trial for trial in found if trial]
+        return [*others, *(trial for start in (self.first, *others) for trial in self._resized(start))]
+
+    def _resized(self, start: Trial) -> Iterator[Trial]:
+        batch, n = self._taken[start.shapes]
+        choices = [(1, n), (batch, 1, n), (batch, n, 1), (1, 1), (batch, 2 * n, n), (batch, 9 * n, 8 * n)]
+        if any(x.dtype.kind in "biu" for x in start.expected[0]):  # a label shows little, so see many
+            choices.append((_MANY_ROWS, n))
+        most = max(_FEW_ELEMENTS, 2 * _elements(start.shapes))
+        for shapes in dict.fromkeys(itertools.starmap(self._shapes, choices)):
+            fits = shapes != start.shapes and _elements(shapes) <= most
+            if fits and (trial := self._optional(shapes, start.draw._replace(calls=2))):
+                yield trial
 
     def loud(self) -> list[Trial]:
         """Large numbers reach clips. They also saturate scores, and runtimes rank the ties differently."""

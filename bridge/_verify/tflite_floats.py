@@ -23,12 +23,8 @@ _HYBRID_OPS = (
 
 
 def rounds(model: Any) -> bool:
-    return is_calibrated(model) or any(_hybrid_weights(model))
-
-
-def is_calibrated(model: Any) -> bool:
     made = [g.tensors[i] for g in model.subgraphs for o in g.operators or () for i in ints(o.outputs)]
-    return any(map(_is_quantized, made))
+    return any(map(_is_quantized, made)) or any(_hybrid_weights(model))
 
 
 def dequantize_hybrid_weights(model: Any) -> None:

@@ -58,8 +58,7 @@ class _Lite(Runner):
         self.dims = [
             [size if size >= 0 else None for size in x["shape_signature"].tolist()] for x in details[0]
         ]
-        model = _unpacked(content)
-        self.rounds, self.calibrated = tflite_floats.rounds(model), tflite_floats.is_calibrated(model)
+        self.rounds = tflite_floats.rounds(_unpacked(content))
 
     def reset(self) -> None:
         """A new interpreter, because `reset_all_variables` leaves resources alone."""

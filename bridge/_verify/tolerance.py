@@ -10,6 +10,7 @@ from bridge._verify.runner import Arrays
 
 _MASK_VALUE = 1e4  # an element this large does not set the scale for the others
 _ENOUGH_VALUES = 9  # to know a column's scale by
+_COARSEST_STEP = 0.05  # of the scale
 _LEAST_PROBABILITY = 1e-30
 
 
@@ -80,19 +81,25 @@ def tolerance(values: Arrays, noises: Sequence[Arrays], rule: Rule, columns: boo
     typical = rule.margin * max((typical_error(gaps, values) for gaps in noises), default=0.0)
     if _is_label(dtype):  # rounding flips the few that were nearly tied
         few = math.sqrt(max(rule.fraction, 1.5 / max(_joined(values).size, 1)))
-        return Tolerance(float(np.finfo(np.float32).max), typical=min(max(few, typical), rule.most))
+        return Tolerance(math.inf, typical=min(max(few, typical), rule.most))
     rule = HALF if dtype == np.float16 and not rule.rounds else rule
     noise = [np.maximum.reduce([np.zeros(x.shape), *gaps]) for x, *gaps in zip(values, *noises, strict=True)]
-    step = float(dtype.kind in "iu")
-    measured = min(rule.margin * _joined(noise).max(initial=0), rule.most * scale)
+    integers = dtype.kind in "iu"
+    step = 1.0 if integers else _step(values, scale) if rule is CALIBRATED else 0.0
+    measured = min(rule.margin * float(_joined(noise).max(initial=0)), rule.most * scale)
+    typical = max(rule.fraction * scale / 4, min(typical, rule.most * scale / 2), step)
     return Tolerance(
-        float(max(rule.fraction * scale, measured, step)),
-        0.0 if step else rule.fraction,
-        _columns(values, noise, rule, scale) if columns and not step else (),
-        typical=max(rule.fraction * scale / 2, min(typical, rule.most * scale / 2), step)
-        if rule.rounds
-        else math.inf,
+        max(rule.fraction * scale, measured, step),
+        0.0 if integers else rule.fraction,
+        _columns(values, noise, rule, scale) if columns and not integers else (),
+        typical=typical if rule.rounds else math.inf,
     )
+
+
+def _step(values: Arrays, scale: float) -> float:
+    """A little over the spacing of dequantised numbers."""
+    gaps = np.diff(np.unique(np.nan_to_num(_joined(values).real, posinf=0, neginf=0)))
+    return 1.01 * float(gaps.min(initial=_COARSEST_STEP * scale, where=gaps > FLOAT.fraction * scale))
 
 
 def _columns(values: Arrays, noise: Arrays, rule: Rule, scale: float) -> list[np.ndarray]:

@@ -49,17 +49,20 @@ def drawn(program: Program, uses: Sequence[Uses], shapes: Shapes, draw: Draw) ->
         if x.dtype == torch.bool:
             return np.full(shape, call % 2 == 0) if single else random.random(shape) < 0.7
         if x.dtype.is_floating_point or x.dtype.is_complex:
+            if single and call == 0 and not draw.tame:  # it may be a threshold on a probability
+                return random.uniform(0.5, 0.9, shape)
             if draw.tame:
                 return np.ones(shape) if single else draw.gain * random.uniform(0.1, 0.9, shape)
             real, imaginary = draw.gain * random.standard_normal((2, *shape))
             return real + 1j * imaginary if x.dtype.is_complex else real
         if draw.tame:
             return np.ones(shape)
-        if x.dtype.itemsize <= 2:  # pixels, or quantised numbers, whose zero could be anywhere
+        if x.dtype.itemsize <= 2:  # pixels, or quantised numbers
             low, high = torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max
-            share = min(draw.gain, 1.0)
-            shares = (1 - share) * (call + 0.5) / draw.calls + share * random.random(shape)
-            return low + np.floor(shares * (high - low + 1))
+            if used.zero is None:
+                return random.integers(low, high, shape, endpoint=True)
+            spread = draw.gain * (high - low) / 6
+            return np.round(used.zero + spread * random.standard_normal(shape)).clip(low, high)
         # A vector may hold lengths or counts, and anything larger may be a mask.
         return random.integers(1, 4, shape) if len(shape) < 2 else random.random(shape) < 0.7
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import fx
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 import bridge
@@ -117,7 +118,7 @@ def flipped_kernel(op, args, kwargs, memory):
 @mutation(*CELLS)
 def leaked_state(op, args, kwargs, memory):
     start, last = cell(op, args, kwargs).h0, memory.get("h")
-    need(start is None or not start.any())
+    need(start is None or not start.any())  # or else it is meant to keep state
     fits = last is not None and last.shape[1] == args[0].shape[1]
     results = changed(op, args, kwargs, h0=last if fits else start)
     memory["h"] = results[1]
@@ -230,8 +231,8 @@ def mutated(module, mutant):
         del module.leak
 
 
-def mutants_of(module, examples, most):
-    """Up to `most` of each kind, drawn from the calls that `examples` reach."""
+def mutants_of(module, example, most):
+    """Up to `most` of each kind, drawn from the calls that `example` reaches."""
     found = defaultdict(dict)
     for name, part in list(module.named_modules()):
         if not isinstance(part, fx.GraphModule):
@@ -240,8 +241,9 @@ def mutants_of(module, examples, most):
         for node in part.graph.nodes:
             if kinds := [kind for kind, (calls, _) in KINDS.items() if call_name(node.target) in calls]:
                 probes[node.name] = _probe(found, [Mutant(kind, name, node.name) for kind in kinds])
-        with replaced(module, name, probes):
-            _results(module, examples[:1])
+        _results(module, [example])  # so that kept state is not zero
+        with replaced(module, name, probes), torch.no_grad():
+            module(*example)
     draw = random.Random(0)
     return [x for kind in KINDS for x in draw.sample(list(found[kind]), min(most, len(found[kind])))]
 
@@ -265,11 +267,23 @@ def _results(module, examples):
         return [pytree.tree_leaves(module(*inputs)) for inputs in examples]
 
 
+class _Activations(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_function__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if call_name(op) in ("quantize", "fake_quantize"):
+            self.seen.append(result)
+        return result
+
+
 def survivor(module, mutant, example):
     """A mutant is equivalent if, in float64, it changes no element of any output beyond rounding.
 
-    The inputs are `example`, and twelve shuffles of it at 1/100 to 100 times its magnitude. Equal integers
-    are no evidence, since a small change seldom shows in them.
+    The inputs are `example`, and twelve shuffles of it at 1/100 to 100 times its magnitude. A small change
+    seldom shows in integer outputs, so a model with those must be quantised, with every activation the same.
     """
     shuffle, examples = np.random.default_rng(1).permutation, [example]
     for gain in (0.01, 0.1, 0.5, 1, 10, 100) * 2:
@@ -277,13 +291,18 @@ def survivor(module, mutant, example):
         examples.append([x * gain if x.dtype.kind == "f" and x.size > 1 else x for x in shuffled])
     examples = [[x.astype(np.float64) if x.dtype.kind == "f" else x for x in xs] for xs in examples]
     module = copy.deepcopy(module).double()
-    before = _results(module, examples)
-    with mutated(module, mutant):
+    with _Activations() as old:
+        before = _results(module, examples)
+    with mutated(module, mutant), _Activations() as new:
         after = _results(module, examples)
     pairs = list(zip(pytree.tree_leaves(before), pytree.tree_leaves(after), strict=True))
     gaps = ((a.double() - b.double()).abs().max() / a.double().abs().max() for a, b in pairs if a.numel())
     effect = max(float(gap.nan_to_num(0, 1)) for gap in gaps)
-    same = effect < 1e-12 and all(a.is_floating_point() and a.allclose(b, 1e-6, 0) for a, b in pairs)
+    same = effect < 1e-12 and all(a.double().allclose(b.double(), 1e-6, 0) for a, b in pairs)
+    if not all(a.is_floating_point() for a, _ in pairs):
+        same = (
+            same and old.seen and len(old.seen) == len(new.seen) and all(map(torch.equal, old.seen, new.seen))
+        )
     return Verdict(mutant, "equivalent" if same else "missed", effect)
 
 
@@ -302,7 +321,7 @@ def sweep(source, module, example, most):
         if alarm := first_fault():
             return alarm.note, []
         example, verdicts = example or planned[0].trials[0].calls[0], []
-        for mutant in mutants_of(module, [example], most):
+        for mutant in mutants_of(module, example, most):
             with mutated(module, mutant):
                 caught = first_fault()
             verdicts.append(Verdict(mutant, "caught") if caught else survivor(module, mutant, example))

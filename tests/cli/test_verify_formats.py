@@ -45,6 +45,19 @@ def test_an_integer_lstm_on_inputs_that_saturate_its_sums():
     assert not bridge.verify(source, bridge.to_torch(integer_lstm(Variant()))).ok
 
 
+def test_a_fake_quantised_activation_may_be_a_step_off():
+    tf = pytest.importorskip("tensorflow")
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 3])])
+    def source(x):
+        return tf.quantization.fake_quant_with_min_max_args(x @ W, -32, 31.75)
+
+    for gain, right in ((1.002, True), (1.3, False)):
+        module = bridge.to_torch(source)
+        module.register_forward_pre_hook(lambda _, inputs, gain=gain: inputs[0] * gain)
+        assert bridge.verify(source, module).ok == right
+
+
 def test_a_generated_sample_rate_is_one_that_mfcc_takes():
     tf = pytest.importorskip("tensorflow")
     with tf.Graph().as_default() as graph:

@@ -47,7 +47,7 @@ def test_every_kind_of_mutant_is_caught():
 def test_the_sweep_agrees_with_verify_itself():
     source, example = recurrent()
     module = bridge.to_torch(source)
-    for mutant in mutants_of(module, [example], most=1)[::3]:
+    for mutant in mutants_of(module, example, most=1)[::3]:
         with mutated(module, mutant):
             assert not bridge.verify(source, module).ok
     assert bridge.verify(source, module).ok

@@ -139,6 +139,14 @@ def test_a_model_that_rounds_may_lose_what_rounding_loses_and_no_more():
         assert [bridge.verify(source, x).ok for x in (module, bridge.to_onnx(module))] == [right] * 2
 
 
+def test_rounded_weights_alone_do_not_widen_the_tolerance():
+    text = """g (float[n, 4] x) => (y) {
+        q = QuantizeLinear(w, scale) v = DequantizeLinear(q, scale) y = MatMul(x, v) }"""
+    source = parse(text, w=abs(normal(4, 3)), scale=np.float32(0.02))
+    assert bridge.verify(source, bridge.to_torch(source)).ok
+    assert not bridge.verify(source, altered(source, lambda y: y * 1.001)).ok
+
+
 def test_rounding_may_flip_a_few_labels():
     source, wrong = (dense(w, np.zeros(8), "ArgMax<axis = 1>") for w in (normal(32, 8), normal(32, 8)[::-1]))
     assert bridge.verify(source, bridge.quantize(bridge.to_torch(source), compute="int8")).ok
