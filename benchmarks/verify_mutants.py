@@ -42,7 +42,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("patterns", nargs="*", default=["*"])
-    parser.add_argument("--most", type=int, default=4, help="mutants of each kind in each model")
+    parser.add_argument("--most", type=int, default=3, help="mutants of each kind in each model")
     args = parser.parse_args()
     by_kind: dict[str, Counter[str]] = defaultdict(Counter)
     by_model: dict[str, Counter[str]] = defaultdict(Counter)

@@ -24,7 +24,7 @@ def opened(model: Any, request: Request) -> Any:
     """A Keras file as its model, so that it is loaded only once."""
     if not isinstance(model, Path | bytes):
         return model
-    with quietly():
+    with quietly(), tf.device("CPU"):
         return found if keras_models.is_model(found := sources.open_file(model, request)) else model
 
 

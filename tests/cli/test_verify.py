@@ -20,8 +20,9 @@ def altered(source, change):
 
 def test_a_module_and_its_export_agree_at_several_sizes_of_each_dynamic_axis():
     module, seen = bridge.to_torch(tagger()), []
+    exported = bridge.to_onnx(module)
     module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape))
-    for converted in (module, bridge.to_onnx(module)):
+    for converted in (module, exported):
         report = bridge.verify(tagger(), converted)
         assert report and report.ok and report.first_mismatch is None and report.errors["y"] < 1e-5
     assert all(1 in sizes and len(set(sizes)) > 2 for sizes in list(zip(*seen, strict=True))[:2])
