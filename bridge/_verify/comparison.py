@@ -35,26 +35,25 @@ def compare(
     with random_state_kept(), paired(source, converted, request) as pair:
         pair = with_converted_batch(pair, request)
         names, done = pair.program.signature.outputs, []
-        errors, fault = [0.0] * len(names), None
+        errors, allowed, fault = [0.0] * len(names), [0.0] * len(names), None
         for round in rounds(pair, inputs, atol, first_calls):
             done.append(round)
             found = errors.copy()
             fault, *_ = *faults(pair, round, found), None  # all of them, so that `found` is complete
-            if not round.of_logits and (fault or not round.loud):
-                errors = found
+            if not round.of_logits and (fault or not round.loud):  # their numbers are on another scale
+                errors, allowed = found, [limit.absolute for limit in round.limits]
             if fault:
                 break
         trials = [trial for round in done if not round.of_logits for trial in round.trials]
-        if fault is None:
+        count, sizes = sum(len(trial.calls) for trial in trials), dict.fromkeys(map(str, trials))
+        notes = [f"Compared with {pair.source.runtime} over {count} calls at {' and at '.join(sizes)}."]
+        if fault:
+            first, notes = _located(pair, fault) or names[fault.output], [*notes, fault.note]
+        else:
             _require_evidence(pair, done, generated=inputs is None)
-        sizes = " and at ".join(dict.fromkeys(map(str, trials)))
-        count = sum(len(trial.calls) for trial in trials)
-        notes = [f"Compared with {pair.source.runtime} over {count} calls at {sizes}."]
-        notes += [fault.note] if fault else _gaps(pair, trials, generated=inputs is None)
-        first = None if fault is None else _located(pair, fault) or names[fault.output]
-        allowed = [limit.absolute for limit in done[0].limits]
-        by_name = (dict(zip(names, numbers, strict=True)) for numbers in (errors, allowed))
-        return Report(next(by_name), next(by_name), first, (*notes, *_remarks(pair, atol)))
+            first, notes = None, [*notes, *_gaps(pair, trials, generated=inputs is None)]
+        by_name = [dict(zip(names, numbers, strict=True)) for numbers in (errors, allowed)]
+        return Report(by_name[0], by_name[1], first, (*notes, *_remarks(pair, atol)))
 
 
 def faults(pair: Pair, round: Round, errors: list[float]) -> Iterator[Fault]:

@@ -10,6 +10,7 @@ from bridge._verify.runner import Arrays
 
 _MASK_VALUE = 1e4  # an element this large does not set the scale for the others
 _ENOUGH_VALUES = 9  # to know a column's scale by
+_FAR_LARGER = 16
 _COARSEST_STEP = 0.05  # of the scale
 _LEAST_PROBABILITY = 1e-30
 
@@ -122,7 +123,11 @@ def _columns(values: Arrays, noise: Arrays, rule: Rule, scale: float) -> list[np
         usual = np.quantile(scales[scales > 0], 0.5, method="lower")
         # Runtimes compute sigmoid, tanh and erf to a share of 1, however small the result.
         least = np.maximum(min(scale, 1.0), np.where(unknown, usual, 0)) / 10
-        limits = np.maximum(rule.fraction * np.maximum(scales, least), 2 * rule.margin * moved.max(1))
+        # One column gives few samples of its noise, so it shares those of all that are not far larger.
+        order = np.argsort(scales)
+        peers = np.searchsorted(scales[order], _FAR_LARGER * scales, side="right") - 1
+        shared = np.maximum.accumulate(moved.max(1)[order])[peers]
+        limits = np.maximum(rule.fraction * np.maximum(scales, least), 2 * rule.margin * shared)
         found.append(limits.reshape(-1, *[1] * (values[0].ndim - axis - 1)))
     return found
 
