@@ -16,7 +16,7 @@ from bridge._verify.rounds import Round, rounds, rule_for, values_of
 from bridge._verify.runner import Arrays, Calls, CannotCheck, Refused, random_state_kept, refusals
 from bridge._verify.samples import Trial
 from bridge._verify.tolerance import Tolerance, distances, largest_error, typical_error
-from bridge._verify.torch_runner import Torch
+from bridge._verify.torch_runner import Guarded, Torch
 from bridge.frontends.request import Request
 
 
@@ -68,7 +68,7 @@ def faults(pair: Pair, round: Round, errors: list[float]) -> Iterator[Fault]:
             if wrong := [len(outputs) for outputs in results if len(outputs) != len(names)]:
                 raise Refused(f"it returns {wrong[0]} outputs, and the source {len(names)}")
         except Refused as error:
-            if not round.of_logits:
+            if not round.of_logits and not (round.unusual and isinstance(error, Guarded)):
                 errors[:] = [math.inf] * len(names)
                 yield Fault(0, (), f"The converted model fails at {where}: {error}")
             continue
@@ -153,6 +153,8 @@ def _gaps(pair: Pair, trials: Sequence[Trial], generated: bool) -> Iterator[str]
         for axis, (dim, seen) in enumerate(zip(port.dims or (), sizes, strict=True)):
             if not isinstance(dim, int) and len(set(seen)) == 1:
                 yield f"The source ran at only one size of axis {axis} of {port.name!r}."
+    for guard in pair.converted.guards if isinstance(pair.converted, Torch) else ():
+        yield f"The exported program raises an error unless {guard}."
     for i, name in enumerate(names):
         if not (values := _numbers(trials, i)).size:
             yield f"{name!r} was always empty, so only its shape was compared."

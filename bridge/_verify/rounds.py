@@ -29,6 +29,7 @@ class Round(NamedTuple):
     converted: Runner
     trials: Sequence[Trial]
     limits: Sequence[Tolerance]  # one for each output
+    unusual: bool = False
     loud: bool = False
     of_logits: bool = False
 
@@ -52,7 +53,9 @@ def rounds(pair: Pair, inputs: Any, atol: float | None, first_calls: bool = Fals
     usual = sampler.usual() if sampler else [given_trial(source, pair.program.signature.inputs, inputs)]
     yield Round(source, pair.converted, usual, [limit(usual, i) for i in each])
     if sampler and (unusual := sampler.unusual()):
-        yield Round(source, pair.converted, unusual, [limit([*usual, *unusual], i) for i in each])
+        yield Round(
+            source, pair.converted, unusual, [limit([*usual, *unusual], i) for i in each], unusual=True
+        )
     if atol is not None:  # it is in the outputs' units, at inputs of the usual magnitude
         return
     with suppress(Refused):

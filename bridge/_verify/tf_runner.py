@@ -14,7 +14,7 @@ from bridge.frontends.request import Request
 from bridge.frontends.tf import keras_models, sources
 from bridge.frontends.tf.graph import Ref
 from bridge.frontends.tf.model import Model
-from bridge.frontends.tf.saved_models import choose_signature
+from bridge.frontends.tf.saved_models import choose_signature, variables_prefix
 from bridge.frontends.tf.tensorflow import quietly, tf
 
 _SQUASHES = ("Softmax", "Sigmoid")
@@ -67,9 +67,9 @@ class _Session(Runner):
         if not model.variables:
             return [], {}
         if isinstance(source, Path):
-            prefix = (source if source.is_dir() else source.parent) / "variables" / "variables"
+            prefix = variables_prefix(source if source.is_dir() else source.parent, self)
             restore = self._graph.get_operation_by_name(model.saver.restore_op_name)
-            return [restore], {model.saver.filename_tensor_name: str(prefix.absolute())}
+            return [restore], {model.saver.filename_tensor_name: prefix}
         assignments = []
         for variable in source.graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES):
             target, value = self._graph.get_tensor_by_name(variable.name), source.run(variable)

@@ -11,6 +11,7 @@ from bridge._verify.runner import Arrays
 _MASK_VALUE = 1e4  # an element this large does not set the scale for the others
 _ENOUGH_VALUES = 9  # to know a column's scale by
 _FAR_LARGER = 16
+_MOST_TYPICAL = 0.25  # of the scale, or of the labels
 _COARSEST_STEP = 0.05  # of the scale
 _LEAST_PROBABILITY = 1e-30
 
@@ -27,7 +28,7 @@ class Rule(NamedTuple):
 FLOAT = Rule(1e-4, 8, 1e-2)
 HALF = Rule(2e-2, 8, 1e-2)
 CALIBRATED = Rule(2e-2, 2, 0.25, rounds=True)
-ROUNDED = Rule(2e-2, 3, 0.5, rounds=True)
+ROUNDED = Rule(2e-2, 3, 2.0, rounds=True)  # rounding can flip a gate, and with it the sign of an element
 
 
 class Tolerance(NamedTuple):
@@ -82,13 +83,13 @@ def tolerance(values: Arrays, noises: Sequence[Arrays], rule: Rule, columns: boo
     typical = rule.margin * max((typical_error(gaps, values) for gaps in noises), default=0.0)
     if _is_label(dtype):  # rounding flips the few that were nearly tied
         few = math.sqrt(max(rule.fraction, 1.5 / max(_joined(values).size, 1)))
-        return Tolerance(math.inf, typical=min(max(few, typical), rule.most))
+        return Tolerance(math.inf, typical=min(max(few, typical), math.sqrt(_MOST_TYPICAL)))
     rule = HALF if dtype == np.float16 and not rule.rounds else rule
     noise = [np.maximum.reduce([np.zeros(x.shape), *gaps]) for x, *gaps in zip(values, *noises, strict=True)]
     integers = dtype.kind in "iu"
     step = 1.0 if integers else _step(values, scale) if rule is CALIBRATED else 0.0
     measured = min(rule.margin * float(_joined(noise).max(initial=0)), rule.most * scale)
-    typical = max(rule.fraction * scale / 4, min(typical, rule.most * scale / 2), step)
+    typical = max(rule.fraction * scale / 4, min(typical, min(rule.most / 2, _MOST_TYPICAL) * scale), step)
     return Tolerance(
         max(rule.fraction * scale, measured, step),
         0.0 if integers else rule.fraction,

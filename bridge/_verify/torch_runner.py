@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 from bridge._runtime import int8
 from bridge._runtime.module import ConvertedModule
 from bridge._runtime.state import State, reset_state
-from bridge._verify.runner import Arrays, Runner
+from bridge._verify.runner import Arrays, Refused, Runner
 
 
 def call_name(op: Any) -> str:
@@ -20,6 +20,10 @@ def call_name(op: Any) -> str:
 
 
 _ROUNDINGS = {*int8.ROUNDINGS, *map(call_name, (int8.linear, *int8.ROUNDINGS.values()))}
+
+
+class Guarded(Refused):
+    """An exported program declines a size that `torch.export` could not prove it right for."""
 
 
 class Torch(Runner):
@@ -51,6 +55,7 @@ class Torch(Runner):
         for part in parts:
             part.training = False  # an exported program refuses eval()
         self.state: list[Tensor] = []
+        self.guards: dict[str, None] = {}  # those that have failed, in order
 
     @property
     def narrowed(self) -> bool:
@@ -72,7 +77,13 @@ class Torch(Runner):
             part.training = training
 
     def __call__(self, inputs: Arrays) -> Arrays:
-        return self.call_through(self.module, inputs)
+        try:
+            return self.call_through(self.module, inputs)
+        except AssertionError as error:
+            if not str(error).startswith("Guard failed: "):
+                raise
+            self.guards[str(error).removeprefix("Guard failed: ")] = None
+            raise Guarded(error) from error
 
     def initial_state(self, inputs: Arrays) -> list[Tensor]:
         """What the module's explicit state defaults to, for inputs of these shapes."""

@@ -10,6 +10,7 @@ from tests.onnx_models import normal, parse
 @pytest.mark.parametrize("format", [*FILES, "saved_model"])
 def test_each_format_passes_and_then_fails(format, tmp_path):
     FILES.get(format, write_saved_model)(path := tmp_path / "model")
+    path = path.rename(tmp_path / "model [v2]")
     module = bridge.to_torch(path)
     assert bridge.verify(path, module).ok
     next(module.parameters()).data *= 1.01

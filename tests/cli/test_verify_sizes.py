@@ -58,6 +58,17 @@ def test_a_size_that_leaves_a_convolution_nothing_is_passed_over():
     assert report.ok and "[2, 7, 3]" not in str(report)
 
 
+def test_an_exported_program_may_decline_an_unusual_size_but_no_usual_one():
+    source = parse("g (float[n, t] x) => (y) { y = Neg(x) }")
+    module = bridge.to_torch(source)
+    for most in (10, 20):
+        sizes = ({0: torch.export.Dim.AUTO, 1: torch.export.Dim("t", max=most)},)
+        report = bridge.verify(
+            source, torch.export.export(module, (torch.ones(2, 7),), dynamic_shapes=sizes).module()
+        )
+        assert report.ok == (most == 20) and f"<= {most}" in str(report)
+
+
 @pytest.mark.parametrize("batch", [None, 5])
 def test_a_freed_batch_is_held_against_the_source_row_by_row(batch):
     text = "g (float[2, 6] x) => (y) { rows = Reshape(x, shape) y = MatMul(rows, w) }"
