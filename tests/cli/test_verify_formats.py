@@ -51,7 +51,7 @@ def test_a_fake_quantised_activation_may_be_a_step_off():
 
     @tf.function(input_signature=[tf.TensorSpec([None, 3])])
     def source(x):
-        return tf.quantization.fake_quant_with_min_max_args(x @ W, -32, 31.75)
+        return tf.quantization.fake_quant_with_min_max_args(x @ W, -16, 15.875)
 
     for gain, right in ((1.002, True), (1.3, False)):
         module = bridge.to_torch(source)
