@@ -29,9 +29,11 @@ class Pair(NamedTuple):
     file: Any  # the converted model as it was given
 
     def in_torch(self) -> Torch:
-        """The converted model as a module that takes the source's inputs."""
-        if isinstance(self.converted, Torch):
-            return self.converted
+        """The converted model as an eager module that takes the source's inputs."""
+        if isinstance(runner := self.converted, Torch):
+            if runner.eager is not runner.module and runner.module._forward_pre_hooks:
+                raise Refused("its eager copy does not have the compiled module's hooks")
+            return runner if runner.eager is runner.module else Torch(runner.eager)
         if self.converted.names is None:
             raise Refused("it needs an adapter")
         with refusals():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
+from bridge._native.module import Compiled
 from bridge._runtime import int8
 from bridge._runtime.module import ConvertedModule
 from bridge._runtime.state import State, reset_state
@@ -35,16 +36,17 @@ class Torch(Runner):
         self.module, self.input_count = module, input_count
         self.explicit = 0  # how many of each call's last results are the last arguments of the next
         self.dtypes: list[torch.dtype] = []
-        if isinstance(module, ConvertedModule):
-            inputs, outputs = module.current_signature()
+        self.eager = module.model if isinstance(module, Compiled) else module
+        if isinstance(self.eager, ConvertedModule):
+            inputs, outputs = self.eager.current_signature()
             self.dtypes = [port.dtype for port in inputs if not port.optional]
             self.explicit = len(inputs) - len(self.dtypes)
             names = [port.name for port in inputs[: len(self.dtypes)]]
             self.dims = [port.dims for port in inputs[: len(names)]]
             self.names = names, outputs[: len(outputs) - self.explicit]
-        parts = list(module.modules())
+        parts = list(self.eager.modules())
         words = {word for part in parts for word in _words(part)}
-        tensors = (*module.parameters(), *module.buffers())
+        tensors = (*self.eager.parameters(), *self.eager.buffers())
         narrow = any(x.dtype in (torch.int8, torch.uint8) for x in tensors)
         # An exported program spells the rounding of a convolution's input out.
         self.rounds = narrow and (not words.isdisjoint(_ROUNDINGS) or {"amax", "floor"} <= words)

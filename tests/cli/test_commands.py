@@ -225,7 +225,8 @@ def test_names_stay_text_on_a_terminal_and_in_a_drawing(source):
 
 
 def test_bench(source):
-    assert list(run("bench", source, "--json")["milliseconds"]) == ["bridge", "onnxruntime"]
+    times = run("bench", source, "--json")["milliseconds"]
+    assert list(times) == ["bridge", "onnxruntime", "bridge.compile"]
 
 
 def test_errors_are_short(source):

@@ -58,6 +58,16 @@ def test_state_must_be_carried(state):
     assert bridge.verify(running_sum(), bridge.to_torch(running_sum(), state=state)).ok == (state != "reset")
 
 
+def test_a_compiled_module_is_judged_by_its_machine_code():
+    source = running_sum()
+    for state in ("keep", "explicit"):
+        assert bridge.verify(source, bridge.compile(bridge.to_torch(source, state=state))).ok
+    wrong = bridge.compile(bridge.to_torch(parse("g (float[2, 3] x) => (y) { y = Neg(x) }")))
+    wrong(torch.ones(2, 3))
+    vars(wrong)["model"] = bridge.to_torch(source)  # now only the machine code is wrong
+    assert not bridge.verify(source, wrong).ok
+
+
 def test_the_module_is_left_as_it_was():
     module, twin, x = bridge.to_torch(running_sum()).train(), bridge.to_torch(running_sum()), normal(2, 3)
     module(x), twin(x)
