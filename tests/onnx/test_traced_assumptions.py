@@ -110,7 +110,9 @@ def test_what_cannot_be_traced_is_refused_at_the_users_line(function, cause):
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
 def test_torchscript_is_refused():
     with pytest.raises(bridge.BridgeError, match="the module is TorchScript"):
-        bridge.to_onnx(torch.jit.script(torch.nn.ReLU()), torch.ones(3))
+        bridge.to_onnx(scripted := torch.jit.script(torch.nn.Linear(3, 2)), torch.ones(3))
+    with pytest.raises(bridge.BridgeError, match="part '0' is TorchScript"):
+        bridge.to_onnx(torch.nn.Sequential(scripted), torch.ones(3))
 
 
 def test_state_in_an_attribute_is_refused_and_a_cache_is_not():

@@ -15,6 +15,7 @@ import torch
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 from onnx_ir.passes.common import NameFixPass
 from torch import Tensor, fx, nn
+from torch._export.verifier import SpecViolationError
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental import _config as shape_config
 from torch.overrides import TorchFunctionMode
@@ -44,6 +45,7 @@ _OPS |= {"round_rows": int8.round_rows, **quantization.CALLS}
 _SPELLINGS = respelled.SPELLINGS | assumptions.SPELLINGS | traced_layers.SPELLINGS | traced_signals.SPELLINGS
 _DOMAIN = "bridge"
 _OLDEST_TRACED_OPSET = 18
+_SCRIPTED = "is TorchScript, which cannot be traced here; use the nn.Module that it was made from"
 
 
 def from_module(
@@ -63,13 +65,8 @@ def from_module(
         raise BridgeError(
             f"torch's exporter, which this module needs, writes opset {_OLDEST_TRACED_OPSET} or newer"
         )
-    if scripted := [
-        path for path, part in module.named_modules() if isinstance(part, torch.jit.ScriptModule)
-    ]:
-        raise BridgeError(
-            f"{scripted[0] or 'the module'} is TorchScript, which cannot be traced; "
-            "export the nn.Module that it was made from"
-        )
+    if isinstance(module, torch.jit.ScriptModule):
+        raise BridgeError(f"the module {_SCRIPTED}")
     traced_layers.without_batch_checks(module)
     conditions, state = assumptions.Conditions(), CarriedState(module)
     lowered = _lowered(
@@ -119,10 +116,13 @@ def _lowered(module: nn.Module, call: Call, opset: int, conditions: assumptions.
                 optimize=False,
                 verbose=False,
             )
-    except (RuntimeError, ValueError, TypeError) as error:
+    except (RuntimeError, ValueError, TypeError, SpecViolationError) as error:
         # The ONNX exporter's own message is boilerplate, in colour.
         cause = error.__cause__ if isinstance(error, torch.onnx.OnnxExporterError) else None
         message = conditions.explain(error) or f"torch cannot export the module: {cause or error}"
+        parts = module.named_modules()
+        if scripted := next((path for path, x in parts if isinstance(x, torch.jit.ScriptModule)), None):
+            message = f"the module's part {scripted!r} {_SCRIPTED} ({message.splitlines()[0]})"
         raise BridgeError(message) from error
     conditions.check_lowering()
     return result

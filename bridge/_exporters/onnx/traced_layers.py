@@ -124,6 +124,6 @@ def _rnn(
 
 _RNNS = {torch.rnn_tanh: partial(_rnn, "Tanh"), torch.rnn_relu: partial(_rnn, "Relu")}
 SPELLINGS: dict[Any, Callable[..., Any]] = {
-    torch._pack_padded_sequence: _pack,
-    torch._pad_packed_sequence: _pad,
-} | {function: partial(_layers, layer) for function, layer in (LAYERS | _RNNS).items()}
+    f: partial(_layers, layer) for f, layer in (LAYERS | _RNNS).items()
+}
+SPELLINGS |= {torch._pack_padded_sequence: _pack, torch._pad_packed_sequence: _pad}

@@ -58,7 +58,7 @@ def _max_pool1d(
     if all(isinstance(size, int) for size in input.shape):
         return None
     given = zip((1, 1, 0, 1), (kernel_size, stride or kernel_size, padding, dilation), strict=True)
-    pairs = [(first, x if isinstance(x, int) else x[0]) for first, x in given]
+    pairs: Any = [(first, x if isinstance(x, int) else x[0]) for first, x in given]
     return functional.max_pool2d(input.unsqueeze(-2), *pairs, **options).select(-2, 0)
 
 
