@@ -182,6 +182,28 @@ def test_no_gradient_passes_through_an_assignment():
     assert_same_gradients(bridge.to_torch(source), source, X)
 
 
+@pytest.mark.parametrize(("stopped", "fused"), [("x", 1), ("w", 1), ("h", 0), ("c", 0)])
+def test_a_cell_is_fused_unless_that_would_let_a_stopped_gradient_through(stopped, fused):
+    kernel, frames = tf.Variable(normal(6, 8)), normal(5, 3, 4)
+
+    def step(state, x):
+        parts = {"x": x, "w": kernel, "h": state[0], "c": state[1]}
+        x, w, h, c = (tf.stop_gradient(part) if name == stopped else part for name, part in parts.items())
+        i, f, g, o = tf.split(tf.concat([x, h], 1) @ w, 4, 1)
+        c = tf.sigmoid(f) * c + tf.sigmoid(i) * tf.tanh(g)
+        return tf.sigmoid(o) * tf.tanh(c), c
+
+    source = traced(lambda x: tf.scan(step, x, (x[0, :, :2], x[0, :, 2:]))[0], frames)
+    module = bridge.to_torch(source)
+    assert count_calls(module, lstm) == fused
+    *ours, theirs = (
+        *torch_gradients(module, [frames], module.parameters()),
+        tensorflow_gradients(source, [frames], [kernel]),
+    )
+    assert_same(ours[:1], theirs[:1])
+    assert sum(abs(g).sum() for g in ours[1:]) == pytest.approx(abs(theirs[1]).sum(), rel=1e-4)
+
+
 def test_a_keras_layer_between_stopped_gradients_stays_fused():
     x = keras.Input([None, 4])
     y = keras.layers.Dense(3, "silu")(x) + keras.ops.stop_gradient(keras.layers.Dense(3)(x))

@@ -96,6 +96,24 @@ def test_a_dilated_convolution_does_not_go_through_the_batch(function, x, paddin
         assert max(conv.args[5]) > 1
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: tf.abs(tf.signal.stft(x, 4, 2)),
+        lambda x: tf.nn.avg_pool1d(x[..., None], 4, 3, "VALID"),
+        lambda x: tf.nn.avg_pool3d(x[:, :, None, None, None], [5, 3, 3], 1, "SAME"),
+        lambda x: tf.squeeze(x[..., None]) * 2,
+        lambda x: tf.reshape(tf.squeeze(x), [-1, 1]) @ V[None],
+    ],
+)
+def test_short_and_single_inputs(function):
+    source = traced(function, normal(1, 1), dynamic=lambda *_: True)
+    exported = exported_onnx(module := bridge.to_torch(source))
+    for x in (normal(2, 9), normal(1, 2), normal(3, 1), normal(1, 1)):
+        assert_same(outputs_of(module, x), [source(x)])
+        assert_same(run_onnx(exported, x), [source(x)])
+
+
 def test_the_batch_norm_of_the_oldest_graphs():
     graph_def = graph_of(
         lambda: tf.add_n([floats(2, 7, 6, 4), *map(tf.constant, (V, abs(V), -V, V + 1))][:1])
