@@ -98,7 +98,7 @@ class Translator:
             inner.outermost, inner._forks = graph, self._forks + 1
             with self.store.restored(), suppress(Abandoned):
                 found = inner._steps(graph, range(len(graph.results)), True, first, dict(values))
-                results = [found.get(ref) for ref in graph.results]
+                results: list[Any] = [found.get(ref) for ref in graph.results]
                 results = [self.store.read(x) if isinstance(x, Variable) else x for x in results]
                 if all(isinstance(x, Value) for x in results) and not inner.problems.nodes:
                     return [*results, *self.store.values()]
