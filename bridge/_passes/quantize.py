@@ -60,7 +60,8 @@ def _quantize_layer(layer: Any, compute: str, done: dict[Tensor, tuple[Tensor, T
         return done[weight] if weight in done else done.setdefault(weight, _int8(weight, name))
 
     is_plain = type(layer) in int8_layers.BY_FLOAT_LAYER and "weight" in layer._parameters
-    if (isinstance(layer, (Recurrent, *int8_layers.BY_FLOAT_LAYER)) and keeps_float_weights(layer)) or (
+    kinds: Any = (Recurrent, *int8_layers.BY_FLOAT_LAYER)
+    if (isinstance(layer, kinds) and keeps_float_weights(layer)) or (
         is_plain and is_fixed_transform(layer.weight)
     ):
         layer.register_load_state_dict_pre_hook(old_weights.unrounded)

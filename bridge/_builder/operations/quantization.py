@@ -70,7 +70,7 @@ def picked(q: Value, pick: Callable[[Value], Value]) -> Value:
 
 def dequantize(q: Value, scale: Value, zero: Value | None = None) -> Value:
     """If a `quantize` made `q`, gradients pass straight through both."""
-    source, moves = q, []
+    source, moves = q, list[Value]()
     while source.op in vocabulary.VIEWS and isinstance(source.args[0], Value):
         source, moves = source.args[0], [source, *moves]
     grid = as_stored(scale), zero
