@@ -98,3 +98,10 @@ def test_format_1_roundings_now_pass_gradients(kind, op, count):
     )
     assert torch.autograd.grad(module(x).sum(), x)[0].any()
     assert_same(outputs_of(module, x), [stored["y"]])
+
+
+def test_format_2_holds_metadata_and_the_sources_gradients():
+    exported = exported_onnx(load(FORMATS[1], kinds.fft)["module"])
+    assert [(entry.key, entry.value) for entry in exported.metadata_props] == [("sample_rate", "16000")]
+    (fresh, x), stored = kinds.own_gradients(), load(FORMATS[1], kinds.own_gradients)["module"]
+    torch.testing.assert_close(*(torch.autograd.grad(m(x).sum(), m.gain) for m in (stored, fresh)))

@@ -13,7 +13,7 @@ from tests.helpers import assert_same, exported_onnx, outputs_of, run_onnx
 from tests.saving import models
 
 HERE = Path(__file__).parent
-FORMATS = sorted(HERE.glob("format_*"))
+FORMATS = [HERE / f"format_{version}" for version in range(1, storage.FORMAT + 1)]
 
 
 def test_what_this_and_every_earlier_release_stored_opens_without_the_source_frameworks(tmp_path):
