@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from bridge._builder import Node, Value
+from bridge._builder import Value
 from bridge._builder.operations import control
 from bridge._builder.programs.program import Program, Rewriter, rewrite
 from bridge._runtime.control_flow import Scan, While
@@ -23,7 +23,7 @@ def _stacks(loop: Any) -> Sequence[Value]:
     return loop.values[len(loop.args[1 if loop.op is Scan else 2]) :]
 
 
-def _pruned(unread: set[Value], rewriter: Rewriter, node: Node | Any) -> dict[int, Value] | None:
+def _pruned(unread: set[Value], rewriter: Rewriter, node: Any) -> dict[int, Value] | None:
     if node.op not in (Scan, While):
         return None
     kept, skip = [i for i, x in enumerate(node.values) if x not in unread], int(node.op is While)

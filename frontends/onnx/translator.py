@@ -298,7 +298,7 @@ class Translator:
 def _undecided_size(node: NodeProto, names: Names) -> Dim | None:
     """The size that a Squeeze without axes may or may not drop."""
     is_bare = node.op_type == "Squeeze" and not node.attribute and _last_used(node.input) == 1
-    return control.undecided(x) if is_bare and isinstance(x := names.get(node.input[0]), Value) else None
+    return control.undecided(names.get(node.input[0])) if is_bare else None
 
 
 def _function_key(node: NodeProto) -> tuple[str, str, str]:

@@ -1,5 +1,6 @@
 """Runs models in another process, because a runtime may abort on an empty tensor."""
 
+import faulthandler
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -24,7 +25,7 @@ class Runtimes:
         self._start()
 
     def _start(self):
-        self.worker = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+        self.worker = ProcessPoolExecutor(1, multiprocessing.get_context("fork"), faulthandler.disable)
 
     def __call__(self, model, inputs):
         try:

@@ -58,9 +58,10 @@ def squeeze_ones(x: Value) -> Value:
     return squeeze(x, [axis for axis, size in enumerate(x.shape) if _is_one(size)])
 
 
-def undecided(x: Value) -> Dim | None:
-    """A size that keeps `squeeze_ones(x)` from knowing its rank."""
-    return next((size for size in x.dims or () if _is_one(size) is None), None)
+def undecided(x: object) -> Dim | None:
+    """A size that keeps `squeeze_ones(x)` from knowing its rank, if `x` is a tensor."""
+    dims = x.dims if isinstance(x, Value) else None
+    return next((size for size in dims or () if _is_one(size) is None), None)
 
 
 def for_both(size: Dim, body: Body) -> Sequence[Value]:

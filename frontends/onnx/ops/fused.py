@@ -173,7 +173,7 @@ def QEmbedLayerNormalization(ids: Value, *inputs: Value, epsilon: float = 1e-12)
 
 
 def _embedded(
-    indices: Sequence[Any],
+    indices: tuple[Value, Value | None, Value | None],
     tables: Sequence[Callable[[Value], Value] | None],
     gamma: Value | None,
     beta: Value | None,
@@ -181,8 +181,10 @@ def _embedded(
     epsilon: float,
 ) -> tuple[Value, Value, Value]:
     """`indices` and `tables` are for words, positions and segments."""
-    ids, position_ids, segment_ids = (x if x is None else unwrapped(x) for x in indices)
-    words, positions, segments = tables
+    (ids, position_ids, segment_ids), (words, positions, segments) = indices, tables
+    for given in indices:
+        if given is not None:
+            unwrapped(given)
     if words is None or positions is None or gamma is None:
         raise Invalid("it needs word and position embeddings, and gamma")
     total = words(ids) + positions(T.arange(ids.shape[1]) if position_ids is None else position_ids)
