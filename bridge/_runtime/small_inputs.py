@@ -9,13 +9,21 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 Ints = Sequence[int]
 
 
+def _is_known(condition: Any) -> bool:
+    """False for a condition on a size that data decides while torch traces."""
+    if isinstance(condition, bool) and not torch.compiler.is_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # it brings in sympy, at 35 MB
+
+    return guard_or_false(condition)
+
+
 def _is_empty(x: Tensor) -> bool:
-    return isinstance(x, Tensor) and guard_or_false(x.numel() == 0)  # fx traces with proxies
+    return isinstance(x, Tensor) and _is_known(x.numel() == 0)  # fx traces with proxies
 
 
 def extreme(dtype: torch.dtype, highest: bool) -> float:
@@ -79,7 +87,7 @@ def pool(
 
     axes = zip(x.shape[2:], kernel, padding, dilation, strict=True) if isinstance(x, Tensor) else ()
     spare = [size + 2 * p - d * (k - 1) - 1 for size, k, p, d in axes]
-    if not any(guard_or_false(room < 0) for room in spare):
+    if not any(_is_known(room < 0) for room in spare):
         return run(x)
     counts = [
         room // s + 1 if room >= 0 else 1 if overhang and room > -s else 0
