@@ -2,10 +2,10 @@
 
 import hashlib
 import mmap
-import operator
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import accumulate
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -19,23 +19,33 @@ _HUGE_PAGE = 2**21
 _blocks: WeakValueDictionary[bytes, torch.Tensor] = WeakValueDictionary()
 
 
-def arena_layout(lifetimes: Mapping[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], int]:
-    """Each buffer's offset, and the arena's size. No one order of placing them is always the best."""
+class Lifetime(NamedTuple):
+    """The first and the last step of the main function that need a buffer."""
+
+    first: int
+    last: int
+
+
+class Layout(NamedTuple):
+    offsets: dict[Buffer, int]
+    size: int
+
+
+def arena_layout(lifetimes: Mapping[Buffer, Lifetime]) -> Layout:
+    """No one order of placing the buffers is always the best."""
 
     def area(buffer: Buffer) -> int:
-        return buffer.size * (lifetimes[buffer][1] - lifetimes[buffer][0] + 1)
+        return buffer.size * (lifetimes[buffer].last - lifetimes[buffer].first + 1)
 
-    best, enough = None, peak(lifetimes) * 1.05
-    for rank in (lambda buffer: buffer.size, area, lambda buffer: lifetimes[buffer][1]):
-        layout = _lowest_gaps(sorted(lifetimes, key=rank, reverse=True), lifetimes)
-        if (best := min(best or layout, layout, key=operator.itemgetter(1)))[1] <= enough:
+    layouts, enough = [], peak(lifetimes) * 1.05
+    for rank in (lambda buffer: buffer.size, area, lambda buffer: lifetimes[buffer].last):
+        layouts.append(_lowest_gaps(sorted(lifetimes, key=rank, reverse=True), lifetimes))
+        if layouts[-1].size <= enough:
             break
-    return best
+    return min(layouts, key=lambda layout: layout.size)
 
 
-def _lowest_gaps(
-    buffers: list[Buffer], lifetimes: Mapping[Buffer, tuple[int, int]]
-) -> tuple[dict[Buffer, int], int]:
+def _lowest_gaps(buffers: list[Buffer], lifetimes: Mapping[Buffer, Lifetime]) -> Layout:
     firsts, lasts = np.array([lifetimes[buffer] for buffer in buffers], np.int64).reshape(-1, 2).T
     starts, ends = np.zeros((2, len(buffers)), np.int64)
     for i, buffer in enumerate(buffers):
@@ -45,10 +55,10 @@ def _lowest_gaps(
         fits = np.append(starts[beside] - free_from[:-1] >= buffer.size, True)
         starts[i] = free_from[fits.argmax()]
         ends[i] = starts[i] + _aligned(buffer.size)
-    return dict(zip(buffers, starts.tolist(), strict=True)), int(ends.max(initial=0))
+    return Layout(dict(zip(buffers, starts.tolist(), strict=True)), int(ends.max(initial=0)))
 
 
-def peak(lifetimes: Mapping[Buffer, tuple[int, int]]) -> int:
+def peak(lifetimes: Mapping[Buffer, Lifetime]) -> int:
     """The most bytes that are live at once, which no arena could be smaller than."""
     changes = [(first, _aligned(buffer.size)) for buffer, (first, _) in lifetimes.items()]
     changes += [(last + 1, -_aligned(buffer.size)) for buffer, (_, last) in lifetimes.items()]

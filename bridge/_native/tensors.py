@@ -4,16 +4,25 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from itertools import zip_longest
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
 
+from bridge._errors import Invalid
+
 Shape = tuple[int, ...]
 
 # These two read their first operand at places other than the element's own.
-PRODUCT = "product"  # of two views, summed over the (size, stride, stride) of each axis in its `detail`
+PRODUCT = "product"  # of two views, summed over each `SummedAxis` in its `detail`
 TAKE = "take"  # an element of a view, so many elements further on as its second operand says
+
+
+class SummedAxis(NamedTuple):
+    size: int
+    first_stride: int
+    second_stride: int
 
 
 @dataclass(eq=False)
@@ -39,8 +48,9 @@ class View(NamedTuple):
     def number(self) -> Any:
         """The constant that fills it, if one does."""
         data = self.buffer.data
-        is_uniform = data is not None and data.size and not (any(self.strides) or self.shifts)
-        return data[self.offset].item() if is_uniform else None  # type: ignore[index]
+        if data is None or not data.size or any(self.strides) or self.shifts:
+            return None
+        return data[self.offset].item()
 
     @property
     def is_constant(self) -> bool:
@@ -69,6 +79,11 @@ class Formula:
             if isinstance(operand, Formula):
                 self.below |= operand.below | {operand: None}
 
+    @property
+    def views(self) -> list[View]:
+        """The operands of a `PRODUCT` or a `TAKE`, which are always in memory."""
+        return [x for x in self.operands if isinstance(x, View)]
+
 
 Tensor = View | Formula
 
@@ -84,6 +99,14 @@ def views_in(*tensors: Tensor) -> list[View]:
 
 def products_in(*tensors: Tensor) -> list[Formula]:
     return list(dict.fromkeys(part for x in tensors for part in parts(x) if part.op == PRODUCT))
+
+
+def is_call(x: Tensor, op: Any) -> TypeGuard[Formula]:
+    return isinstance(x, Formula) and x.op is op
+
+
+def is_constant(x: Tensor) -> TypeGuard[View]:
+    return isinstance(x, View) and x.is_constant
 
 
 def number_in(x: Tensor) -> Any:
@@ -139,6 +162,8 @@ def selected(x: Any, axis: int, index: int) -> Any:
 def broadcast(x: Any, shape: Sequence[int]) -> Any:
     if x.shape == tuple(shape):
         return x
+    if any(size not in (1, n) for size, n in zip_longest(x.shape[::-1], shape[::-1], fillvalue=1)):
+        raise Invalid(f"a tensor of {list(x.shape)} cannot broadcast to {list(shape)}")
     new = len(shape) - len(x.shape)
     return restrided(x, [(n, i - new, int(i >= new and x.shape[i - new] == n)) for i, n in enumerate(shape)])
 
@@ -184,6 +209,11 @@ def new(shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = 
     return dense(Buffer(math.prod(shape) * dtype.itemsize), dtype, shape, order)
 
 
+def ramp(size: int, axis: int, rank: int, dtype: type = np.int64) -> View:
+    """Each position along an axis, to broadcast against a tensor of that rank."""
+    return constant(np.arange(size, dtype=dtype).reshape(size, *[1] * (rank - 1 - axis % rank)))
+
+
 def constant(values: np.ndarray) -> View:
     flat = np.require(values, requirements="C").reshape(-1)
     return dense(Buffer(flat.nbytes, flat), _torch_dtype(flat.dtype), values.shape)
@@ -196,11 +226,8 @@ def filled(number: Any, dtype: torch.dtype, shape: Sequence[int] = ()) -> View:
 @lru_cache(maxsize=4096)
 def _scalar(_: str, number: Any, dtype: torch.dtype) -> View:
     """The first argument tells 0.0 from -0.0."""
-    return constant(
-        torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else None, device="cpu")
-        .to(dtype)
-        .numpy()
-    )
+    exact = torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else None, device="cpu")
+    return constant(exact.to(dtype).numpy())
 
 
 @cache

@@ -110,8 +110,13 @@ class Lanes:
         return self if self.dtype in _UNSIGNED else where(self < 0, -self, self)
 
     def truncated(self, operation: str, divisor: "Lanes") -> "Lanes":
-        """The "div" or "rem" of integers. A divisor of 0 or -1 may stop the process."""
-        return self.made(f"{'u' if self.dtype in _UNSIGNED else 's'}{operation} {self}, {divisor.name}")
+        """The "div" or "rem" of integers. The processor never meets a divisor of 0 or -1, which can trap."""
+        divisor = where(divisor.equals(0), 1, divisor)
+        if self.dtype in _UNSIGNED:
+            return self.made(f"u{operation} {self}, {divisor.name}")
+        negates = divisor.equals(-1)
+        y = self.made(f"s{operation} {self}, {where(negates, 1, divisor).name}")
+        return where(negates, -y, y)
 
     def intrinsic(self, name: str, *others: Any) -> "Lanes":
         """Of LLVM's, one whose operands and result are all of this type."""

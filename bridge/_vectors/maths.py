@@ -63,7 +63,7 @@ def sigmoid(x: Lanes) -> Lanes:
 
 def tanh(x: Lanes) -> Lanes:
     grown = exp_plus(at_most(x + x, 20.0), -1.0)
-    return grown / (grown + 2.0)
+    return grown.intrinsic("copysign", x) / (grown + 2.0)  # a zero keeps its sign
 
 
 def exp(x: Lanes) -> Lanes:
@@ -141,7 +141,8 @@ def sin(x: Lanes, quarter_turns_ahead: int = 0) -> Lanes:
     y = where(
         (quadrant & 1).equals(0), fma(_polynomial(square, odd) * square, r, r), _polynomial(square, even)
     )
-    return where((quadrant & 2).equals(0), y, -y)
+    y = where((quadrant & 2).equals(0), y, -y)
+    return y if quarter_turns_ahead else where(x.equals(0.0), x, y)
 
 
 def cos(x: Lanes) -> Lanes:

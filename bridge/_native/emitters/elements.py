@@ -70,6 +70,7 @@ _OPERATIONS: dict[Any, Callable[..., Lanes]] = {
     torch.fmod: lambda a, b: a.truncated("rem", b),
 }
 WHOLE = "whole"  # the detail of a cast of floats that are known to be whole, finite and in range
+EXACT = "exact"  # the detail of a cast that marks sums which eager mode also has exactly
 _CASTS = {torch.Tensor.to: Lanes.to, torch.Tensor.view: Lanes.bits_as}
 _INSTRUCTIONS = dict.fromkeys(MATHS, 25) | {torch.sin: 150, torch.cos: 150, torch.pow: 80, torch.div: 10}
 
@@ -115,7 +116,7 @@ class Place:
 
     def _computed(self, x: Formula) -> Lanes:
         if x.op == TAKE:
-            return self._taken(*x.operands)
+            return self._taken(*x.views)
         if x.op is dequantize:
             q, scale, zero = x.operands
             whole = q.operands[0] if isinstance(q, Formula) and q.detail == WHOLE else q
@@ -124,7 +125,7 @@ class Place:
         operands = [self.value(operand) for operand in x.operands]
         return _CASTS[x.op](*operands, x.dtype) if x.op in _CASTS else _OPERATIONS[x.op](*operands)
 
-    def _taken(self, source: Any, offsets: Any) -> Lanes:
+    def _taken(self, source: View, offsets: View) -> Lanes:
         pointer, stride = self.access[source]
         if offsets.number is None and self.access[offsets][1]:
             return self.code.gather(pointer, stride, self.value(offsets), self.count)

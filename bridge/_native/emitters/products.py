@@ -37,7 +37,7 @@ def product_kernel(target: Target, result: View, x: Tensor, product: Formula) ->
     read = views_read(x)
     tiling = tiling_of(target, product, [result, *read])
     tile = _Tile(target, x, product, tiling, read)
-    views: list[Any] = [product.operands[A], tile.b, result, *read]
+    views = [product.views[A], tile.b, result, *read]
     code, rows = tile.code, tile.rows
 
     def over_rows(at: Pointers, _: Carried) -> None:
@@ -78,17 +78,18 @@ def _overlapping(
 
 
 class _Tile:
+    """The results whose sums are in registers at one time."""
+
     def __init__(
         self, target: Target, x: Tensor, product: Formula, tiling: Tiling, read: Sequence[View]
     ) -> None:
-        self.code, self.target, self.x, self.product, self.tiling, self.read = (
-            Function(), target, x, product, tiling, read
-        )  # fmt: skip
+        self.code, self.target, self.tiling = Function(), target, tiling
+        self.x, self.product, self.read = x, product, read
         self.is_integer = not product.dtype.is_floating_point
         self.depth = target.dot.depth if self.is_integer else 1
         is_narrow = not (self.is_integer or tiling.sums_in_lanes)
         self.lanes = min(target.lanes, lanes_for(tiling.width)) if is_narrow else target.lanes
-        self.b: Any = product.operands[B]
+        self.b = product.views[B]
         self.columns, self.rows, self.outer, self.panel_stride = tiling.columns, tiling.rows, tiling.outer, 0
         self.summed = summed_axes(product.detail, self.b.is_constant)
         self.is_padded = False  # whether the second operand has whole vectors
@@ -104,8 +105,8 @@ class _Tile:
         tiling, detail = self.tiling, self.product.detail
         loops = [*tiling.outer, tiling.rows, tiling.columns]
         sums = [detail[i] for axis in self.summed for i in axis.members]
-        shape = [axis.size if axis.strides[B] else 1 for axis in loops] + [size for size, _, _ in sums]
-        strides = [axis.strides[B] for axis in loops] + [stride for _, _, stride in sums]
+        shape = [axis.size if axis.strides[B] else 1 for axis in loops] + [axis.size for axis in sums]
+        strides = [axis.strides[B] for axis in loops] + [axis.second_stride for axis in sums]
         values = self.b._replace(shape=tuple(shape), strides=tuple(strides)).array()
         values = values.reshape(*shape[: len(loops)], terms := math.prod(shape[len(loops) :]))
         self.is_padded = not tiling.sums_in_lanes and (self.is_integer or bool(tiling.columns.strides[B]))

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from bridge._native.emitters.functions import Axis, access_cycles, axes_of, merged
 from bridge._native.target import Target
-from bridge._native.tensors import Formula, View
+from bridge._native.tensors import Formula, SummedAxis, View
 
 A, B = 0, 1  # the places of a product's operands among a kernel's views
 _LATENCY = 4  # cycles of a multiply-add, of which two start in each
@@ -28,14 +28,11 @@ class Tiling(NamedTuple):
 
 def tiling_of(target: Target, product: Formula, others: Sequence[View] = ()) -> Tiling:
     """`others` are the views that the tile's results are combined with and written to."""
-    a, b = operands = product.operands
-    assert isinstance(a, View) and isinstance(b, View)
-    axes = tuple(axes_of([*operands, *others]))  # type: ignore[list-item]
-    is_integer = not product.dtype.is_floating_point
-    return _best(target, axes, product.detail, 2 + len(others), b.is_constant, is_integer)
+    views, is_integer = [*product.views, *others], not product.dtype.is_floating_point
+    return _best(target, tuple(axes_of(views)), product.detail, len(views), views[B].is_constant, is_integer)
 
 
-def summed_axes(detail: Any, packed: bool) -> list[Axis]:
+def summed_axes(detail: Sequence[SummedAxis], packed: bool) -> list[Axis]:
     """In the order of the first operand's memory. Packing makes any order suit the second."""
     axes = [Axis(size, (a,) if packed else (a, b), (i,)) for i, (size, a, b) in enumerate(detail)]
     return merged(sorted(axes, key=lambda axis: -abs(axis.strides[A]))) or [Axis(1, (1, 1)[: 2 - packed])]
@@ -43,7 +40,12 @@ def summed_axes(detail: Any, packed: bool) -> list[Axis]:
 
 @lru_cache(maxsize=4096)
 def _best(
-    target: Target, axes: tuple[Axis, ...], detail: Any, views: int, packed: bool, is_integer: bool
+    target: Target,
+    axes: tuple[Axis, ...],
+    detail: Sequence[SummedAxis],
+    views: int,
+    packed: bool,
+    is_integer: bool,
 ) -> Tiling:
     summed, single = summed_axes(detail, packed), Axis(1, (0,) * views)
     terms = math.prod(axis.size for axis in summed) / (target.dot.depth if is_integer else 1)

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from bridge._builder.graph.nodes import Block, Constant, Node, Results, Value, map_nodes
+from bridge._builder.graph.nodes import Block, Constant, Node, Results, map_nodes
 from bridge._builder.programs.emit import to_function
 from bridge._builder.vocabulary import CONVS
 from bridge._native import tensors
-from bridge._native.scheduling import elementwise, layers  # noqa: F401  (they register rules)
+from bridge._native.scheduling import elementwise, indexing, layers, quantization  # noqa: F401  (their rules)
 from bridge._native.scheduling.fusion import shared_values
 from bridge._native.scheduling.movement import Padded, written
 from bridge._native.scheduling.rules import RULES, native, why_not_held, why_not_native
@@ -99,7 +99,7 @@ class Walker(Schedule):
         inputs = list(dict.fromkeys(inputs))
         results = [*(x for x in nodes if x in last_reader and last_reader[x] not in inside), *more]
         given = [self._for_torch(x) for x in inputs]
-        made = [self.in_python(x) if why_not_held(x) else tensors.new(x.shape, x.dtype) for x in results]  # type: ignore[attr-defined]
+        made = [self.in_python(x) if why_not_held(x) else _new_like(x) for x in results]
         self.values.update(zip(results, made, strict=True))
         self.main.call_host(len(self.steps), [x for x in (*given, *made) if isinstance(x, View)])
         self.main.cycles += _TORCH_CYCLES * len(nodes)
@@ -110,12 +110,9 @@ class Walker(Schedule):
         """Contiguous, as most calls get it in an eager module."""
         if isinstance(x := self.tensor(node), int):
             return x
-        is_ready = isinstance(x, View) and x == tensors.dense(x.buffer, x.dtype, x.shape)
-        return (
-            x
-            if is_ready and x.buffer.data is None and x.buffer.argument is None
-            else self.copy(x, range(len(x.shape)))
-        )
+        in_arena = isinstance(x, View) and x.buffer.data is None and x.buffer.argument is None
+        is_ready = in_arena and x == tensors.dense(x.buffer, x.dtype, x.shape)
+        return x if is_ready else self.copy(x, range(len(x.shape)))
 
     def hold_captures(self, *blocks: Block) -> None:
         """Or a body would compute them in each step, or in one branch alone."""
@@ -185,5 +182,5 @@ def _while(
     return slots[1:]
 
 
-def _new_like(x: Value) -> View:
-    return tensors.new(x.shape, x.dtype)  # type: ignore[arg-type]
+def _new_like(x: Any) -> View:
+    return tensors.new(x.shape, x.dtype)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Container, Hashable
 
 from bridge._builder import vocabulary
-from bridge._builder.graph.nodes import Block, Node
+from bridge._builder.graph.nodes import Block, Node, Value
 from bridge._runtime.quantization import dequantize
 
 _FUSING = frozenset((*vocabulary.ELEMENTWISE, dequantize))
@@ -24,7 +24,7 @@ def shared_values(block: Block, in_torch: Container[Node]) -> set[Node]:
         for position, operand in enumerate(node.inputs):
             if node.op not in _FUSING or node in in_torch:
                 kernels[operand].add((node, position))
-            elif getattr(operand, "dims", None) == node.dims:  # type: ignore[attr-defined]
+            elif isinstance(operand, Value) and isinstance(node, Value) and operand.dims == node.dims:
                 kernels[operand].add(kernel)
             else:  # a broadcast reads each element many times
                 kernels[operand] |= {kernel, None}

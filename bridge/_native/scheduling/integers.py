@@ -1,81 +1,27 @@
-"""Rules for quantisation, and products with int8 weights."""
+"""Products with 8-bit weights."""
 
-import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from bridge._builder.graph.nodes import Value
 from bridge._native import tensors
-from bridge._native.emitters.elements import WHOLE
+from bridge._native.emitters.elements import EXACT
 from bridge._native.scheduling.movement import Padded, filled_in
-from bridge._native.scheduling.rules import NO_EMITTER, native, unless_float32
 from bridge._native.scheduling.schedule import Schedule
 from bridge._native.scheduling.windows import Windows
-from bridge._native.tensors import PRODUCT, Formula, Tensor, View, number_in
-from bridge._runtime import int8
-from bridge._runtime.quantization import LEVELS, dequantize, quantize
+from bridge._native.tensors import Formula, Tensor, View, number_in
+from bridge._runtime.quantization import dequantize
 
 # With so few rows and so many weights a product waits for memory, so its weights stay int8.
 _FEW_ROWS, _MANY_WEIGHTS = 4, 8192
 _MOST_ROWS_IN_DIGITS = 2
 _MOST_INTEGER_TERMS = 2**31 // (255 * 128) - 1
-_ROUNDER = 1.5 * 2**23  # adding it leaves a whole number, with ties to even
-_KEEPING_FINITE = (PRODUCT, torch.Tensor.to, torch.add, torch.mul, torch.maximum, torch.minimum)
 
 
 class _Weights(NamedTuple):
     values: np.ndarray  # int8, [outputs, ...]
     scale: np.ndarray  # for each output
-
-
-def _unless_plain_levels(x: Value, scale: Value, zero: Value | None, levels: str, ties: str) -> str | None:
-    is_narrow = LEVELS[levels].dtype in (torch.int8, torch.uint8, torch.int16)
-    return (
-        unless_float32(x)
-        or unless_float32(scale)
-        or (None if is_narrow and ties in ("even", "any") else NO_EMITTER)
-    )
-
-
-@native(quantize, unless=_unless_plain_levels)
-def _quantize(s: Schedule, node: Value, x: Tensor, scale: Tensor, zero: Any, levels: str, **_: Any) -> Tensor:
-    _, lowest, highest = LEVELS[levels]  # type: ignore[assignment]
-    products, step = tensors.products_in(x), number_in(scale)
-    # A product rounds in its own order anyway. Elsewhere an inverse would move ties that eager mode keeps.
-    is_fresh = products and all(part.op is not dequantize for part in tensors.parts(x))
-    is_inverted = is_fresh and step and 1e-30 < abs(step) < 1e30
-    steps = s.apply(torch.mul, x, 1 / step) if is_inverted else s.apply(torch.div, x, scale)
-    offset = 0 if zero is None else number_in(zero)
-    if offset is None:
-        whole = s.apply(torch.add, s.apply(torch.round, steps), s.cast(zero, steps.dtype))
-        whole = s.apply(torch.minimum, s.apply(torch.maximum, whole, lowest), highest)
-    else:
-        held = s.apply(torch.minimum, s.apply(torch.maximum, steps, lowest - offset), highest - offset)
-        whole = s.apply(torch.sub, s.apply(torch.add, held, _ROUNDER), _ROUNDER - offset)
-    has_floats = any(view.dtype.is_floating_point and not view.is_constant for view in tensors.views_in(x))
-    is_finite = (
-        is_inverted and not has_floats and all(part.op in _KEEPING_FINITE for part in tensors.parts(x))
-    )
-    return Formula(torch.Tensor.to, [whole], node.dtype, WHOLE if is_finite else None)
-
-
-@native(dequantize)
-def _dequantize(s: Schedule, node: Value, q: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
-    return s.apply(dequantize, q, scale, zero or tensors.filled(0, q.dtype), dtype=node.dtype)
-
-
-@native(int8.round_rows, unless=unless_float32)
-def _round_rows(s: Schedule, node: Value, x: Tensor, dims: list[int]) -> Tensor:
-    """Its decomposition would hide the integers from the product that follows."""
-    peak = s.held(s.reduced(torch.maximum, s.apply(torch.abs, x := s.held(x)), dims))
-    inverse = s.apply(torch.mul, s.apply(torch.reciprocal, peak), 127)
-    scaled = s.apply(torch.mul, x, s.apply(torch.where, s.apply(torch.lt, inverse, math.inf), inverse, 0))
-    size = s.apply(torch.floor, s.apply(torch.add, s.apply(torch.abs, scaled), 0.5))
-    levels = s.apply(torch.where, s.apply(torch.lt, scaled, 0), s.apply(torch.neg, size), size)
-    scale = s.apply(torch.add, s.apply(torch.div, peak, 127), s.apply(torch.sub, peak, peak))  # or NaN
-    return _dequantize(s, node, s.cast(levels, torch.int8), s.held(scale), None)
 
 
 def folded(x: Tensor) -> Tensor:
@@ -86,9 +32,8 @@ def folded(x: Tensor) -> Tensor:
     return tensors.constant(np.asarray((q.astype(scale.dtype) - zero.astype(scale.dtype)) * scale))
 
 
-def _constant_grid(x: Any) -> tuple[View, ...] | None:
-    is_grid = isinstance(x, Formula) and x.op is dequantize
-    return x.operands if is_grid and all(isinstance(p, View) and p.is_constant for p in x.operands) else None
+def _constant_grid(x: Tensor) -> list[View] | None:
+    return x.views if tensors.is_call(x, dequantize) and all(map(tensors.is_constant, x.operands)) else None
 
 
 def int8_product(s: Schedule, windows: Windows, w: Tensor) -> Tensor | None:
@@ -97,7 +42,7 @@ def int8_product(s: Schedule, windows: Windows, w: Tensor) -> Tensor | None:
         return None
     x, terms = windows.x.inner, weights.values[0].size
     is_dense = windows.groups == 1 and w.shape[0] > 1 and terms <= _MOST_INTEGER_TERMS
-    if is_dense and isinstance(x, Formula) and x.op is dequantize and _has_one_grid(windows, *x.operands):
+    if is_dense and tensors.is_call(x, dequantize) and _has_one_grid(windows, *x.operands):
         q, scale, zero = x.operands
         sums = s.cast(_integer_sums(s, windows, q, number_in(zero), weights.values), torch.float32)
         if (step := number_in(scale)) is not None:
@@ -120,7 +65,8 @@ def _int8_weights(w: Tensor) -> _Weights | None:
     scales = scale.array()[(slice(None), *[0] * (len(w.shape) - 1))]
     if any(scale.strides[1:]) or not -128 <= centred.min() <= centred.max() <= 127 or not scales.all():
         return None
-    return _Weights(centred.astype(np.int8, copy=False), scales)
+    values = centred.astype(np.int8, copy=False)
+    return _Weights(values, scales) if values is centred or (values == centred).all() else None
 
 
 def _has_one_grid(windows: Windows, q: Tensor, scale: Tensor, zero: Tensor) -> bool:
@@ -131,9 +77,28 @@ def _has_one_grid(windows: Windows, q: Tensor, scale: Tensor, zero: Tensor) -> b
     return number_in(zero) is not None and (by_row or scale.number is not None)
 
 
-def _by_row(x: Any) -> Tensor:
+def _by_row(x: Tensor) -> Tensor:
     """What is the same for all of an input's channels, to broadcast against the results."""
     return tensors.reshaped(tensors.sliced(x, {1: range(1)}), [x.shape[0], 1, 1, *x.shape[2:]])
+
+
+def exact_product(s: Schedule, windows: Windows, zero: Tensor, weights: np.ndarray) -> Tensor:
+    """Of `(x - zero) * weights` in int32. Each output's weights span at most 256 values.
+
+    A `zero` that is not one constant needs windows without padding.
+    """
+    q, known, rows = s.held(windows.x.inner), number_in(zero), weights.reshape(len(weights), -1)
+    excess = np.maximum(rows.max(1) - 127, 0) + np.minimum(rows.min(1) + 128, 0)  # over int8
+    narrow = (rows - excess[:, None]).astype(np.int8).reshape(weights.shape)
+    sums = _integer_sums(s, windows, q, known or 0, narrow)
+    if excess.any():
+        ones = np.ones_like(narrow[:1])
+        totals = _integer_sums(s, windows._replace(weight_shape=ones.shape), q, known or 0, ones)
+        sums = s.apply(torch.add, sums, s.apply(torch.mul, totals, windows.by_output(excess)))
+    if known is None:
+        by_output = windows.by_output(rows.sum(1, dtype=np.int32))
+        sums = s.apply(torch.sub, sums, s.apply(torch.mul, s.cast(zero, torch.int32), by_output))
+    return Formula(torch.Tensor.to, [sums], torch.int32, EXACT)
 
 
 def _integer_sums(s: Schedule, windows: Windows, q: Tensor, zero: int, weights: np.ndarray) -> Tensor:
@@ -152,23 +117,22 @@ def _integer_sums(s: Schedule, windows: Windows, q: Tensor, zero: int, weights: 
     return s.apply(torch.add, sums, windows.by_output(starts)) if starts.any() else sums
 
 
-def _in_digits(s: Schedule, windows: Windows, weights: np.ndarray) -> Tensor:
-    """Float rows at the speed of integer products: each value is four int8 digits of its row's largest.
-
-    A row that is not finite, or whose largest dwarfs most of the others, takes the float product.
-    """
-    x = s.held(windows.x.inner)
-    size = s.apply(torch.abs, x)
-    peak = s.held(s.reduced(torch.maximum, size, [1]))
-    is_large = s.cast(s.apply(torch.ge, size, s.apply(torch.mul, peak, 2.0**-12)), torch.int32)
-    votes = s.apply(
-        torch.sub, s.apply(torch.add, is_large, is_large), s.cast(s.apply(torch.ne, x, 0), torch.int32)
-    )
+def _suits_digits(s: Schedule, x: View, peak: View) -> View:
+    """Not if a row is far from ordinary numbers, or if its largest dwarfs most of the others."""
+    is_large = s.apply(torch.ge, s.apply(torch.abs, x), s.apply(torch.mul, peak, 2.0**-12))
+    large, nonzero = (s.cast(test, torch.int32) for test in (is_large, s.apply(torch.ne, x, 0)))
+    votes = s.reduced(torch.add, s.apply(torch.sub, s.apply(torch.add, large, large), nonzero), [1])
     is_ordinary = s.apply(torch.bitwise_and, s.apply(torch.gt, peak, 1e-25), s.apply(torch.lt, peak, 1e25))
-    suits = s.apply(torch.bitwise_and, is_ordinary, s.apply(torch.ge, s.reduced(torch.add, votes, [1]), 0))
-    y = tensors.new(
-        [x.shape[0], 1, len(weights), *x.shape[2:]], x.dtype, [0, 1, *range(3, len(x.shape) + 1), 2]
-    )
+    suits = s.apply(torch.bitwise_and, is_ordinary, s.apply(torch.ge, votes, 0))
+    return s.held(s.reduced(torch.minimum, suits, range(len(x.shape))))
+
+
+def _in_digits(s: Schedule, windows: Windows, weights: np.ndarray) -> Tensor:
+    """Float rows at the speed of integer products: each value is four int8 digits of its row's largest."""
+    x = s.held(windows.x.inner)
+    peak = s.held(s.reduced(torch.maximum, s.apply(torch.abs, x), [1]))
+    outputs_last = [0, 1, *range(3, len(x.shape) + 1), 2]
+    y = tensors.new([x.shape[0], 1, len(weights), *x.shape[2:]], x.dtype, outputs_last)
 
     def in_digits() -> None:
         whole = s.cast(s.apply(torch.mul, x, s.apply(torch.div, 2.0**30, peak)), torch.int32)
@@ -189,5 +153,5 @@ def _in_digits(s: Schedule, windows: Windows, weights: np.ndarray) -> Tensor:
     def in_floats() -> None:
         s.write([(y, windows._replace(x=Padded.by_nothing(x)).float_product(s, tensors.constant(weights)))])
 
-    s.main.branch(s.held(s.reduced(torch.minimum, suits, range(len(x.shape)))), in_digits, in_floats)
+    s.main.branch(_suits_digits(s, x, peak), in_digits, in_floats)
     return y

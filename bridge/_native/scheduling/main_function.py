@@ -39,7 +39,7 @@ class MainFunction:
         self._kernels: dict[str, str] = {}
         self._constants = memory.Constants(), memory.Constants()
         self._places: dict[Buffer, tuple[int, int]] = {}  # of constants: the table's entry, and the offset
-        self._lifetimes: dict[Buffer, tuple[int, int]] = {}
+        self._lifetimes: dict[Buffer, memory.Lifetime] = {}
         self._unplaced: list[tuple[int, Buffer, int]] = []  # lines that wait for an offset in the arena
         self._touched: list[Buffer] = []
         self._time = 0
@@ -51,7 +51,7 @@ class MainFunction:
         self.code.lines.append(f"call void @{name}({addresses})")
         self.cycles += kernel.cycles + 10
         self._time += 1
-        if self._time % _CALLS_IN_A_BLOCK == 0:
+        if self._time % _CALLS_IN_A_BLOCK == 0:  # a test that always holds, and that LLVM cannot remove
             self.require(self.code.emit(f"icmp ne ptr {self._entry(_ARENA)}, inttoptr (i64 1 to ptr)"))
 
     def call_host(self, step: int, views: Sequence[View] = ()) -> None:
@@ -96,8 +96,9 @@ class MainFunction:
         self.code.enter(done)
         self.cycles += (self.cycles - cycles + 1) * (count - 1)
         # What was there before the loop is read again in each step.
-        for buffer in [b for b in dict.fromkeys(self._touched[touched:]) if self._lifetimes[b][0] <= began]:
-            self.touch(buffer)
+        for buffer in dict.fromkeys(self._touched[touched:]):
+            if self._lifetimes[buffer].first <= began:
+                self.touch(buffer)
         self._time += 1
 
     def _poll(self, counter: str, period: int) -> None:
@@ -111,7 +112,8 @@ class MainFunction:
 
     def touch(self, buffer: Buffer) -> None:
         """A buffer of the arena must keep its place from its first touch to its last."""
-        self._lifetimes[buffer] = self._lifetimes.get(buffer, (self._time,))[0], self._time
+        first = self._lifetimes[buffer].first if buffer in self._lifetimes else self._time
+        self._lifetimes[buffer] = memory.Lifetime(first, self._time)
         self._touched.append(buffer)
 
     def pointer(self, view: View) -> Pointer:

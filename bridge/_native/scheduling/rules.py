@@ -1,11 +1,11 @@
 """The table of the calls that run natively."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
-from bridge._builder.graph.nodes import Node, Results, Value, nodes_in
+from bridge._builder.graph.nodes import Block, Node, Results, Value, nodes_in
 from bridge._vectors.lanes import ELEMENTS
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
@@ -14,7 +14,15 @@ _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 RULES: dict[Any, Callable[..., Any]] = {}
 _OBJECTIONS: dict[Any, Callable[..., str | None]] = {}
 _TAKING_EMPTY: set[Any] = set()
-NO_EMITTER = "it has no emitter"
+NO_EMITTER, EMPTY, INVALID = "it has no emitter", "it has an empty tensor", "torch refuses its arguments"
+
+
+class Call(Protocol):
+    """A node that reaches its rule, and so has static sizes."""
+
+    op: Any
+    dtype: torch.dtype
+    shape: tuple[int, ...]
 
 
 def native(
@@ -24,7 +32,7 @@ def native(
 
     def register(rule: _Rule) -> _Rule:
         RULES.update(dict.fromkeys(ops, rule))
-        _OBJECTIONS.update(dict.fromkeys(ops if unless else (), unless))  # type: ignore[arg-type]
+        _OBJECTIONS.update(dict.fromkeys(ops, unless) if unless else {})
         _TAKING_EMPTY.update(ops if takes_empty else ())
         return rule
 
@@ -47,8 +55,8 @@ def why_not_typed(node: Node) -> str | None:
     values = _values_of(node)
     if reason := next(filter(None, map(why_not_held, values)), None):
         return reason
-    is_empty = node.op not in _TAKING_EMPTY and any(x.static_numel == 0 for x in values)  # type: ignore[attr-defined]
-    return "it has an empty tensor" if is_empty else None
+    has_empty = any(isinstance(x, Value) and x.static_numel == 0 for x in values)
+    return EMPTY if has_empty and node.op not in _TAKING_EMPTY else None
 
 
 def why_not_native(node: Node) -> str | None:
@@ -60,6 +68,6 @@ def why_not_native(node: Node) -> str | None:
 
 
 def _values_of(node: Node) -> list[Node]:
-    operands = nodes_in(tuple(x for x in (*node.args, *node.kwargs.values()) if not hasattr(x, "captures")))
+    operands = nodes_in(tuple(x for x in (*node.args, *node.kwargs.values()) if not isinstance(x, Block)))
     results = node.values if isinstance(node, Results) else () if type(node) is Node else (node,)
     return [*operands, *results]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -59,20 +59,15 @@ class Schedule:
     def reshaped(self, x: Tensor, shape: Sequence[int]) -> Tensor:
         if (y := tensors.reshaped(x, shape)) is not None:
             return y
-        if (
-            isinstance(x, Formula)
-            and x.op is dequantize
-            and all(p.number is not None for p in x.operands[1:])
-        ):  # type: ignore[union-attr]
-            grid = [tensors.reshaped(part, shape) for part in x.operands[1:]]
-            return Formula(dequantize, [self.reshaped(x.operands[0], shape), *grid], x.dtype)
-        if isinstance(x, View) and x.is_constant:
+        if is_evenly_dequantised(x):
+            return Formula(dequantize, [self.reshaped(part, shape) for part in x.operands], x.dtype)
+        if tensors.is_constant(x):
             return tensors.constant(x.array().reshape(shape))
         return tensors.reshaped(self.copy(x, range(len(x.shape))), shape)
 
     def shared(self, x: Tensor) -> Tensor:
         """`x`, to be read more than once. Dequantising again is cheap, and products want the integers."""
-        if isinstance(x, Formula) and x.op is dequantize:
+        if tensors.is_call(x, dequantize):
             return Formula(dequantize, list(map(self.held, x.operands)), x.dtype)
         return self.held(x)
 
@@ -92,12 +87,12 @@ class Schedule:
     def order_of(self, x: Tensor) -> list[int]:
         """The layout in which `x` is cheapest to write: its axes, outermost first."""
         axes = list(range(len(x.shape)))
-        if products := products_in(x):
+        if numel(x) and (products := products_in(x)):
             lanes = tiling_of(self.target, products[-1]).columns.members
-            guide, axes = products[-1].operands[0], [axis for axis in axes if axis not in lanes]
+            guide, axes = products[-1].views[0], [axis for axis in axes if axis not in lanes]
         else:
             lanes, guide = (), max(tensors.views_in(x), key=_weight_as_a_guide)
-        strides = guide.strides  # type: ignore[union-attr]
+        strides = guide.strides
         by_stride = iter(sorted((axis for axis in axes if strides[axis]), key=lambda i: -abs(strides[i])))
         return [*(next(by_stride) if strides[axis] else axis for axis in axes), *lanes]
 
@@ -148,22 +143,15 @@ class Schedule:
 
     def reduced(self, op: Any, x: Tensor, axes: Sequence[int]) -> Tensor:
         """With `torch.add`, `mul`, `maximum` or `minimum`. The axes stay, with a size of 1."""
-        axes = {axis % len(x.shape) for axis in axes if x.shape[axis] != 1}  # type: ignore[assignment]
-        if not axes:
+        if not (axes := [axis % len(x.shape) for axis in axes if x.shape[axis] != 1]):
             return x
-        if (
-            op is torch.add
-            and x.dtype == torch.float32
-            and math.prod(x.shape[i] for i in axes) > _LONGEST_FLOAT_SUM
-        ):
+        terms = math.prod(x.shape[axis] for axis in axes)
+        if op is torch.add and x.dtype == torch.float32 and terms > _LONGEST_FLOAT_SUM:
             return self.cast(self.reduced(op, self.cast(x, torch.float64), axes), x.dtype)
         x = self.held(x) if products_in(x) else x
-        y = tensors.new(
-            [1 if i in axes else size for i, size in enumerate(x.shape)], x.dtype, self.order_of(x)
-        )
-        self.main.call(
-            reduction_kernel(self.target, tensors.broadcast(y, x.shape), x, op, _identity(op, x.dtype))
-        )
+        shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+        y, identity = tensors.new(shape, x.dtype, self.order_of(x)), _identity(op, x.dtype)
+        self.main.call(reduction_kernel(self.target, tensors.broadcast(y, x.shape), x, op, identity))
         return y
 
     def require(self, condition: Tensor) -> None:
@@ -171,6 +159,14 @@ class Schedule:
         if numel(condition):
             everywhere = self.reduced(torch.minimum, condition, range(len(condition.shape)))
             self.main.require(self.main.scalar(self.held(everywhere)))
+
+
+def is_evenly_dequantised(x: Tensor) -> TypeGuard[Formula]:
+    """Whether one scale and zero point serve every element, so that moving `x` can move its integers."""
+    if not tensors.is_call(x, dequantize):
+        return False
+    q, scale, zero = x.operands
+    return zero.dtype == q.dtype and None not in (tensors.number_in(scale), tensors.number_in(zero))
 
 
 def _weight_as_a_guide(view: View) -> tuple[int, bool]:

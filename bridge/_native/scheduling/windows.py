@@ -11,7 +11,7 @@ from bridge._native import tensors
 from bridge._native.emitters.tiling import tiling_of
 from bridge._native.scheduling.movement import Padded, filled_in
 from bridge._native.scheduling.schedule import Schedule
-from bridge._native.tensors import PRODUCT, Formula, Tensor, View
+from bridge._native.tensors import PRODUCT, Formula, SummedAxis, Tensor, View
 
 Ints = Sequence[int]
 _COPY_CYCLES, _TRANSPOSE_CYCLES = 0.2, 1.5  # for each element
@@ -49,7 +49,7 @@ class Windows(NamedTuple):
         a = [(batch, 0, 1), (self.groups, 1, weights.shape[1]), (each, 0, 0), *places]
         b = [(batch, 0, 0), (self.groups, 0, each), (each, 0, 1), *((count, 0, 0) for count in counts)]
         steps = np.multiply(source.strides[1:], [1, *self.dilation]).tolist()
-        summed = list(zip(weights.shape[1:], steps, weights.strides[1:], strict=True))
+        summed = list(map(SummedAxis, weights.shape[1:], steps, weights.strides[1:]))
         return product_of(tensors.restrided(source, a), tensors.restrided(weights, b), summed, dtype)
 
     def float_product(self, s: Schedule, weights: View) -> Formula:
@@ -66,10 +66,10 @@ class Windows(NamedTuple):
         return tensors.reshaped(whole, [self.groups, whole.shape[0] // self.groups, *[1] * len(self.stride)])
 
 
-def product_of(a: View, b: View, summed: Sequence[tuple[int, int, int]], dtype: torch.dtype) -> Formula:
+def product_of(a: View, b: View, summed: Sequence[SummedAxis], dtype: torch.dtype) -> Formula:
     """A constant becomes the second operand, which is the one that is packed."""
     if a.is_constant and not b.is_constant:
-        a, b, summed = b, a, [(size, second, first) for size, first, second in summed]
+        a, b, summed = b, a, [SummedAxis(size, second, first) for size, first, second in summed]
     return Formula(PRODUCT, [a, b], dtype, tuple(summed))
 
 
