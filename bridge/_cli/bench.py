@@ -37,7 +37,7 @@ def run(model: Path, chosen: dict[str, Any], data: Path | None, device: str) -> 
         source.run([inputs])
         with routes_taken() as taken:
             pair.converted.run([inputs])
-        runs = {"bridge": partial(_on_arrays, module, device), pair.source.runtime: source}
+        runs: dict[str, Any] = {"bridge": partial(_on_arrays, module, device), pair.source.runtime: source}
         if torch.device(device).type == "cpu":
             runs["bridge.compile"] = partial(_on_arrays, bridge.compile(module), device)
         with torch.inference_mode():

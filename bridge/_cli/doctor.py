@@ -72,7 +72,11 @@ def _lines(backend: dict[str, Any]) -> Iterator[str]:
 
 def _described(device: torch.device) -> dict[str, Any]:
     card = torch.cuda.get_device_properties(device)
-    facts = {"device": str(device), "name": card.name, "capability": f"{card.major}.{card.minor}"}
+    facts: dict[str, Any] = {
+        "device": str(device),
+        "name": card.name,
+        "capability": f"{card.major}.{card.minor}",
+    }
     facts |= {"memory_mib": card.total_memory >> 20, "cudnn": torch.backends.cudnn.version()}
     kernels = _imported("bridge.triton_kernels.devices")
     return (

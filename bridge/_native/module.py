@@ -1,6 +1,7 @@
 """The module that `bridge.compile` returns. It has one native function for each signature of its calls."""
 
 import copy
+import pkgutil
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
@@ -56,7 +57,7 @@ class Compiled(nn.Module):
         given = tensors_in((args[:count], named))
         if torch.is_grad_enabled() and any(x.requires_grad for x in (*given, *tensors_in(args[count:]))):
             raise BridgeError(f"an input needs gradients, and {_NO_TRAINING}. Call it under torch.no_grad()")
-        version = self._version(key, args[:count], named) if self._can_read(args, named) else None
+        version = self._version_for(key, args[:count], named) if self._can_read(args, named) else None
         # A failed check leaves the state as it was, and the module then raises its own error.
         if (
             version
@@ -73,7 +74,7 @@ class Compiled(nn.Module):
     def compile_for(self, example_inputs: Any) -> Self:
         args, named, count = self._normalised(*as_call(example_inputs))
         if self._can_read(args, named):
-            self._version(versions.signature_of(args[:count], named), args[:count], named)
+            self._version_for(versions.signature_of(args[:count], named), args[:count], named)
         return self
 
     def _normalised(self, args: _Args, named: dict[str, Any]) -> tuple[_Args, dict[str, Any], int]:
@@ -90,9 +91,9 @@ class Compiled(nn.Module):
     def _can_read(self, args: _Args, named: dict[str, Any]) -> bool:
         """Whether the tensors are plain memory, and nothing is recording what happens to them."""
         is_plain = all(type(x) in (Tensor, nn.Parameter) and x.is_cpu for x in tensors_in((args, named)))
-        return is_plain and not (torch._C._is_tracing() or torch._C._len_torch_dispatch_stack())  # type: ignore[attr-defined]
+        return is_plain and not (torch._C._is_tracing() or torch._C._len_torch_dispatch_stack())
 
-    def _version(self, key: Hashable, args: _Args, named: dict[str, Any]) -> Version:
+    def _version_for(self, key: Hashable, args: _Args, named: dict[str, Any]) -> Version:
         if (version := self._versions.get(key)) is None:
             version = self._versions[key] = versions.compiled(self.model, args, named)
         for table in (self._versions, self._shortcuts):
@@ -139,9 +140,8 @@ class Compiled(nn.Module):
         return copy.deepcopy(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from bridge import compile
-
-        return compile, (self.model,), self._hooks()
+        """Only the public function is named, so the compiler may change freely."""
+        return pkgutil.resolve_name("bridge:compile"), (self.model,), self._hooks()
 
     def _hooks(self) -> dict[str, Any]:
         return {name: hooks for name, hooks in vars(self).items() if name.startswith("_forward")}

@@ -71,7 +71,7 @@ def compiled(model: nn.Module, args: Sequence[Any], named: dict[str, Any]) -> Ve
             except BridgeError as error:  # at these sizes, the module may raise an error of its own
                 return Version(title, None, str(error))
         else:
-            program, packed = _traced(model, args, named)  # type: ignore[assignment]
+            program, packed = _traced(model, args, named)
             plan = planned(_checked(program, given, [state for state in states if state.kept]), cpu)
         return Version(title, NativeFunction(plan, cpu), "", [slot.shape for slot in program.state], packed)  # type: ignore[arg-type]
 

@@ -1,7 +1,8 @@
 """Holds an implementation of a recurrent op against the reference in float64, on seeded inputs."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from bridge._calls import GruCall, LstmCall
 from bridge._runtime import backward_reference, reference
 from bridge._runtime.backward import result_shapes, tape_shape, unwound
 
-_Call = TypeVar("_Call", LstmCall, GruCall)
+_Call = LstmCall | GruCall
 
 STEPS = 4  # each of the barrier's two mailboxes is written again after it has been read
 # Four times what the tests allow. A false alarm costs a user the kernels, and a real fault is far larger.
@@ -40,7 +41,7 @@ def described(error: Exception) -> str:
 
 def seeded_like(call: _Call, steps: int, batch: int) -> _Call:
     """A call with the same options, layer sizes and dtypes. It reads no value of `call`."""
-    on = {"device": call.x.device, "generator": torch.Generator(call.x.device).manual_seed(0)}
+    on: dict[str, Any] = {"device": call.x.device, "generator": torch.Generator(call.x.device).manual_seed(0)}
     row = torch.arange(batch, device=call.x.device)
 
     def seeded(name: str, like: Tensor) -> Tensor:
@@ -49,31 +50,30 @@ def seeded_like(call: _Call, steps: int, batch: int) -> _Call:
         if name == "mask":
             return (torch.arange(steps, device=row.device)[:, None] + row) % 4 != 2
         if like.dtype == torch.int8:
-            return torch.randint(-128, 128, like.shape, dtype=like.dtype, **on)  # type: ignore[call-overload]
+            return torch.randint(-128, 128, like.shape, dtype=like.dtype, **on)
         shape = (steps if name == "x" else len(like), batch, like.shape[2]) if like.ndim == 3 else like.shape
-        values = torch.rand(shape, dtype=torch.float32, **on) * 2 - 1  # type: ignore[call-overload]
+        values = torch.rand(shape, dtype=torch.float32, **on) * 2 - 1
         if name.startswith("w_"):  # sums stay near 1, where the gates neither saturate nor ignore an error
             inputs = getattr(call, name.removesuffix("_scale"))[0].shape[1]
             values = ((values + 2) / 384 if name.endswith("_scale") else values) * inputs**-0.5
         return values.to(like.dtype)
 
-    fields = call._asdict().items()
-    return call._replace(**{n: tree_map_only(Tensor, lambda t, n=n: seeded(n, t), v) for n, v in fields})  # type: ignore[misc]
+    return type(call)(
+        *(tree_map_only(Tensor, partial(seeded, name), x) for name, x in call._asdict().items())
+    )
 
 
-def seeded_grads(probe: LstmCall | GruCall) -> list[Tensor]:
+def seeded_grads(probe: _Call) -> list[Tensor]:
     """A gradient for each result."""
     generator = torch.Generator(probe.x.device).manual_seed(1)
     return [probe.x.new_empty(shape).uniform_(-1, 1, generator=generator) for shape in result_shapes(probe)]
 
 
-def new_tape(probe: LstmCall | GruCall, dtype: torch.dtype = torch.float32) -> Tensor:
+def new_tape(probe: _Call, dtype: torch.dtype = torch.float32) -> Tensor:
     return probe.x.new_zeros(tape_shape(probe), dtype=dtype)
 
 
-def check_forward(
-    op: str, forward: Callable[..., Any], probe: LstmCall | GruCall, taped: bool, tf32: bool
-) -> None:
+def check_forward(op: str, forward: Callable[..., Any], probe: _Call, taped: bool, tf32: bool) -> None:
     tapes = [new_tape(probe, dtype) for dtype in (torch.float32, torch.float64) if taped]
     found = forward(probe, *tapes[:1])
     expected = getattr(reference, op)(in_float64(probe), *tapes[1:])
@@ -81,13 +81,13 @@ def check_forward(
 
 
 def check_backward(
-    op: str, unwind: Callable[..., None], probe: LstmCall | GruCall, wanted: Sequence[str], tf32: bool
+    op: str, unwind: Callable[..., None], probe: _Call, wanted: Sequence[str], tf32: bool
 ) -> None:
     """Both unwind the reference's tape, so that a fault of the forward is not blamed on the backward."""
     getattr(reference, op)(probe, tape := new_tape(probe))
     grads, exact = seeded_grads(probe), getattr(backward_reference, f"unwind_{op}")
 
-    def filled(unwind: Callable[..., None], call: LstmCall | GruCall, tape: Tensor) -> list[Tensor]:
+    def filled(unwind: Callable[..., None], call: _Call, tape: Tensor) -> list[Tensor]:
         return [part for part in unwound(unwind, call, grads, tape, wanted) if part is not None]
 
     # Rounding decides on which side of a clip's corner a value falls, and both slopes are right there.
@@ -95,9 +95,7 @@ def check_backward(
     compare(probe, tf32, filled(unwind, probe, tape), *sides)
 
 
-def compare(
-    probe: LstmCall | GruCall, tf32: bool, found: Iterable[Tensor], *expected: Iterable[Tensor]
-) -> None:
+def compare(probe: _Call, tf32: bool, found: Iterable[Tensor], *expected: Iterable[Tensor]) -> None:
     """Each tensor must be near the range of its expected values, relative to the largest of them.
 
     `tf32` says that the implementation follows torch's TF32 switch for RNNs.

@@ -56,7 +56,7 @@ def run(call: LstmCall | GruCall, trains: bool = False) -> tuple[Tensor, ...]:
 def gradients(call: LstmCall | GruCall, grads: Sequence[Tensor], wanted: Sequence[str]) -> list[Tensor]:
     """Of each tensor of the `wanted` fields. cuDNN writes no tape of ours, so this runs the forward again."""
     # An op's kernel runs below autograd, and torch.func cannot pass through cuDNN.
-    with_autograd = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False)  # type: ignore[attr-defined]
+    with_autograd = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False)
     with with_autograd, torch.enable_grad():
         leaves = tree_map(lambda t: t.detach().requires_grad_(), {n: getattr(call, n) for n in wanted})
         found = torch.autograd.grad(run(call._replace(**leaves), trains=True), tree_leaves(leaves), grads)
