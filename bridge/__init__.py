@@ -7,8 +7,18 @@ import typing as _typing
 
 if _typing.TYPE_CHECKING:
     from bridge import nn, onnx_backend
-    from bridge._api import accelerate, compile, inspect, quantize, to_onnx, to_tflite, to_torch
+    from bridge._api import (
+        accelerate,
+        compile,
+        inspect,
+        quantize,
+        to_onnx,
+        to_tensorflow,
+        to_tflite,
+        to_torch,
+    )
     from bridge._errors import BridgeError
+    from bridge._keras_weights import update_keras
     from bridge._register import register_op
     from bridge._runtime.backends import use_backend
     from bridge._runtime.state import reset_state
@@ -25,8 +35,10 @@ __all__ = [
     "register_op",
     "reset_state",
     "to_onnx",
+    "to_tensorflow",
     "to_tflite",
     "to_torch",
+    "update_keras",
     "use_backend",
     "verify",
 ]
@@ -36,6 +48,7 @@ _HOMES = {
     "BridgeError": "_errors",
     "register_op": "_register",
     "reset_state": "_runtime.state",
+    "update_keras": "_keras_weights",
     "use_backend": "_runtime.backends",
     "verify": "_verify",
 }

@@ -107,6 +107,22 @@ def to_tflite(
     return content
 
 
+def to_tensorflow(
+    module: nn.Module,
+    example_inputs: Any = None,
+    path: str | os.PathLike[str] | None = None,
+    dynamic_shapes: Any = None,
+) -> Any:
+    """Export a module as a `tf.Module`, and write it to `path` as a SavedModel if that is given.
+
+    The arguments are `to_onnx`'s. Parameters become variables, and TensorFlow can train them.
+    """
+    from bridge import _conversion
+
+    folder = None if path is None else Path(path)
+    return _conversion.export_tensorflow(module, example_inputs, dynamic_shapes, folder)
+
+
 def quantize(module: _Module, *, compute: Compute = "float") -> _Module:
     """A copy of `module` whose recurrent, linear and convolution weights are int8, with a scale per row.
 

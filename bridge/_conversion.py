@@ -1,6 +1,7 @@
 """The order in which frontends, passes and exporters run."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -86,32 +87,46 @@ def export_tflite(module: nn.Module, example_inputs: Any, dynamic_shapes: Any, l
     return writer.from_program(replace(program, metadata=metadata_of(module)), shapes, lstm)
 
 
+def export_tensorflow(module: nn.Module, example_inputs: Any, dynamic_shapes: Any, path: Path | None) -> Any:
+    writer = import_with_extras("bridge._exporters.tensorflow")
+    program = program_of(module, example_inputs, dynamic_shapes, trains=True)
+    model = writer.Model(replace(program, metadata=metadata_of(module)))
+    if path is not None:
+        writer.save(model, path)
+    return model
+
+
 def program_of(
-    module: nn.Module, example_inputs: Any, dynamic_shapes: Any, keeps_foreign: bool = False
+    module: nn.Module,
+    example_inputs: Any,
+    dynamic_shapes: Any,
+    keeps_foreign: bool = False,
+    trains: bool = False,
 ) -> Program:
     """Any module at inference, in calls of the vocabulary on real numbers.
 
-    With `keeps_foreign`, a converted module is not traced for the sake of its other calls.
+    With `keeps_foreign`, a converted module is not traced for the sake of its other calls. With `trains`, the
+    parameters stay apart as variables, and the calls that shape a gradient stay too.
     """
     try:
-        program = _lifted(module, example_inputs, dynamic_shapes)
+        program = _lifted(module, example_inputs, dynamic_shapes, trains)
         if keeps_foreign or not any(isinstance(node.op, Foreign) for node in program.body.walk()):
             return program
         reason = "its graph holds calls that bridge did not write"
     except _NeedsTracing as error:
         reason = str(error)
     # ONNX is the way from torch's several thousand ops to the few in the vocabulary. Opset 20 has Gelu.
-    model = _traced(module, example_inputs, dynamic_shapes, 20, reason, expand=False)
+    model = _traced(module, example_inputs, dynamic_shapes, 20, reason, expand=False, trains=trains)
     ports = module.current_signature().inputs if isinstance(module, ConvertedModule) else ()
     state = "explicit" if any(port.optional for port in ports) else "keep"
-    return with_real_pairs(for_inference(convert(model, Request(), fuse=True, state=state)))
+    return with_real_pairs(for_inference(convert(model, Request(), fuse=True, state=state), trains))
 
 
 class _NeedsTracing(Exception):
     """Why a module cannot be written from its own graph."""
 
 
-def _lifted(module: nn.Module, example_inputs: Any, dynamic_shapes: Any) -> Program:
+def _lifted(module: nn.Module, example_inputs: Any, dynamic_shapes: Any, trains: bool = False) -> Program:
     if not isinstance(module, nn.Module):
         raise BridgeError(f"an exporter takes a torch.nn.Module, not a {type(module).__name__}")
     if not isinstance(module, ConvertedModule):
@@ -119,14 +134,20 @@ def _lifted(module: nn.Module, example_inputs: Any, dynamic_shapes: Any) -> Prog
     if is_hooked(module) and is_hooked(module := settled(module)):
         raise _NeedsTracing("it has hooks")
     try:
-        program = to_program(module)
+        program = to_program(module, trains)
     except Unsupported as error:
         raise _NeedsTracing(error) from error
-    return with_real_pairs(specialised(for_inference(program), example_inputs, dynamic_shapes))
+    return with_real_pairs(specialised(for_inference(program, trains), example_inputs, dynamic_shapes))
 
 
 def _traced(
-    module: nn.Module, example_inputs: Any, dynamic_shapes: Any, opset: int | None, reason: str, expand: bool
+    module: nn.Module,
+    example_inputs: Any,
+    dynamic_shapes: Any,
+    opset: int | None,
+    reason: str,
+    expand: bool,
+    trains: bool = False,
 ) -> "onnx.ModelProto":
     from bridge._exporters.onnx.traced import from_module
 
@@ -137,12 +158,12 @@ def _traced(
         if example_inputs is None:
             raise BridgeError(f"example_inputs is needed to trace the module, because {reason}")
         call = Call(*as_call(example_inputs), dynamic_shapes)
-        return from_module(new_copy, call, opset, expand)
+        return from_module(new_copy, call, opset, expand, trains=trains)
     signature = module.current_signature()
     ports = exported_ports(signature.inputs, example_inputs, dynamic_shapes)
     call = call_for(ports, example_inputs, next(module.buffers(), torch.empty(0)).device)
     try:
-        return from_module(new_copy, call, opset, expand, signature._replace(inputs=ports))
+        return from_module(new_copy, call, opset, expand, signature._replace(inputs=ports), trains)
     except BridgeError as error:
         advice = "; example_inputs may help" if example_inputs is None else ""
         raise BridgeError(f"the module must be traced, because {reason}, and {error}{advice}") from error

@@ -15,6 +15,8 @@ SIGNATURES = {
     "inspect": f"(model, *, {OPTIONS})",
     "to_onnx": f"({EXPORT}, opset=None)",
     "to_tflite": f"({EXPORT}, lstm='fused')",
+    "to_tensorflow": "(module, example_inputs=None, path=None, dynamic_shapes=None)",
+    "update_keras": "(model, module, inputs=None)",
     "quantize": "(module, *, compute='float')",
     "compile": "(module, example_inputs=None)",
     "accelerate": "(module)",

@@ -39,7 +39,8 @@ def bridge(
 def convert(
     source: Source,
     target: Annotated[
-        Path, typer.Argument(help="A .onnx, .tflite or .pt2 file, or a folder for PyTorch source.")
+        Path,
+        typer.Argument(help="A .onnx, .tflite or .pt2 file, or a folder for PyTorch source or a SavedModel."),
     ],
     inputs: options.Inputs = None,
     outputs: options.Outputs = None,
@@ -48,6 +49,9 @@ def convert(
     fuse: options.Fuse = True,
     state: options.State = "keep",
     compute: options.Compute = "float",
+    to: Annotated[
+        Literal["savedmodel"] | None, typer.Option(help="Write the target as a TensorFlow SavedModel.")
+    ] = None,
     int8: Annotated[bool, typer.Option("--int8", help="Store the weights as int8.")] = False,
     opset: Annotated[int | None, typer.Option(help="The opset of a .onnx target.")] = None,
     lstm: Annotated[
@@ -60,8 +64,8 @@ def convert(
     debug: options.Debug = False,
 ) -> None:
     """Convert a model, and check the result against the source's own runtime."""
-    suffix = "" if target.is_dir() else target.suffix.lower()
-    if suffix not in (".onnx", ".tflite", ".pt2", ""):
+    suffix = to or ("" if target.is_dir() else target.suffix.lower())
+    if suffix not in (".onnx", ".tflite", ".pt2", "", to):
         raise typer.BadParameter("it must end in .onnx, .tflite or .pt2, or be a folder", param_hint="TARGET")
     for flag, value, needed in (("--opset", opset, ".onnx"), ("--lstm", lstm, ".tflite")):
         if value is not None and suffix != needed:

@@ -16,7 +16,7 @@ from bridge._cli import torch_files
 from bridge._cli.data import read_inputs
 from bridge._cli.terminal import Exit, Outcome, progress, with_flags
 from bridge._cli.verify import as_data
-from bridge._errors import BridgeError
+from bridge._errors import BridgeError, import_with_extras
 from bridge._files import staged
 from bridge._runtime.signature import Port
 from bridge._verify import Report
@@ -27,12 +27,14 @@ from bridge._verify.runner import CannotCheck, Refused, random_state_kept
 from bridge._verify.torch_runner import Torch
 from bridge.frontends.request import Request
 
+SAVED_MODEL = "savedmodel"
+
 
 @dataclass(frozen=True)
 class Job:
     source: Path
     target: Path
-    suffix: str  # empty for a folder
+    suffix: str  # empty for a source folder, or else SAVED_MODEL or a file's own
     chosen: dict[str, Any]
     fuse: bool
     state: Any
@@ -59,8 +61,9 @@ def run(job: Job) -> Outcome:
         exact = bridge.to_torch(job.source, **job.chosen, fuse=job.fuse, state=job.state)
         module = bridge.quantize(exact, compute=job.chosen["compute"]) if job.int8 else exact
     checks = _Checks(job, inputs)
+    stage = import_with_extras("bridge._exporters.tensorflow").staged if job.suffix == SAVED_MODEL else staged
     try:
-        with staged(job.target.resolve()) as draft:
+        with stage(job.target.resolve()) as draft:
             with progress(f"Writing {job.target}"):
                 _write(job, module, inputs, draft)
             with progress("Checking the result"):
@@ -79,10 +82,18 @@ def _write(job: Job, module: Any, inputs: Any, draft: Path) -> None:
     elif job.suffix == ".tflite":
         example = inputs and given_arrays(to_program(module).signature.inputs, inputs)
         bridge.to_tflite(module, example or None, draft, lstm=job.lstm)
+    elif job.suffix == SAVED_MODEL:
+        bridge.to_tensorflow(module, path=draft)
     elif job.suffix == ".pt2":
         torch_files.save_program(module, _example(module, inputs), draft)
     else:
         module.to_folder(draft, torch_files.CLASS_NAME)
+
+
+def _opened(job: Job, module: Any, draft: Path) -> Any:
+    if job.suffix == SAVED_MODEL:
+        return import_with_extras("bridge._verify.saved_model_runner").Exported(draft, module)
+    return draft if job.suffix in (".onnx", ".tflite") else torch_files.opened(draft)
 
 
 class _Seeded(Torch):
@@ -121,7 +132,7 @@ class _Checks:
         try:
             if not job.check:
                 raise CannotCheck("--no-check was given")
-            written = draft if job.suffix in (".onnx", ".tflite") else torch_files.opened(draft)
+            written = _opened(job, module, draft)
             if not job.int8:
                 return self._require("check", "", self._against_source(written, job.atol))
             self._require("check", "Before int8: ", self._against_source(exact, job.atol))

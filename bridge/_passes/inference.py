@@ -11,9 +11,12 @@ from bridge._runtime import training
 _FOR_GRADIENTS = (*vocabulary.KINKED, *vocabulary.REROUTING)
 
 
-def for_inference(program: Program) -> Program:
+def for_inference(program: Program, keeps_gradients: bool = False) -> Program:
+    def rule(rewriter: Rewriter, node: Node) -> Any:
+        return None if keeps_gradients and node.op in _FOR_GRADIENTS else _at_inference(rewriter, node)
+
     trains = any(node.op in (*vocabulary.TRAINING, *_FOR_GRADIENTS) for node in program.body.walk())
-    return rewrite(program, _at_inference) if trains else program
+    return rewrite(program, rule) if trains else program
 
 
 def _at_inference(rewriter: Rewriter, node: Node) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 from bridge._builder.graph import limits
 from bridge._errors import BridgeError
-from bridge.frontends.tf import frames, gradient_functions, protos
+from bridge.frontends.tf import frames, gradient_functions, patterns, protos
 from bridge.frontends.tf.graph import BRANCHES, WHILES, Gradient, Graph, Node, Nodes, Ref, origin, reachable
 from bridge.frontends.tf.tensorflow import tf
 
@@ -113,7 +113,7 @@ class _Library:
             first = protos.first_port(messages[name].op, messages[name].attr, output)
             return Ref(name, first + Ref.parse(f"{output}:{index}").port)
 
-        nodes = self.nodes(function.node_def, parse, function)
+        nodes = patterns.with_layer_norms(self.nodes(function.node_def, parse, function))
         params = [_parameter(arg.name) for arg in function.signature.input_arg]
         results = [parse(function.ret.get(arg.name, "")) for arg in function.signature.output_arg]
         acting = [name for name, node in nodes.items() if node.writes or node.checks]

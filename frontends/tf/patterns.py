@@ -10,6 +10,7 @@ from bridge.frontends.tf.tensorflow import tf
 
 # Ops and outputs that only we have.
 BATCH_NORMALIZATION = "tf.nn.batch_normalization"
+LAYER_NORMALIZATION = "bridge.layer_normalization"
 NET_PADDING = "tf.nn.with_space_to_batch"
 LAST_CELL_STATE = 7  # of BlockLSTM
 
@@ -21,9 +22,16 @@ def simplified(nodes: Nodes, given: Collection[Ref]) -> Nodes:
     finder = _Finder(nodes, set(given))
     result: Nodes = {}
     for node in nodes.values():
-        parts = finder.dilated_conv(node) or [finder.batch_norm(node) or finder.last_cell_state(node) or node]
+        whole = finder.batch_norm(node) or finder.layer_norm(node) or finder.last_cell_state(node)
+        parts = finder.dilated_conv(node) or [whole or node]
         result |= {part.name: part for part in parts}
     return result
+
+
+def with_layer_norms(nodes: Nodes) -> Nodes:
+    """For a loop's body, where a cell is fused only if its layer norm is one call."""
+    finder = _Finder(nodes, set())
+    return {name: finder.layer_norm(node) or node for name, node in nodes.items()}
 
 
 class _Finder:
@@ -86,6 +94,23 @@ class _Finder:
         scaled = {"scaled": tf.compat.v1.AttrValue(b=scale != _NOTHING)}
         marks = {MARK: node.attrs[MARK]} if MARK in node.attrs else {}
         return Node(node.name, BATCH_NORMALIZATION, inputs, node.after, scaled | marks)
+
+    def layer_norm(self, node: Node) -> Node | None:
+        """Of the last axis, as `to_tensorflow` spells it."""
+        scaled, offset = self.operands(Ref(node.name), 2, "BiasAdd")
+        normal, gain = self.operands(Ref(node.name) if offset == _NOTHING else scaled, 2, "Mul")
+        centred, root = self.operands(normal, 2, "DivNoNan")
+        variance, epsilon = self.operands(self.operands(root, 1, "Sqrt")[0], 2, "AddV2")
+        x, mean = self.operands(centred, 2, "Sub")
+        squares, same_x = (self._averaged(ref) for ref in (variance, mean))
+        if x == _NOTHING or same_x != x or self.operands(squares, 1, "Square") != [centred]:
+            return None
+        inputs = [x, epsilon, gain, *([] if offset == _NOTHING else [offset])]
+        return Node(node.name, LAYER_NORMALIZATION, inputs)
+
+    def _averaged(self, ref: Ref) -> Ref:
+        x, axis = self.operands(ref, 2, "Mean")
+        return x if self.integers(axis) == -1 and self.nodes[ref.node].attr("keep_dims") else _NOTHING
 
     def last_cell_state(self, node: Node) -> Node | None:
         """cells[-1], which bridge::lstm returns without keeping the others."""

@@ -10,6 +10,7 @@ from bridge._builder.lowering import (  # noqa: F401  (they register decompositi
     quantization,
     recurrent_loops,
     reductions,
+    slopes,
     spectral,
 )
 from bridge._builder.lowering.table import DECOMPOSITIONS, decomposed, lowered

@@ -58,6 +58,13 @@ def to_module(program: Program) -> runtime.ConvertedModule:
     return module
 
 
+def constants_by_key(program: Program) -> dict[str, Constant]:
+    """What each entry in the `state_dict` of `to_module(program)` is made from."""
+    _module(program, former := _Writer(formerly_unfolded(program.body.captures)))
+    _module(program, writer := _Writer(unfolded(program.body.captures), former.keys))
+    return {key: x for x, key in writer.keys.items() if hasattr(writer.root, key)}
+
+
 def _module(program: Program, writer: "_Writer") -> runtime.ConvertedModule:
     inputs, outputs = list(program.signature.inputs), list(program.signature.outputs)
     for port, value in zip(inputs, program.inputs, strict=True):

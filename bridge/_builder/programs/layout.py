@@ -33,7 +33,13 @@ def cancel_transposes(program: Program) -> Program:
 
 
 def _count(program: Program) -> int:
-    return sum(node.op is torch.permute and _is_layout(node.args[1]) for node in program.body.walk())
+    """Those of a vector, such as a gain that is no constant, move nothing."""
+    moved = (
+        node.args[0] for node in program.body.walk() if node.op is torch.permute and _is_layout(node.args[1])
+    )
+    return sum(
+        not (x.op is torch.reshape and x.args[0].dims is not None and x.args[0].ndim == 1) for x in moved
+    )
 
 
 def _is_layout(order: Order) -> bool:

@@ -13,6 +13,7 @@ from bridge._builder.graph import scope
 from bridge._builder.graph.constants import literal, renamed
 from bridge._builder.graph.nodes import Block, Constant, Kind, Type, Value
 from bridge._builder.operations import control
+from bridge._builder.operations.variables import variable
 from bridge._builder.programs.program import Program, State, placeholder
 from bridge._builder.programs.ties import Variable
 from bridge._builder.recorder.record import call
@@ -23,13 +24,13 @@ from bridge._runtime.precision import widen
 from bridge._runtime.signature import Signature
 
 
-def to_program(module: ConvertedModule) -> Program:
-    """The program shares the module's CPU tensors."""
+def to_program(module: ConvertedModule, trains: bool = False) -> Program:
+    """The program shares the module's CPU tensors. If it `trains`, each float weight is a `variable`."""
     signature = module.current_signature()
     ports = tuple(port for port in signature.inputs if not port.optional)
     explicit = len(signature.inputs) - len(ports)
     with scope.program_scope():
-        reader = _Reader()
+        reader = _Reader(trains)
         inputs = [placeholder(port) for port in ports]
         results = reader.run(module, [*inputs, *[None] * explicit])
         results = [results] if isinstance(results, Value) else list(results)
@@ -45,7 +46,8 @@ def to_program(module: ConvertedModule) -> Program:
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, trains: bool) -> None:
+        self._trains = trains
         self.state: dict[nn.Module, tuple[State, Value]] = {}
         self.stored: dict[nn.Module, Value] = {}
         self._weights: dict[Tensor, Constant] = {}
@@ -98,6 +100,8 @@ class _Reader:
             trainable = Kind.WEIGHT if found.requires_grad else Kind.FROZEN
             kind = trainable if isinstance(found, nn.Parameter) else Kind.STORED
             self._weights[found] = Variable(found.detach().cpu(), name, kind)
+        if self._trains and found.is_floating_point():
+            return call(variable, self._weights[found], self._weights[found].name, found.requires_grad)
         return self._weights[found]
 
     def _submodule(self, module: nn.Module, *args: Any) -> Any:

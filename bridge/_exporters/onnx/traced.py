@@ -32,6 +32,7 @@ from bridge._exporters.onnx import (
     checked_opset,
     respelled,
     stamped,
+    traced_gradients,
     traced_layers,
     traced_signals,
 )
@@ -54,10 +55,12 @@ def from_module(
     opset: int | None,
     expand: bool,
     signature: Signature | None = None,
+    trains: bool = False,
 ) -> ModelProto:
     """`new_copy` gives a copy of the module to change. `signature` has its names, if it is a converted one.
 
-    Without `expand`, bridge's ops stay placeholders, which only bridge can read.
+    Without `expand`, bridge's ops stay placeholders, which only bridge can read. With `trains`, so do the
+    parameters and what stops a gradient.
     """
     module = new_copy()
     opset = checked_opset(opset, {parameter.dtype for parameter in module.parameters()})
@@ -69,11 +72,14 @@ def from_module(
         raise BridgeError(f"the module {_SCRIPTED}")
     traced_layers.without_batch_checks(module)
     conditions, state = assumptions.Conditions(), CarriedState(module)
-    lowered = _lowered(
-        _Calling(module) if isinstance(module, fx.GraphModule) else module, call, opset, conditions
-    )
+    called = _Calling(module) if isinstance(module, fx.GraphModule) else module
+    lowered = _lowered(called, call, opset, conditions, trains)
     state.refuse_other_state(lowered.exported_program, new_copy, call)
     traced = lowered.model
+    if trains:
+        traced_gradients.hold_parameters(traced, module, "" if called is module else "model.", _DOMAIN)
+        if traced_gradients.reroutes_gradients(new_copy(), call):
+            traced_gradients.refuse_gradients(traced, _DOMAIN)
     # Folding only: the optimiser's rewrites drop small constants, and folding a Cast would undo int8.
     with suppress(RuntimeError):  # it fails on chunks of a dynamic axis, and leaves a valid model
         onnxscript.optimizer.fold_constants(
@@ -99,12 +105,14 @@ class _Calling(nn.Module):
         vars(self)["forward"] = wraps(model.forward)(lambda *args, **named: model(*args, **named))
 
 
-def _lowered(module: nn.Module, call: Call, opset: int, conditions: assumptions.Conditions) -> Any:
+def _lowered(
+    module: nn.Module, call: Call, opset: int, conditions: assumptions.Conditions, trains: bool
+) -> Any:
     try:
         with _quiet():
             # Otherwise a dynamic size whose example is 1 becomes fixed.
             with shape_config.patch(backed_size_oblivious=True), torch.no_grad():  # type: ignore[attr-defined]
-                with conditions.watching(), _Placeholders():
+                with conditions.watching(), _Placeholders(trains):
                     sizes = _allowing_guards(call.dynamic_shapes)
                     exported = torch.export.export(module, call.args, call.named, dynamic_shapes=sizes)
                 exported = _with_nested_placeholders(exported)
@@ -170,12 +178,17 @@ def _quiet() -> Iterator[None]:
 
 
 class _Placeholders(TorchFunctionMode):
+    def __init__(self, trains: bool) -> None:
+        self._stops = traced_gradients.DETACHES if trains else ()
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _SPELLINGS:
             with self:
                 if (spelled := _SPELLINGS[function](*args, **(kwargs or {}))) is not None:
                     return spelled
         results = function(*args, **(kwargs or {}))
+        if function in self._stops and results.is_floating_point():
+            return _placeholder("detach", args, {}, results)
         spellings = {name: (op, getattr(op, "overloadpacket", op)) for name, op in _OPS.items()}
         name = next((name for name, ops in spellings.items() if function in ops), None)
         return results if name is None else _placeholder(name, args, kwargs or {}, results)

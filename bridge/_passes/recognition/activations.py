@@ -46,6 +46,8 @@ def readings(span: Span) -> Iterator[tuple[Activation, Span]]:
         yield Activation(_NAMED[span.op], *map(float, span.value.args[1:])), span.operand(0)
     elif (inner := _logistic(span)) is not None:
         yield Activation("sigmoid"), inner
+    elif chosen := _above_threshold(span):
+        yield chosen
     for (scale, shift, low, high), inner in _ramps(span):
         if low == 0 and abs(high - 1) < _HALF_ULP:
             yield Activation("hard_sigmoid", scale, shift), inner
@@ -96,6 +98,26 @@ def _logistic(span: Span) -> Span | None:
         for one, power in span.operand(-1).operands(torch.add):
             if number(one.value) == 1 and power.op is torch.exp and power.width:
                 return _negated(power.operand(0))
+    return None
+
+
+def _above_threshold(span: Span) -> tuple[Activation, Span] | None:
+    """`where(bound < x, x, rest)`, as lowering spells a thresholded relu and an elu with a slope."""
+    if not span.width or span.op is not torch.where or (test := span.operand(0)).op is not torch.lt:
+        return None
+    bound, x, rest = number(test.value.args[0]), span.operand(1), span.operand(2)
+    if bound is None or not test.width or test.operand(1) != x:
+        return None
+    if number(rest.value) == 0:
+        return Activation("thresholded_relu", bound), x
+    for unit, factor in rest.operands(torch.mul) if bound == 0 else ():
+        alpha = number(factor.value)
+        if (
+            alpha is not None
+            and unit.op is functional.elu
+            and (unit.operand(0), unit.value.args[1]) == (x, 1)
+        ):
+            return Activation("elu", alpha), x
     return None
 
 

@@ -4,10 +4,13 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from bridge._builder import Value
+from bridge._builder.operations.variables import variable
 from bridge._builder.recorder import record
 from bridge._errors import Invalid
-from bridge._runtime import int8, quantization, recurrent_ops
+from bridge._runtime import gradients, int8, quantization, recurrent_ops
 from bridge.frontends.onnx.ops.table import op
 
 
@@ -29,6 +32,9 @@ for _name, _function in {
     "gru": recurrent_ops.gru,
     "int8_linear": int8.linear,
     "round_rows": int8.round_rows,
+    "variable": variable,
+    "detach": torch.detach,
+    "refuse": gradients.refuse,
     **quantization.CALLS,
 }.items():
     op.add(_name, _placeholder(_function), "bridge")

@@ -18,7 +18,7 @@ from bridge.frontends.registry import Ints, Sizes
 from bridge.frontends.tf import protos
 from bridge.frontends.tf.ops.signals import conjugate
 from bridge.frontends.tf.ops.table import op
-from bridge.frontends.tf.patterns import BATCH_NORMALIZATION, NET_PADDING
+from bridge.frontends.tf.patterns import BATCH_NORMALIZATION, LAYER_NORMALIZATION, NET_PADDING
 
 Padding = Literal["SAME", "VALID", "EXPLICIT"]
 Format = Literal["NHWC", "NCHW", "NDHWC", "NCDHW"]
@@ -282,6 +282,24 @@ def _channel_axis(x: Value, vectors: Sequence[Value]) -> int | None:
 
 
 op.add(BATCH_NORMALIZATION, _batch_normalization)
+
+
+def _layer_normalization(x: Value, epsilon: Value, gain: Value, offset: Value | None = None) -> Value:
+    eps, width = number_in(epsilon) if epsilon.dims == () else None, x.dims and x.shape[-1]
+    if (
+        eps
+        and eps > 0
+        and isinstance(width, int)
+        and all(v is None or v.dims == (width,) for v in (gain, offset))
+    ):
+        return F.layer_norm(x, [width], gain, offset, eps)
+    centred = x - T.mean(x, [-1], True)
+    root = T.sqrt(T.mean(centred * centred, [-1], True) + epsilon)
+    y = T.where(T.eq(root, 0), 0, centred / root) * gain
+    return y if offset is None else y + offset
+
+
+op.add(LAYER_NORMALIZATION, _layer_normalization)
 
 
 def _net_padding(x: Value, pads: Sizes, crops: Sizes) -> Value:
