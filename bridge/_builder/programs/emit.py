@@ -266,7 +266,9 @@ def _may_be_empty(node: Node) -> bool:
         return False
     x, axes = node.args[:2]
     return (
-        not x.static_numel if node.op in vocabulary.FFTS else any(isinstance(x.shape[i], Size) for i in axes)
+        not x.static_numel
+        if node.op in vocabulary.FFTS
+        else any(isinstance(x.shape[i], Size) or x.shape[i] == 0 for i in axes)
     )
 
 
