@@ -1,6 +1,7 @@
 """Hooks, pruning and parametrisations reach what the exporters and `quantize` make."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -81,6 +82,27 @@ def test_a_converted_modules_computed_weight(name):
     quantised.load_state_dict(quantised.state_dict())
     assert_same(outputs_of(quantised, X), expected, atol=0.02 * abs(expected[0]).max())
     assert weight_dtypes(quantised) == {torch.int8}
+
+
+@pytest.mark.parametrize("name", ["spectral_norm", "parametrisation"])
+def test_a_deep_copy_of_a_parametrised_module_is_its_own(name):
+    REPARAMETRISATIONS[name](module := converted().eval(), "w")
+    expected, replica = steady_outputs(module), copy.deepcopy(copy.deepcopy(module))
+    after_a_step(module)
+    assert_same(steady_outputs(replica), expected)
+    replica.load_state_dict(module.state_dict())
+    parametrize.remove_parametrizations(replica, "w")
+    assert_same(steady_outputs(pickle.loads(pickle.dumps(replica))), steady_outputs(module))
+    expected, replica = steady_outputs(module), copy.deepcopy(module)
+    parametrize.remove_parametrizations(module, "w")
+    assert_same(steady_outputs(replica), expected)
+
+
+def test_a_deep_copy_of_a_pruned_module_is_pruned():
+    prune.l1_unstructured(module := converted(), "w", 0.5)
+    replica = copy.deepcopy(module)
+    assert repr(replica) == repr(module)
+    assert_same(steady_outputs(replica), steady_outputs(module))
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])

@@ -16,8 +16,6 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.overrides import TorchFunctionMode
 
-from bridge._runtime.module import StoredGraph
-
 
 def is_hooked(module: nn.Module) -> bool:
     """Whether calling `module` runs more than the `forward` of its class and of its parts' classes."""
@@ -41,16 +39,9 @@ def settled(module: nn.Module) -> nn.Module:
 
 
 def copied(module: nn.Module, shares_tensors: bool = False) -> Any:
-    """`copy.deepcopy`, which alone refuses tensors that hooks computed and drops a graph's own attributes."""
+    """`copy.deepcopy`, which alone refuses tensors that hooks computed."""
     memo: dict[int, Any] = {id(x): x for x in module.parameters()} if shares_tensors else {}
-    graphs = [part for part in module.modules() if isinstance(part, StoredGraph)]
-    for graph in graphs:
-        memo[id(graph)] = StoredGraph.__new__(type(graph))
     with _CopyingTensors(shares_tensors):
-        for graph in graphs:
-            replica = memo[id(graph)]
-            vars(replica).update(copy.deepcopy(vars(graph), memo))
-            replica.graph = replica._graph  # compiles it
         return copy.deepcopy(module, memo)
 
 
@@ -105,8 +96,7 @@ class _CopyingTensors(TorchFunctionMode):
 def _settle_parametrisations(part: Any) -> None:
     """torch's own removal would change the class that the copy shares with the user's module."""
     if parametrize.is_parametrized(part):
-        if not isinstance(part, StoredGraph):  # whose copy has a class of its own
-            part.__class__ = parametrize.type_before_parametrizations(part)
+        part.__class__ = parametrize.type_before_parametrizations(part)
         for name, computed in part._modules.pop("parametrizations").eval().items():
             _set_weight(part, name, computed())
 

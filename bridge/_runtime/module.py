@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, fx, nn
+from torch.nn.utils import parametrize
 
 from bridge._errors import BridgeError
 from bridge._runtime import old_weights, shared_weights, source, storage
@@ -33,8 +34,16 @@ class StoredGraph(fx.GraphModule):
         return restore, (type(self).__base__, self._fields(), storage.encode(self.graph))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        function, arguments = self.__reduce__()
-        return function(*copy.deepcopy(arguments, memo))
+        cls = parametrize.type_before_parametrizations(self)
+        replica: Any = StoredGraph.__new__(cls)
+        memo[id(self)], type(replica).__name__ = replica, cls.__name__
+        for name, x in nn.Module.__getstate__(self).items():
+            is_computed = isinstance(x, Tensor) and not x.is_leaf  # a pruned weight, which deepcopy refuses
+            vars(replica)[name] = x.detach().clone() if is_computed else copy.deepcopy(x, memo)
+        replica.graph = replica._graph  # compiles it
+        if cls is not type(self):  # a parametrised weight is a property of a further class
+            replica.__class__ = type(type(self).__name__, (type(replica),), dict(vars(type(self))))
+        return replica
 
     def __copy__(self) -> Self:
         function, arguments = self.__reduce__()
