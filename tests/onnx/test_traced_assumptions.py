@@ -81,9 +81,10 @@ def test_a_file_fails_at_the_sizes_that_would_take_another_branch():
     [
         (lambda x: sum(part.sum(2) for part in x.split(6, 2)), (2, 4, 19)),
         (lambda x: x.squeeze(0), (1, 4, 16)),
+        (lambda x: x[:, :1].squeeze(), (1, 4, 16)),
         (lambda x: x.sum() + (1 if x.shape[2] == 0 else 2), (2, 4, 0)),
     ],
-    ids=["split", "squeeze", "empty"],
+    ids=["split", "squeeze", "bare squeeze", "empty"],
 )
 def test_branches_that_torch_leaves_unguarded_or_takes_inside_an_op(function, other):
     model = exported(function)
