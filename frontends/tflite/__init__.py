@@ -2,21 +2,24 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from bridge._builder import Block, T, Value
+import torch
+
+from bridge._builder import Block, Dim, Node, Size, T, Value
 from bridge._builder.formats.tflite_metadata import refitted
 from bridge._builder.graph import scope
 from bridge._builder.graph.sizes import agree
 from bridge._builder.programs.names import Namer
-from bridge._builder.programs.program import Program, placeholder
+from bridge._builder.programs.program import Program, State, placeholder
 from bridge._errors import BridgeError, Unsupported
 from bridge._runtime.metadata import Metadata
 from bridge._runtime.signature import Port, Signature
 from bridge.frontends.request import Problems, Request, check_names
 from bridge.frontends.tflite import storage
 from bridge.frontends.tflite.flatbuffer import Entry, File, Graph, Operator, unpack
-from bridge.frontends.tflite.translator import Abandoned, Frame, Translator
+from bridge.frontends.tflite.translator import Abandoned, Frame, Translator, from_inputs
 from bridge.frontends.tflite.variables import Handle, state_tensors
 
 _CONVERTERS = (
@@ -47,23 +50,29 @@ def read(source: Path | bytes, request: Request) -> Program:
     with scope.program_scope():
         params = [placeholder(port) for port in ports]
         frame = Frame(translator, entry.graph, dict(zip(inputs.values(), params, strict=True)))
-        results = []
+        results, state = [], []
         try:
             results = frame.run(operators, list(outputs.values()))
             if not all(isinstance(result, Value) for result in results):
                 raise Unsupported("a resource cannot be an output")
-            for key, (slot, param) in translator.state.items():
+            lasts = [
+                translator.resources[k] if isinstance(k, Handle) else frame.values[k]
+                for k in translator.state
+            ]
+            nodes = Block(params, [*results, *lasts]).nodes
+            for (slot, param), last in zip(translator.state.values(), lasts, strict=True):
                 params.append(param)
-                last = translator.resources[key] if isinstance(key, Handle) else frame.values[key]
-                results.append(_next_state(last, param, slot.name))
+                state.append(replace(slot, shape=_shape_as_read(param, last, nodes)))
+                results.append(_next_state(last, param, state[-1]))
         except Unsupported as error:
             problems.add("output", str(error), ", ".join(outputs))
         except Abandoned:
             pass
         problems.raise_any()
-        state = tuple(slot for slot, _ in translator.state.values())
         metadata = _metadata(file, entry.graph, inputs, outputs)
-        return Program(Signature(ports, tuple(outputs)), Block(params, results), state, metadata=metadata)
+        return Program(
+            Signature(ports, tuple(outputs)), Block(params, results), tuple(state), metadata=metadata
+        )
 
 
 def _metadata(file: File, index: int, inputs: dict[str, int], outputs: dict[str, int]) -> Metadata:
@@ -136,9 +145,21 @@ def _ports(graph: Graph, inputs: dict[str, int], problems: Problems) -> list[Por
     return ports
 
 
-def _next_state(last: Value, first: Value, name: str) -> Value:
+def _shape_as_read(first: Value, last: Value, nodes: Sequence[Node]) -> tuple[Dim, ...]:
+    """A variable may start as one row, which is only ever read broadcast to the inputs' batch."""
+    shapes = {node.args[1] if node.op is torch.broadcast_to else () for node in nodes if first in node.inputs}
+    shape = shapes.pop() if len(shapes) == 1 else ()
+    if not len(shape) == first.ndim == last.ndim:
+        return first.shape
+    sizes = zip(first.shape, shape, last.shape, strict=True)
+    return tuple(
+        b if isinstance(b, Size) and isinstance(c, Size) and from_inputs(b) else a for a, b, c in sizes
+    )
+
+
+def _next_state(last: Value, first: Value, slot: State) -> Value:
     if (last.dtype, last.ndim) != (first.dtype, first.ndim):
-        raise Unsupported(f"the variable {name!r} changes from {first} to {last}")
-    for sizes in zip(first.shape, last.shape, strict=True):
-        agree(*sizes, what=f"the sizes of the variable {name!r} before and after a call")
-    return T.reshape(last, first.shape)
+        raise Unsupported(f"the variable {slot.name!r} changes from {first} to {last}")
+    for sizes in zip(slot.shape, last.shape, strict=True):
+        agree(*sizes, what=f"the sizes of the variable {slot.name!r} before and after a call")
+    return T.reshape(last, slot.shape)

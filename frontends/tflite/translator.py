@@ -144,7 +144,7 @@ class Variable:
         if self.index not in frame.values:
             dtype, grid = storage.dtype_of(tensor), storage.grid_of(tensor)
             initial = torch.tensor(grid.zero if grid and dtype == torch.int8 else 0, dtype=dtype)
-            if isinstance(batch, Size) and not _from_inputs(batch):
+            if isinstance(batch, Size) and not from_inputs(batch):
                 batch = ints(tensor.shape)[0]
             name = frame.graph.names[self.index]
             frame.values[self.index] = frame.translator.new_state(self.index, name, initial, [batch, size])
@@ -154,10 +154,10 @@ class Variable:
         self.frame.values[self.index] = x if self.grid is None else self.grid.quantize(x)
 
 
-def _from_inputs(size: Size) -> bool:
+def from_inputs(size: Size) -> bool:
     if size.op is torch.Tensor.size:
         return size.args[0].op is None
-    return all(isinstance(part, int) or (isinstance(part, Size) and _from_inputs(part)) for part in size.args)
+    return all(isinstance(part, int) or (isinstance(part, Size) and from_inputs(part)) for part in size.args)
 
 
 class Frame:

@@ -226,13 +226,17 @@ def test_state_modes():
 def test_kept_state_with_a_dynamic_batch(form):
     module = bridge.to_torch(sequence_lstm(FULL, batch=1), shapes={"x": (None, None, INPUTS)})
     exported = bridge.to_tflite(module, [normal(1, 4, INPUTS)], lstm=form)
+    imported = bridge.to_torch(exported)
     for batch in (1, 3, 300):
         inputs, source = calls(batch, 4, INPUTS), LiteRT(sequence_lstm(FULL, batch=batch))
         expected = [source(x) for (x,) in inputs]
-        bridge.reset_state(module)
-        for (x,), wanted in zip(inputs, expected, strict=True):
-            assert_same(outputs_of(module, x), wanted)
+        for same in module, imported:
+            bridge.reset_state(same)
+            for (x,), wanted in zip(inputs, expected, strict=True):
+                assert_same(outputs_of(same, x), wanted)
         check_export(exported, inputs, expected)
+    with pytest.raises(bridge.BridgeError, match="before changing the batch size"):
+        imported(normal(3, 4, INPUTS))
     for xnnpack in (False, True):  # a new batch must not start from the last one's state
         (runtime := LiteRT(exported, xnnpack))(normal(1, 4, INPUTS))
         for _ in range(2):
