@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from bridge._builder import Constant, Kind, Node, T, Value, call, vocabulary
+from bridge._builder.graph.constants import plain
 from bridge._builder.graph.nodes import map_nodes
 from bridge._builder.operations import recurrent
 from bridge._builder.operations.quantization import dequantize, quantized_parts
@@ -114,13 +115,14 @@ def _quantize_graph(module: ConvertedModule, compute: str) -> ConvertedModule:
 
     def parts(weight: Any) -> Any:
         """The int8 values and one scale for each row or for all, if the weight is or can become so."""
+        weight = weight.args[0] if weight.op is torch.detach else weight
         if (
             isinstance(weight, Constant)
             and weight.dtype.is_floating_point
             and weight.name
             and weight.tensor.numel()
         ):
-            if weight not in done:
+            if (weight := plain(weight)) not in done:
                 pair = zip(_int8(weight.tensor, weight.name), ("", "_scale"), strict=True)
                 done[weight] = tuple(Constant(x, weight.name + suffix, Kind.STORED) for x, suffix in pair)
             return done[weight]

@@ -93,8 +93,8 @@ class ConvertedModule(StoredGraph):
         return code
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
-        old_weights.upgrade(self, state_dict, prefix)
         shared_weights.restore_copies(self, state_dict, prefix)
+        old_weights.upgrade(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def to_folder(self, folder: str | os.PathLike[str], module_name: str = "FxModule") -> None:

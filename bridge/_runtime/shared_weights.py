@@ -4,17 +4,17 @@ Training will have moved the copies apart, so no one tensor can stand for them. 
 """
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import fx, nn
 
 
 def restore_copies(module: Any, state_dict: Mapping[str, Any], prefix: str) -> None:
-    """`module._former_weights` has, for each copy's key, the node that now computes it and its shape."""
+    """`module._former_weights` has, for each copy's key, the nodes that now compute it and its shape."""
     former, graph = module._former_weights, module.graph
     if not former or any(
-        getattr(state_dict.get(prefix + key), "shape", None) != former[key][1] for key in former
+        getattr(state_dict.get(prefix + key), "shape", None) != former[key][-1] for key in former
     ):
         return
     warnings.warn(
@@ -23,14 +23,15 @@ def restore_copies(module: Any, state_dict: Mapping[str, Any], prefix: str) -> N
         stacklevel=1,
     )
     nodes, replaced = {node.name: node for node in graph.nodes}, set()
-    for key, (name, _) in former.items():
-        replaced |= (upstream := _upstream(nodes[name]))
+    for key, (*names, _) in former.items():
+        replaced |= (upstream := upstream_of(nodes[name] for name in names))
         sources = [getattr(module, node.target) for node in upstream if node.op == "get_attr"]  # type: ignore[arg-type]
         like = max((x for x in sources if isinstance(x, nn.Parameter)), key=lambda x: x.requires_grad)
         tensor = state_dict[prefix + key].detach().to(like, copy=True)
         module.register_parameter(key, nn.Parameter(tensor, like.requires_grad))
-        with graph.inserting_after(nodes[name]):
-            nodes[name].replace_all_uses_with(graph.get_attr(key))
+        for name in names:
+            with graph.inserting_after(nodes[name]):
+                nodes[name].replace_all_uses_with(graph.get_attr(key))
     for node in reversed(graph.nodes):
         if node in replaced and not node.users:
             graph.erase_node(node)
@@ -45,8 +46,8 @@ def restore_copies(module: Any, state_dict: Mapping[str, Any], prefix: str) -> N
     module.recompile()
 
 
-def _upstream(node: fx.Node) -> set[fx.Node]:
-    pending, reached = [node], set()
+def upstream_of(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    pending, reached = list(nodes), set()
     while pending:
         if (node := pending.pop()) not in reached:
             reached.add(node)

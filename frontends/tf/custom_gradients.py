@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from bridge._builder import Block, T, Value, call
+from bridge._builder import Block, T, Value
 from bridge._builder.graph import scope
 from bridge._builder.graph.constants import is_zero, literal
 from bridge._builder.operations.gradients import may_have_gradient, with_slopes
 from bridge._builder.programs.program import Rewriter
+from bridge._builder.recorder.record import rerouted
 from bridge._errors import Unsupported
 from bridge._runtime import gradients
 from bridge.frontends.tf.graph import Gradient, Node
@@ -40,7 +41,7 @@ def applied(
             return with_slopes(y, *_slopes(gradient, inputs, sources, results, port, translator))
         except Unsupported as error:
             message = f"no gradient can pass {node.name!r}: its custom gradient {gradient.name!r} {error}"
-            return call(gradients.refuse, y, list(dict.fromkeys(sources.values())), message)
+            return rerouted(gradients.refuse, y, list(dict.fromkeys(sources.values())), message)
 
     return [routed(y, port) if port in ports else y for port, y in enumerate(results)]
 

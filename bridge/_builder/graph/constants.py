@@ -47,10 +47,15 @@ def from_numpy(array: np.ndarray) -> Tensor:
     return torch.from_numpy(np.require(array, requirements=["C", "A", "W"]))
 
 
+def plain(x: Any) -> Any:
+    """`x` as the first release had it, with no stopped or custom gradient, and a variable's masks fixed."""
+    return x.plain if isinstance(x, Constant) and x.plain is not None else x
+
+
 def as_weight(x: Any) -> Any:
     """`x`, from a slot that holds a weight whatever its size, such as a bias."""
-    if isinstance(x, Constant) and x.name and x.kind == Kind.LITERAL and x.dtype.is_floating_point:
-        x.kind = Kind.WEIGHT
+    if isinstance(x, Constant) and x.name and plain(x).kind == Kind.LITERAL and x.dtype.is_floating_point:
+        plain(x).kind = Kind.WEIGHT
     return x
 
 
@@ -71,6 +76,7 @@ def renamed(x: Any, name: str, kind: Kind | None = None) -> Any:
         recorded[key] = named = Constant(x.tensor, name, x.kind if kind is None else kind)
         if min(x.kind, named.kind) >= Kind.FROZEN:  # so that it stays tied to the other uses of `x`
             named.origin = Node(torch.reshape, (x, x.shape))
+            named.plain, named.varies = renamed(x.plain, name, kind), x.varies
     return recorded[key]
 
 

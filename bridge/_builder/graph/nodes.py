@@ -159,6 +159,8 @@ class Constant(Value):
 
     view: tuple[Any, tuple[Any, ...]] | None = None  # the reshape or permute that this was folded from
     origin: Node | None = None  # the call on weights that this was folded from, of any kind
+    plain: "Constant | None" = None  # its form in the first release, if that differs: see `constants.plain`
+    varies = False  # it is made from a variable, so even a comparison with it must follow training
 
     def __init__(self, tensor: Tensor, name: str = "", kind: Kind = Kind.LITERAL) -> None:
         super().__init__(Type(tensor.dtype, tensor.shape))

@@ -4,7 +4,7 @@ import torch
 
 from bridge._builder import vocabulary
 from bridge._builder.graph.nodes import Constant, Kind, Value
-from bridge._builder.recorder.record import T, call
+from bridge._builder.recorder.record import T, rerouted
 from bridge._runtime import gradients
 
 
@@ -19,12 +19,12 @@ def may_have_gradient(x: Value) -> bool:
 def stop_gradient(x: Value) -> Value:
     if x.dtype.is_complex:
         return T.complex(stop_gradient(T.real(x)), stop_gradient(T.imag(x)))
-    return T.detach(x) if may_have_gradient(x) and x.op is not torch.detach else x
+    return rerouted(torch.detach, x) if may_have_gradient(x) and x.op is not torch.detach else x
 
 
 def with_slopes(y: Value, *slopes: tuple[Value, Value]) -> Value:
     """`y`, whose gradient goes only to the first of each pair, times the second."""
     y = stop_gradient(y)
     for x, slope in slopes:
-        y = call(gradients.with_slope, y, x, slope) if may_have_gradient(x) else y
+        y = rerouted(gradients.with_slope, y, x, slope) if may_have_gradient(x) else y
     return y

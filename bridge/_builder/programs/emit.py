@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from bridge._builder import vocabulary
+from bridge._builder.graph.constants import plain
 from bridge._builder.graph.nodes import Block, Constant, Foreign, Kind, Node, Results, Size, Value, map_nodes
 from bridge._builder.programs.names import Namer
 from bridge._builder.programs.program import Program
@@ -51,10 +52,14 @@ def to_module(program: Program) -> runtime.ConvertedModule:
     computed, formerly = unfolded(program.body.captures), formerly_unfolded(program.body.captures)
     if computed == formerly:
         return _module(program, _Writer(computed))
-    _module(program, former := _Writer(formerly))
+    _module(program, former := _FormerWriter(formerly))
     module = _module(program, writer := _Writer(computed, former.keys))
-    copies = {x: key for x, key in former.keys.items() if x in computed}
-    module._former_weights = {key: (writer.written[x].name, x.shape) for x, key in copies.items()}
+    held = writer.written.keys() - computed
+    copies: dict[Node, list[str]] = {x: [] for x in former.keys if x not in held}
+    for x, node in writer.written.items():
+        if plain(x) in copies and node.target is not torch.detach:  # which stays, after its operand's copy
+            copies[plain(x)].append(node.name)
+    module._former_weights = {key: (*copies[x], x.shape) for x, key in former.keys.items() if copies.get(x)}
     return module
 
 
@@ -225,6 +230,11 @@ class _Writer:
         """The dtype and shape of a loop's stack after no steps."""
         dims = [0 if getattr(dim, "args", [None])[0] is stack else dim for dim in (stack.dims or ())[1:]]
         return self._like(stack.dtype), self.argument((0, *dims))
+
+
+class _FormerWriter(_Writer):
+    def _node(self, node: Node) -> fx.Node:
+        return super()._node(plain(node))
 
 
 def to_function(inputs: Sequence[Node], nodes: Sequence[Node], results: Sequence[Node]) -> fx.GraphModule:

@@ -16,11 +16,12 @@ from bridge._builder.operations import control
 from bridge._builder.operations.variables import variable
 from bridge._builder.programs.program import Program, State, placeholder
 from bridge._builder.programs.ties import Variable
-from bridge._builder.recorder.record import call
+from bridge._builder.recorder.record import call, rerouted
 from bridge._errors import Unsupported
 from bridge._runtime import control_flow, small_inputs, state
 from bridge._runtime.module import ConvertedModule, metadata_of
 from bridge._runtime.precision import widen
+from bridge._runtime.shared_weights import upstream_of
 from bridge._runtime.signature import Signature
 
 
@@ -51,13 +52,16 @@ class _Reader:
         self.state: dict[nn.Module, tuple[State, Value]] = {}
         self.stored: dict[nn.Module, Value] = {}
         self._weights: dict[Tensor, Constant] = {}
+        self._weight_forms: set[fx.Node] = set()
 
     def run(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
         placeholders = module.graph.find_nodes(op="placeholder")
         if len(placeholders) != len(arguments):
             raise Unsupported("the graph's inputs have been changed since it was converted")
         values = dict(zip(placeholders, arguments, strict=True))
-        keys = {name: key for key, (name, _) in getattr(module, "_former_weights", {}).items()}
+        former = getattr(module, "_former_weights", {})
+        keys = {name: key for key, (*names, _) in former.items() for name in names}
+        self._weight_forms |= upstream_of(node for node in module.graph.nodes if node.name in keys)
         for node in module.graph.nodes:
             args: Any
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
@@ -80,6 +84,8 @@ class _Reader:
             return None
         if target in ("contiguous", widen) or (target == "type_as" and args[0].dtype == args[1].dtype):
             return args[0]
+        if target in vocabulary.REROUTING and node in self._weight_forms:
+            return rerouted(target, *args)
         if target is getattr and args[1] == "device":
             return torch.device("cpu")
         if target is operator.getitem and not isinstance(args[0], Value):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from bridge._builder import vocabulary
+from bridge._builder.graph.constants import plain
 from bridge._builder.graph.nodes import Constant, Kind, Node, map_nodes, nodes_in
 
 _Sources = Callable[[Constant], list[Constant]]
@@ -23,17 +24,19 @@ _SELECTIONS: tuple[Any, ...] = (
 )
 # A step on the result of one of these is the same as a step on its operand.
 _EQUIVALENT = (*_SELECTIONS, *vocabulary.CASTS, torch.cat, torch.stack, torch.flip, torch.clone)
-_EQUIVALENT += (torch.neg, torch.add, torch.sub)
+_EQUIVALENT += (torch.neg, torch.add, torch.sub, torch.detach)
 
 
 class Variable(Constant):
     """A tensor that the source itself trains. What is computed from it, such as a masked form, stays so."""
 
+    varies = True
+
 
 def unfolded(constants: Iterable[Node]) -> set[Constant]:
     """The constants to compute at run time instead, each from its `view` or its `origin`."""
     used = _weights(constants)
-    shared = _reparametrised(used)
+    shared = _reparametrised(used) | _operands_to_hold(used)
     while True:
         computed = _derived(used | shared, _sources)
         if (found := _shared(_leaves(used, computed))) <= shared:
@@ -44,7 +47,7 @@ def unfolded(constants: Iterable[Node]) -> set[Constant]:
 def formerly_unfolded(constants: Iterable[Node]) -> set[Constant]:
     """Likewise in the first release, whose keys a stored `state_dict` may have. It did not see through a
     layer's renaming of its weights, or compare forms of which none was the weight itself."""
-    return _derived(_weights(constants), lambda x: [] if _is_renamed(x) else _sources(x))
+    return _derived(_weights(map(plain, constants)), lambda x: [] if _is_renamed(x) else _sources(x))
 
 
 def stored(constants: Iterable[Node]) -> set[Constant]:
@@ -60,6 +63,16 @@ def _weights(constants: Iterable[Node]) -> set[Constant]:
 def _reparametrised(used: set[Constant]) -> set[Constant]:
     results = [x for x in _ancestry(used, _parents) if x.origin and x.origin.op not in _EQUIVALENT]
     return {x for x in _ancestry(results, _parents) if isinstance(x, Variable) and x.kind == Kind.WEIGHT}
+
+
+def _operands_to_hold(used: set[Constant]) -> set[Constant]:
+    """The operands of calls whose results no parameter can stand for: masks, and rerouted gradients."""
+    return {
+        source
+        for x in _ancestry(used, _parents)
+        if x.origin and (x.origin.op in vocabulary.REROUTING or not x.dtype.is_floating_point)
+        for source in _sources(x)
+    }
 
 
 def _derived(used: set[Constant], sources: _Sources) -> set[Constant]:

@@ -16,7 +16,7 @@ from bridge._runtime.quantization import dequantize
 # describes a huge tensor in a few bytes does not get to allocate it.
 _GROWTH_PER_CALL, _GROWTH_IN_ALL = 1 << 20, 1 << 26
 _FILL_NUMEL = 1 << 12  # a larger fill is cheaper to make than to store
-_VIEWS = (torch.reshape, torch.permute, torch.unsqueeze)
+VIEWS = (torch.reshape, torch.permute, torch.unsqueeze)
 
 
 def fold(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], typed: Any) -> Any:
@@ -42,7 +42,12 @@ def fold(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], typed: Any) -> 
     if not isinstance(typed, Type):
         return tuple(_derived(tensor, source) for tensor in result)
     folded = _derived(result, source)
-    if op in _VIEWS and folded.name:
+    if any(x.varies and x.kind == Kind.WEIGHT for x in operands):
+        if folded.kind == Kind.LITERAL:  # a mask, or indices
+            fixed, folded = folded, Constant(result, folded.name, Kind.WEIGHT)
+            folded.plain = fixed
+        folded.varies = True
+    if op in VIEWS and folded.name:
         folded.view = op, args
     elif folded.kind >= Kind.FROZEN:
         folded.origin = Node(op, args, kwargs)
@@ -60,6 +65,8 @@ def _worth_folding(op: Any, operands: list[Constant], source: Constant | None, t
         return False  # int8 weights stay int8
     if op in vocabulary.QUANTIZATION and operands[0].kind >= Kind.FROZEN:
         return False  # a weight trains unrounded
+    if len(types) > 1 and any(x.plain is not None for x in operands):
+        return False  # the results would have no origin
     if op is torch.nn.functional.linear and kind != Kind.LITERAL and is_zero(operands[0]):
         return False  # a zero initial state: the product would become a weight of its own
     growth = numel - sum(operand.tensor.numel() for operand in operands)

@@ -13,10 +13,11 @@ from torch.utils import _pytree as pytree
 
 from bridge._builder import vocabulary
 from bridge._builder.graph import scope, sizes
-from bridge._builder.graph.constants import literal
+from bridge._builder.graph.constants import literal, plain
 from bridge._builder.graph.nodes import (
     Constant,
     Foreign,
+    Kind,
     Node,
     Results,
     Size,
@@ -81,10 +82,27 @@ def _evaluate(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     typed = vocabulary.RULES[op](*args, **kwargs)
     if op in SIMPLIFICATIONS and (simpler := SIMPLIFICATIONS[op](*args, **kwargs)) is not None:
         return simpler
+    if op in folding.VIEWS and (origin := getattr(args[0], "origin", None)) and origin.op is torch.detach:
+        return rerouted(torch.detach, call(op, *origin.args, *args[1:]))  # stored in its layer's layout
     if op not in vocabulary.REROUTING and (folded := folding.fold(op, args, kwargs, typed)) is not None:
+        if isinstance(folded, Constant) and any(plain(x) is not x for x in nodes_in(args)):
+            folded.plain = plain(call(op, *map_nodes(args, plain), **kwargs))
         return folded
     result = add_node(op, args, kwargs, typed)
     return shape_values.propagate(result) if isinstance(result, Value) else result
+
+
+def rerouted(op: Any, y: Value, *rest: Any) -> Value:
+    """`call` for one of `vocabulary.REROUTING`. On weights it gives a weight, which layers take as any other
+    and a module computes at each call."""
+    result = call(op, y, *rest)
+    if not isinstance(y, Constant) or not all(isinstance(x, Constant) for x in result.inputs):
+        return result
+    source = max(result.inputs, key=operator.attrgetter("kind"))
+    weight = Constant(y.tensor, source.name, source.kind)
+    weight.origin = Node(op, result.args)
+    weight.plain = Constant(y.tensor, y.name) if y.kind == Kind.LITERAL else plain(y)
+    return scope.current.get().root.recorded.setdefault((rerouted, result), weight)
 
 
 def add_node(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], typed: Any) -> Any:

@@ -15,6 +15,7 @@ from bridge._builder.graph.sizes import product
 from bridge._builder.operations.gradients import may_have_gradient, stop_gradient, with_slopes
 from bridge._builder.operations.indexing import require_all
 from bridge._builder.operations.tensors import as_value, cast, from_sizes, full
+from bridge._builder.recorder.record import rerouted
 from bridge._builder.recorder.shape_values import items_of
 from bridge._errors import Unsupported
 from bridge._runtime import gradients
@@ -70,7 +71,7 @@ def Sign(x: Value) -> Value:
 @op
 def PreventGradient(x: Value, *, _node: Node) -> Value:
     message = f"no gradient can pass {_node.name!r}: the source prevents it, saying {_node.attr('message')!r}"
-    return call(gradients.refuse, x, [x], message) if may_have_gradient(x) else x
+    return rerouted(gradients.refuse, x, [x], message) if may_have_gradient(x) else x
 
 
 def _steep_at_zero(functions: tuple[Any, Any]) -> Callable[[Value], Value]:
