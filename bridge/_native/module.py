@@ -12,7 +12,7 @@ from bridge._errors import BridgeError
 from bridge._exporters.examples import as_call
 from bridge._native import target, versions
 from bridge._native.versions import Version, tensors_in
-from bridge._passes.hooks import copied, settled
+from bridge._passes.hooks import copied, is_hooked, settled
 from bridge._runtime.module import ConvertedModule
 from bridge._runtime.state import State
 
@@ -33,7 +33,8 @@ class Compiled(nn.Module):
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
-        self._adopt(copied(settled(module)).requires_grad_(False).eval(), {})
+        own = copied(settled(module) if is_hooked(module) else module)
+        self._adopt(own.requires_grad_(False).eval(), {})
 
     def _adopt(self, model: nn.Module, compiled: dict[Hashable, Version]) -> None:
         states = [part for part in model.modules() if isinstance(part, State)]
