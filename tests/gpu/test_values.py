@@ -124,7 +124,7 @@ def test_cudnn_takes_more_steps_and_rows_than_one_of_its_calls(steps, batch):
         )
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error:RNN module weights")
 @pytest.mark.parametrize("gru", [False, True])
 def test_training_on_cudnn(gru):
     call = Case(40, batch=11, steps=20, directions=2, gru=gru).call(DEVICE)

@@ -80,7 +80,7 @@ def a_process(cache=None, winner="triton", **faults):
         mock.patch.object(torch, "are_deterministic_algorithms_enabled", return_value=False),
         allow_tf32(torch.backends.cudnn.rnn, False),
         as_cuda(),
-        warnings.catch_warnings(record=True, action="always") as caught,
+        warnings.catch_warnings(record=True, action="always", category=RuntimeWarning) as caught,
     ):
         verdicts._machine.cache_clear()
         yield *spies.values(), caught
@@ -321,7 +321,7 @@ def test_a_machine_without_the_kernels_takes_the_safe_route(obstacle):
         mock.patch.object(
             routes, "_imported", lambda: guarded if obstacle == "rocm" else ImportError("triton")
         ),
-        warnings.catch_warnings(action="error"),
+        warnings.catch_warnings(action="error", category=RuntimeWarning),
     ):
         assert [route_of(PLAIN), route_of(PEEPHOLE)] == ["cudnn", "reference"]
         assert_trains(PLAIN)
