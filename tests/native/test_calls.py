@@ -12,7 +12,7 @@ from bridge._builder.operations import indexing
 from bridge._builder.operations.tensors import cast
 from bridge._vectors.lanes import ELEMENTS
 from tests.calls import CALLS, X, module_of, windows_of
-from tests.native.checks import check, check_refused, stored, whole
+from tests.native.checks import check, check_module, check_refused, stored, whole
 from tests.native.machines import seeds
 
 SPECIAL = torch.tensor([math.inf, -math.inf, math.nan, 0.0, -0.0, 0.5, -0.5, 1, -1, 1.5, -2.5, 3, -7])
@@ -108,6 +108,16 @@ def test_empty_tensors():
         return T.cat([none, x, empty], 1), F.pad(none, [1, 2], value=2.0), T.reshape(none, [0]), none + empty
 
     check(function, whole(3, 4), whole(3, 0), seed=1, tolerance=0)
+
+
+def test_reductions_of_nothing_at_a_dynamic_size():
+    def function(x):
+        return [call(op, x, [0]) for op in (torch.sum, torch.amax, torch.amin)] + [
+            T.prod(x, 0),
+            T.sum(x, [1]),
+        ]
+
+    check_module(module_of(function, [whole(1, 3)], dynamic=(0,)), [whole(0, 3)], tolerance=0)
 
 
 def _moved(r, x, earlier):

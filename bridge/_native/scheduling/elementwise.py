@@ -76,7 +76,9 @@ def _view(s: Schedule, node: Call, x: Tensor, dtype: torch.dtype) -> Tensor:
     return s.apply(node.op, x, dtype=dtype)
 
 
-@native(*_COMBINED_BY, unless=lambda x, dim, _: None if x.ndim and dim != () else NO_EMITTER)
+@native(
+    *_COMBINED_BY, unless=lambda x, dim, _: None if x.ndim and dim != () else NO_EMITTER, takes_empty=True
+)
 def _reduction(s: Schedule, node: Call, x: Tensor, dim: Any, _: bool) -> Tensor:
     y = s.reduced(_COMBINED_BY[node.op], x, [dim] if isinstance(dim, int) else dim)
     return s.reshaped(y, node.shape)

@@ -145,20 +145,21 @@ class Schedule:
         """With `torch.add`, `mul`, `maximum` or `minimum`. The axes stay, with a size of 1."""
         if not (axes := [axis % len(x.shape) for axis in axes if x.shape[axis] != 1]):
             return x
+        shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+        if not numel(x):
+            return tensors.filled(_identity(op, x.dtype), x.dtype, shape)
         terms = math.prod(x.shape[axis] for axis in axes)
         if op is torch.add and x.dtype == torch.float32 and terms > _LONGEST_FLOAT_SUM:
             return self.cast(self.reduced(op, self.cast(x, torch.float64), axes), x.dtype)
         x = self.held(x) if products_in(x) else x
-        shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
         y, identity = tensors.new(shape, x.dtype, self.order_of(x)), _identity(op, x.dtype)
         self.main.call(reduction_kernel(self.target, tensors.broadcast(y, x.shape), x, op, identity))
         return y
 
     def require(self, condition: Tensor) -> None:
         """Of every element."""
-        if numel(condition):
-            everywhere = self.reduced(torch.minimum, condition, range(len(condition.shape)))
-            self.main.require(self.main.scalar(self.held(everywhere)))
+        everywhere = self.reduced(torch.minimum, condition, range(len(condition.shape)))
+        self.main.require(self.main.scalar(self.held(everywhere)))
 
 
 def is_evenly_dequantised(x: Tensor) -> TypeGuard[Formula]:
