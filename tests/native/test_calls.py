@@ -10,6 +10,7 @@ from bridge._builder import F, T, call, vocabulary
 from bridge._builder.graph.constants import literal
 from bridge._builder.operations import indexing
 from bridge._builder.operations.tensors import cast
+from bridge._runtime import precision
 from bridge._vectors.lanes import ELEMENTS
 from tests.calls import CALLS, X, module_of, windows_of
 from tests.native.checks import check, check_module, check_refused, stored, whole
@@ -94,6 +95,11 @@ def test_casts_of_floats_and_bools(seed):
         seed=seed,
         tolerance=0,
     )
+
+
+def test_the_log_of_a_probability_near_one_keeps_its_digits():
+    x = torch.tensor([[20.0, 0.0, -1.0], [3.0, 3.0, -math.inf]])
+    check(lambda x: [(y := call(precision.log_softmax, x, 1))[0, 0], y], x)
 
 
 def test_an_integer_divisor_of_zero_is_refused():

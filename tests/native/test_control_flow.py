@@ -16,7 +16,7 @@ from bridge._passes.state import with_state_mode
 from bridge._runtime.signature import Port, Signature
 from tests.calls import module_of
 from tests.native.checks import check, check_module, check_refused, stored, whole
-from tests.native.machines import seeds
+from tests.native.machines import LAYOUTS, seeds
 
 
 def bounded(x):
@@ -78,6 +78,26 @@ def test_carried_values_may_swap_and_alias(seed):
         return control.scan(body, [x[0], x[1], x[0], x[2], rows[0]], [rows])
 
     check(function, whole(3, 17, 17), whole(5, 17), seed=seed, tolerance=0)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_overlapping_tiles_add_to_a_carried_value_once(seed):
+    def function(total, rows, w):
+        return control.scan(lambda total, row: [total + row @ w], [total], [rows])
+
+    check(function, whole(37, 137), whole(2, 37, 5), whole(5, 137), seed=seed, tolerance=0)
+
+
+def test_what_a_loop_reads_first_outlives_what_it_makes_later():
+    def function(x, rows):
+        outside = T.cumsum(x, 0)
+
+        def step(total, row):
+            return [T.cumsum(T.cumsum(T.cumsum(row + outside, 0), 0), 0) + total]
+
+        return control.scan(step, [x], [rows])
+
+    check(function, whole(16), whole(3, 16), seed=LAYOUTS.index("packed"), tolerance=0)
 
 
 def _stateful(update, mode, side):

@@ -71,7 +71,7 @@ _OPERATIONS: dict[Any, Callable[..., Lanes]] = {
 }
 WHOLE = "whole"  # the detail of a cast of floats that are known to be whole, finite and in range
 EXACT = "exact"  # the detail of a cast that marks sums which eager mode also has exactly
-_CASTS = {torch.Tensor.to: Lanes.to, torch.Tensor.view: Lanes.bits_as}
+_CASTS: dict[Any, Callable[..., Lanes]] = {torch.Tensor.to: Lanes.to, torch.Tensor.view: Lanes.bits_as}
 _INSTRUCTIONS = dict.fromkeys(MATHS, 25) | {torch.sin: 150, torch.cos: 150, torch.pow: 80, torch.div: 10}
 
 

@@ -154,7 +154,10 @@ def _scan(
         results = s.block(body, [*map(s.shared, carried), *(tensors.selected(x, 0, 0) for x in rows)])
         formulas = [x for x in results if isinstance(x, Formula)]
         results = tensors.substituted(results, dict(zip(formulas, s.copies(formulas), strict=True)))
-        return [tensors.reshaped(x, value.shape) for x, value in zip(results, node.values, strict=True)]
+        return [
+            *results[: len(carried)],
+            *(tensors.broadcast(x, (1, *x.shape)) for x in results[len(carried) :]),
+        ]
     results = [_new_like(x) for x in node.values]
     slots, stacks = results[: len(carried)], results[len(carried) :]
     s.assign(list(zip(slots, carried, strict=True)))

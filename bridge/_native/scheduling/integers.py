@@ -62,7 +62,7 @@ def _int8_weights(w: Tensor) -> _Weights | None:
         return None
     q, scale, zero = grid
     centred = q.array() if zero.number == 0 else q.array().astype(np.int16) - zero.array()
-    scales = scale.array()[(slice(None), *[0] * (len(w.shape) - 1))]
+    scales = scale._replace(shape=w.shape[:1], strides=scale.strides[:1]).array()
     if any(scale.strides[1:]) or not -128 <= centred.min() <= centred.max() <= 127 or not scales.all():
         return None
     values = centred.astype(np.int8, copy=False)

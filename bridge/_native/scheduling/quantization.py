@@ -18,12 +18,12 @@ _ROUNDER = 1.5 * 2**23  # adding it leaves a whole number, with ties to even
 _KEEPING_FINITE = (PRODUCT, torch.Tensor.to, torch.add, torch.mul, torch.maximum, torch.minimum)
 
 
-def _unless_plain_levels(x: Value, scale: Value, zero: Value | None, levels: str, ties: str) -> str | None:
+def _unless_plain_levels(scale: Value, zero: Value | None, levels: str, ties: str = "even") -> str | None:
     is_plain = LEVELS[levels].dtype in (torch.int8, torch.uint8, torch.int16) and ties in ("even", "any")
-    return unless_float32(x) or unless_float32(scale) or (None if is_plain else NO_EMITTER)
+    return unless_float32(scale) or (None if is_plain else NO_EMITTER)
 
 
-@native(quantize, unless=_unless_plain_levels)
+@native(quantize, unless=lambda x, *grid, ties: unless_float32(x) or _unless_plain_levels(*grid, ties))
 def _quantize(s: Schedule, node: Call, x: Tensor, scale: Tensor, zero: Any, levels: str, **_: Any) -> Tensor:
     ops, step = {part.op for part in tensors.parts(x)}, number_in(scale)
     # A product rounds in its own order anyway. Elsewhere an inverse would move ties that eager mode keeps.
@@ -35,7 +35,7 @@ def _quantize(s: Schedule, node: Call, x: Tensor, scale: Tensor, zero: Any, leve
     return _nearest(s, node, s.apply(torch.mul, x, 1 / step), zero, levels, is_finite)
 
 
-@native(requantize, unless=lambda _, scale, *grid, units: _unless_plain_levels(scale, scale, *grid, "even"))
+@native(requantize, unless=lambda sums, *grid, units: _unless_plain_levels(*grid))
 def _requantize(s: Schedule, node: Call, sums: Tensor, scale: Tensor, *grid: Any, **_: Any) -> Tensor:
     return _nearest(s, node, s.apply(torch.mul, s.cast(sums, scale.dtype), scale), *grid)
 
