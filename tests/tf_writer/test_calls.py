@@ -84,6 +84,10 @@ def test_a_quotient_by_a_constant_is_exact():
     check_values(lambda x: T.floor(x / 41.0), np.arange(0, 41 * 64, 41, dtype=np.float32), atol=0, rtol=0)
 
 
+def test_a_row_is_added_to_a_transposed_product():
+    check_values(lambda a, b, c: T.permute(a, [1, 0]) @ b + c, normal(5, 3), normal(5, 4), normal(1, 4))
+
+
 def test_gradients_at_kinks():
     def function(x):
         zero = literal(0.0)

@@ -27,6 +27,7 @@ def test_convolutions_have_no_transposes_between_them():
             x = F.conv2d(x, weight(4, 4 // groups, 3, 3), weight(4), [1, 1], [1, 1], [1, 1], groups)
             mean, variance = (stored(number) for number in (0.1, 2.0))
             x = T.relu(F.batch_norm(x, mean, variance, weight(4), weight(4), eps=1e-3))
+        x = F.conv2d(x, weight(3, 4, 1, 1), weight(3), [1, 1], [1, 0], [1, 1], 1)
         return F.max_pool2d(x, [2, 2], [2, 2], [0, 0], [1, 1])
 
     def stored(number):
@@ -43,11 +44,12 @@ class Tied(nn.Module):
         super().__init__()
         self.rnn, self.norm = nn.LSTM(4, 4, batch_first=True), nn.BatchNorm1d(3)
         self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.table = nn.Embedding(2, 4, padding_idx=0)
         self.second.weight = self.first.weight
         self.first.bias.requires_grad = False
 
     def forward(self, x):
-        y = self.first(self.norm(self.rnn(x)[0]))
+        y = self.first(self.norm(self.rnn(x)[0])) + self.table((x[..., 0] > 0).long())
         return self.second(y) * y.detach() + self.first.weight.exp().sum()
 
 

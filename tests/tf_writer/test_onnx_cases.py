@@ -9,6 +9,7 @@ from collections import Counter
 import numpy as np
 import tensorflow as tf
 import torch
+from onnx.backend.test.runner import Runner
 
 import bridge
 from bridge import onnx_backend
@@ -18,7 +19,7 @@ from bridge._exporters.tensorflow.tensors import array_of
 from tests.onnx import suite
 from tests.tf_writer.test_calls import sample
 
-REFUSED = "cannot lower grid_sample .* no decomposition"
+REFUSED = "cannot lower grid_sample .* no decomposition|no kernels for torch.float8_....fnuz"
 
 
 def outcome(case):
@@ -46,7 +47,7 @@ def outcome(case):
             continue
         # A transform's error in each bin follows its largest bin.
         atol = case.atol if ops.isdisjoint(vocabulary.FFTS) else 1e-6 * np.abs(want).max()
-        np.testing.assert_allclose(got.astype(float), want.astype(float), case.rtol, atol)
+        Runner.assert_similar_outputs([want], [got], case.rtol, atol)
     return "equal"
 
 

@@ -10,12 +10,13 @@ from bridge._builder.graph.constants import literal
 from bridge._builder.graph.nodes import Node, Value
 from bridge._builder.lowering.quantization import rounded
 from bridge._builder.lowering.table import DECOMPOSITIONS, decomposed
+from bridge._builder.lowering.widening import in_float32
 from bridge._builder.operations.gradients import stop_gradient, with_slopes
 from bridge._builder.operations.tensors import cast
 from bridge._builder.operations.variables import variable
 from bridge._builder.programs.program import Program, Rewriter, rewrite
 from bridge._builder.recorder.record import F, T, call
-from bridge._runtime import gradients, int8, quantization
+from bridge._runtime import gradients, int8, precision, quantization
 
 DECOMPOSITIONS[variable] = lambda initial, *_: initial
 
@@ -49,10 +50,19 @@ def _fake_quantize_range(x: Value, high: Value, low: Value, *grid: Value, **opti
     return with_slopes(y, *((source, cast(place, y.dtype)) for source, place in places))
 
 
+@in_float32
+def _log_softmax(x: Value, dim: int) -> Value:
+    """A loss near 0 keeps its digits, and so does its gradient."""
+    y = T.log_softmax(x, dim)
+    others = T.sum(T.where(y > -0.5, 0.0, T.exp(y)), [dim], True)
+    return T.where(y > -0.5, T.log1p(-T.clamp(others, None, 0.5)), y)
+
+
 SLOPED: dict[Any, Callable[..., Value]] = {
     **{op: partial(_rounding, op) for op in int8.ROUNDINGS.values()},
     quantization.fake_quantize: _fake_quantize,
     quantization.fake_quantize_range: _fake_quantize_range,
+    precision.log_softmax: _log_softmax,
     functional.hardswish: lambda x: x * (F.relu6(x + 3.0) / 6.0),
     gradients.elu: lambda x, a: F.elu(x, a) if a == 1 else T.where(T.eq(x, 0.0), x, F.elu(x, a)),
 }

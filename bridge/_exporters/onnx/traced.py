@@ -179,15 +179,18 @@ def _quiet() -> Iterator[None]:
 
 class _Placeholders(TorchFunctionMode):
     def __init__(self, trains: bool) -> None:
-        self._stops = traced_gradients.DETACHES if trains else ()
+        self._trains = trains
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._trains and function is nn.functional.embedding and kwargs["padding_idx"] is not None:
+            with self:
+                return traced_gradients.embedding(*args, **kwargs)
         if function in _SPELLINGS:
             with self:
                 if (spelled := _SPELLINGS[function](*args, **(kwargs or {}))) is not None:
                     return spelled
         results = function(*args, **(kwargs or {}))
-        if function in self._stops and results.is_floating_point():
+        if self._trains and function in traced_gradients.DETACHES and results.is_floating_point():
             return _placeholder("detach", args, {}, results)
         spellings = {name: (op, getattr(op, "overloadpacket", op)) for name, op in _OPS.items()}
         name = next((name for name, ops in spellings.items() if function in ops), None)

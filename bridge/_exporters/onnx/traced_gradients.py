@@ -32,6 +32,12 @@ def hold_parameters(model: ir.Model, module: nn.Module, prefix: str, domain: str
             model.opset_imports[domain] = 1
 
 
+def embedding(indices: Tensor, table: Tensor, padding_idx: int, **options: Any) -> Tensor:
+    """`F.embedding`, spelled so that the padding row still gets no gradient."""
+    rows = torch.nn.functional.embedding(indices, table, **options)
+    return torch.where((indices == padding_idx % len(table))[..., None], rows.detach(), rows)
+
+
 def refuse_gradients(model: ir.Model, domain: str) -> None:
     """A backward pass through any float output then raises."""
     for i, y in enumerate(model.graph.outputs):
@@ -48,7 +54,7 @@ def reroutes_gradients(module: nn.Module, call: Call) -> bool:
         return True
 
     def watched(x: Tensor) -> Tensor:
-        return x.clone().requires_grad_(x.is_floating_point()).clone()
+        return x.detach().clone().requires_grad_(x.is_floating_point()).clone()
 
     with torch.inference_mode(False), torch.enable_grad():
         args, named = pytree.tree_map_only(Tensor, watched, (call.args, call.named))
@@ -70,4 +76,5 @@ class _Watch(TorchFunctionMode):
             )
             self.reroutes |= any(x.requires_grad for x in given) and any(map(torch.is_floating_point, made))
         self.reroutes |= function in (*_OWN_GRADIENTS, Tensor.register_hook)
+        self.reroutes |= bool((kwargs or {}).get("scale_grad_by_freq"))
         return result

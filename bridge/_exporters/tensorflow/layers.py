@@ -10,7 +10,7 @@ from bridge._builder import Node
 from bridge._builder.lowering.channels_last import channels_last
 from bridge._builder.vocabulary import AVERAGE_POOLS, CONVS, MAX_POOLS, TRANSPOSED_CONVS
 from bridge._builder.vocabulary.rules import Ints
-from bridge._exporters.tensorflow.ops import writes
+from bridge._exporters.tensorflow.ops import RULES, writes
 from bridge._exporters.tensorflow.tensors import Tensor, ints, size_of, tf
 
 
@@ -49,6 +49,9 @@ def _conv(
     x: Tensor, weight: Tensor, bias: Any, stride: Ints, padding: Ints, dilation: Ints, groups: int
 ) -> Tensor:
     """On a CPU no gradient takes groups, or strides beside dilation."""
+    if {*weight.shape[2:], *stride, groups} == {1}:  # a product needs no transposed copy of the weight
+        matrix = tf.squeeze(weight, list(range(2, x.shape.rank)))
+        return RULES[functional.linear](_padded(x, padding), matrix, bias)
     x, filters = _padded(x, padding), _filters(weight)
     depthwise = groups > 1 and weight.shape[1] == 1
     strided = set(dilation) == {1} and (not depthwise or len(set(stride)) == 1)

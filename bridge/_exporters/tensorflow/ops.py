@@ -52,7 +52,7 @@ MOVES: dict[Any, Callable[..., Any]] = {
     torch._assert_async: lambda condition, message: tf.raw_ops.Assert(condition=condition, data=[message]),
 }
 _SAME_NAME = "exp expm1 log log1p sqrt rsqrt reciprocal erf erfc sin cos tan asin acos atan atan2 sinh cosh"
-_SAME_NAME += " tanh asinh acosh atanh sigmoid floor ceil round abs add pow cumsum real imag"
+_SAME_NAME += " tanh asinh acosh atanh sigmoid floor ceil round abs pow cumsum real imag"
 RULES: dict[Any, Callable[..., Any]] = {
     **{getattr(torch, name): getattr(tf.math, name) for name in _SAME_NAME.split()},
     **{getattr(gradients, name): getattr(tf.math, name) for name in ("sqrt", "rsqrt", "reciprocal")},
@@ -83,6 +83,14 @@ def _to(x: Tensor, dtype: torch.dtype) -> Tensor:
     """As in torch, a float that is too large for a narrow integer wraps round."""
     wraps = x.dtype.is_floating and dtype_of(dtype).is_integer and dtype.itemsize < 4
     return tf.cast(x, tf.int64) if wraps else x
+
+
+@writes(torch.add)
+def _add(*terms: Tensor) -> Tensor:
+    """Grappler takes one row beside a product for a bias, which its kernel then wants as a vector."""
+    if any(x.op.type == "MatMul" and x.shape[0] != 1 for x in terms):
+        terms = tuple(tf.squeeze(x, 0) if x.shape.rank == 2 and x.shape[0] == 1 else x for x in terms)
+    return tf.add(*terms)
 
 
 @writes(torch.clamp)
@@ -192,14 +200,14 @@ def _scatter_reduce(x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str
 
 
 @writes(functional.linear)
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    rows = x if x.shape.rank == 2 else tf.reshape(x, ints([-1, size_of(weight, 1)]))
-    y = tf.matmul(rows, weight, transpose_b=True)
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = False) -> Tensor:
+    rows = x if x.shape.rank == 2 else tf.reshape(x, ints([-1, size_of(weight, 0 if transposed else 1)]))
+    y = tf.matmul(rows, weight, transpose_b=not transposed)
     if bias is not None:
         y = tf.nn.bias_add(y, bias) if bias.shape.rank == 1 and bias.shape[0] == y.shape[1] else y + bias
     if x is rows:
         return y
-    return tf.reshape(y, tf.concat([tf.shape(x, tf.int64)[:-1], ints([size_of(weight, 0)])], 0))
+    return tf.reshape(y, tf.concat([tf.shape(x, tf.int64)[:-1], ints([size_of(y, 1)])], 0))
 
 
 @writes(functional.layer_norm)

@@ -16,10 +16,9 @@ Tensor = Any
 
 
 def dtype_of(dtype: torch.dtype) -> Any:
-    try:
-        return tf.as_dtype(str(dtype).removeprefix("torch."))
-    except TypeError as error:
-        raise Unsupported(f"TensorFlow has no {dtype}") from error
+    if (name := str(dtype).removeprefix("torch.")).endswith(("fnuz", "fnu", "complex32")):
+        raise Unsupported(f"TensorFlow has no kernels for {dtype}")
+    return tf.as_dtype(name)
 
 
 def array_of(tensor: torch.Tensor) -> np.ndarray:

@@ -93,6 +93,9 @@ class Writer:
             return {If: self._if, Scan: self._scan, While: self._while}[node.op](node, *node.args)
         if gate := _gate(node):
             return self._split(node.args[0], gate[0])[gate[1]]
+        if node.op is functional.linear and (node.args[1], "transposed") in self.written:
+            x, bias = map(_widened, self.tensors(node.args[::2]))
+            return RULES[node.op](x, self.written[node.args[1], "transposed"], bias, transposed=True)
         if node.op in MOVES:
             return MOVES[node.op](*self.tensors(node.args), **node.kwargs)
         return RULES[node.op](*map(_widened, self.tensors(node.args)), **node.kwargs)
@@ -113,6 +116,9 @@ class Writer:
             return [*results[: len(first)], *(tf.expand_dims(x, 0) for x in results[len(first) :])]
         steps = tf.cast(size_of(sequences[0], 0), tf.int32)
         rows = [tf.TensorArray(x.dtype, steps).unstack(x) for x in sequences]
+        for weight in (x.args[1] for x in body.nodes if x.op is functional.linear):
+            if weight.scope is not body.scope:  # a step's product is faster with it transposed beforehand
+                self.written.setdefault((weight, "transposed"), tf.transpose(_widened(self._tensor(weight))))
 
         def step(i: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
             return self._inner(body, *state, *(x.read(i) for x in rows))
