@@ -20,7 +20,7 @@ class Exported(Runner):
         inputs, outputs = module.current_signature()
         self.names, self.dims = ([port.name for port in inputs], outputs), [port.dims for port in inputs]
         with Torch(module) as eager:
-            self.rounds, self.calibrated = eager.rounds, eager.calibrated
+            self.rounds = eager.rounds
 
     def reset(self) -> None:
         self._model.reset_state()

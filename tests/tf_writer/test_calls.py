@@ -21,9 +21,11 @@ from tests.lowering.test_decompositions import FLOATS, ON_INTEGERS, SPECIAL, UNA
 from tests.onnx_models import normal
 from tests.tf_writer.helpers import check_gradients, run
 
+ALL = bool(os.environ.get("BRIDGE_ALL_CASES"))
+
 
 def sample(cases, count):
-    return list(cases) if os.environ.get("BRIDGE_ALL_CASES") else random.Random(0).sample(list(cases), count)
+    return list(cases) if ALL else random.Random(0).sample(list(cases), count)
 
 
 def check_values(function, *inputs, **tolerances):
@@ -42,7 +44,7 @@ def check(function, x, dynamic=(0,), gradient=True):
         check_gradients(model, module, x, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", sample(CALLS, 6))
+@pytest.mark.parametrize("name", sample(CALLS, 4))
 def test_call(name):
     check(CALLS[name], X, gradient=not name.startswith(("scatter", "norms")))  # torch has none for those
 

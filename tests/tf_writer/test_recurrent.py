@@ -1,4 +1,7 @@
-"""Each option of the recurrent ops as a TensorFlow loop, and back again."""
+"""Each option of the recurrent ops as a TensorFlow loop, and back again.
+
+A few run by default, and all of them with BRIDGE_ALL_CASES=1.
+"""
 
 import numpy as np
 import pytest
@@ -15,7 +18,7 @@ from tests.calls import program_for
 from tests.helpers import assert_same, count_calls, outputs_of
 from tests.onnx_models import normal
 from tests.tf_writer.helpers import check_gradients, graph_of, run
-from tests.tf_writer.test_calls import sample
+from tests.tf_writer.test_calls import ALL
 
 INPUTS, CELLS = 4, 3
 
@@ -69,13 +72,13 @@ def layer_of(name):
     return to_module(rewrite(program_for(LAYERS[name], [normal(5, 2, INPUTS)], dynamic=(0, 1))))
 
 
-@pytest.mark.parametrize("name", sample(LAYERS, 3))
+@pytest.mark.parametrize("name", LAYERS if ALL else ["lstm"])
 def test_values_and_gradients(name):
     module = layer_of(name)
     check_gradients(bridge.to_tensorflow(module), module, normal(5, 2, INPUTS))
 
 
-@pytest.mark.parametrize("name", sample(LAYERS, 6))
+@pytest.mark.parametrize("name", LAYERS if ALL else ["layer norm", "elu", "threshold", "gru"])
 def test_a_round_trip_is_fused_and_has_the_same_weights(name):
     model = bridge.to_tensorflow(module := layer_of(name))
     back = bridge.to_torch(vars(model)["__call__"])

@@ -90,7 +90,8 @@ class Writer:
             return self._tensor(node.args[0])[node.args[1]]
         if node.op in (If, Scan, While):
             self.tensors([x for x in node.inputs if isinstance(x, Constant) and x.kind == Kind.STORED])
-            return {If: self._if, Scan: self._scan, While: self._while}[node.op](node, *node.args)
+            control: dict[Any, Any] = {If: self._if, Scan: self._scan, While: self._while}
+            return control[node.op](node, *node.args)
         if gate := _gate(node):
             return self._split(node.args[0], gate[0])[gate[1]]
         if node.op is functional.linear and (node.args[1], "transposed") in self.written:
