@@ -64,7 +64,7 @@ def compiled(model: nn.Module, args: Sequence[Any], named: dict[str, Any]) -> Ve
     states = [part for part in model.modules() if isinstance(part, State)]
     with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
         if isinstance(model, ConvertedModule):
-            packed = only if len(model.current_signature().outputs) == 1 else tuple
+            packed: _Packer = only if len(model.current_signature().outputs) == 1 else tuple
             try:
                 program = program_of(model, args, {}, keeps_foreign=True)
                 plan = planned(_checked(program, given, states), cpu)
@@ -73,7 +73,7 @@ def compiled(model: nn.Module, args: Sequence[Any], named: dict[str, Any]) -> Ve
         else:
             program, packed = _traced(model, args, named)
             plan = planned(_checked(program, given, [state for state in states if state.kept]), cpu)
-        return Version(title, NativeFunction(plan, cpu), "", [slot.shape for slot in program.state], packed)  # type: ignore[arg-type]
+        return Version(title, NativeFunction(plan, cpu), "", [slot.shape for slot in program.state], packed)
 
 
 class _OnTensors(nn.Module):

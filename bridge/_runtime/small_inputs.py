@@ -35,11 +35,11 @@ def extreme(dtype: torch.dtype, highest: bool) -> float:
 
 
 def amax(x: Tensor, dim: Ints, keepdim: bool = False) -> Tensor:
-    return _of_nothing(x, dim, keepdim, highest=False) if _is_empty(x) else torch.amax(x, dim, keepdim)
+    return _of_nothing(x, dim, keepdim, highest=False) if _is_empty(x) else torch.amax(x, [*dim], keepdim)
 
 
 def amin(x: Tensor, dim: Ints, keepdim: bool = False) -> Tensor:
-    return _of_nothing(x, dim, keepdim, highest=True) if _is_empty(x) else torch.amin(x, dim, keepdim)
+    return _of_nothing(x, dim, keepdim, highest=True) if _is_empty(x) else torch.amin(x, [*dim], keepdim)
 
 
 def _of_nothing(x: Tensor, dim: Ints, keepdim: bool, highest: bool) -> Tensor:
@@ -97,4 +97,5 @@ def pool(
         return x.flatten(2)[..., :0].reshape(*x.shape[:2], *counts)
     if kind == "padded mean":  # what overhangs counts too
         return run(F.pad(x, [amount for room in reversed(spare) for amount in (0, max(-room, 0))]))
-    return run(x, ceil_mode=True)[(..., *(slice(count) for count in counts))]
+    kept: tuple[Any, ...] = (..., *(slice(count) for count in counts))
+    return run(x, ceil_mode=True)[kept]
