@@ -23,7 +23,7 @@ def _unless_plain_levels(scale: Value, zero: Value | None, levels: str, ties: st
     return unless_float32(scale) or (None if is_plain else NO_EMITTER)
 
 
-@native(quantize, unless=lambda x, *grid, ties: unless_float32(x) or _unless_plain_levels(*grid, ties))
+@native(quantize, unless=lambda x, *grid, **ties: unless_float32(x) or _unless_plain_levels(*grid, **ties))
 def _quantize(s: Schedule, node: Call, x: Tensor, scale: Tensor, zero: Any, levels: str, **_: Any) -> Tensor:
     ops, step = {part.op for part in tensors.parts(x)}, number_in(scale)
     # A product rounds in its own order anyway. Elsewhere an inverse would move ties that eager mode keeps.
