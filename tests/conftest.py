@@ -1,8 +1,14 @@
+import gc
 import importlib
 import os
 
+# The workers share few cores, and a thread that spins while it waits takes one from the others.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import torch
+
+gc.set_threshold(100_000)  # each full collection walks all of torch and TensorFlow
 
 try:
     from hypothesis import HealthCheck, Phase, settings

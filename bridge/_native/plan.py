@@ -10,7 +10,6 @@ from bridge._builder.lowering import DECOMPOSITIONS, lowered
 from bridge._builder.programs.program import Program
 from bridge._builder.vocabulary import FFTS
 from bridge._native import tensors
-from bridge._native.precise_logs import with_precise_logs
 from bridge._native.scheduling.blocks import TorchStep, Walker
 from bridge._native.scheduling.main_function import Listing
 from bridge._native.scheduling.rules import why_not_held, why_not_native, why_not_typed
@@ -32,7 +31,7 @@ class Plan(NamedTuple):
 
 def planned(program: Program, target: Target) -> Plan:
     """Kept state must be of a type that the arena holds, and keep its shape."""
-    body, walker = lowered(with_precise_logs(program), _stays_whole).body, Walker(target)
+    body, walker = lowered(program, _stays_whole).body, Walker(target)
     params: list[Any] = [
         walker.in_python(x) if why_not_held(x) else _argument(x, i) for i, x in enumerate(body.params)
     ]

@@ -9,7 +9,7 @@ from bridge._builder.graph.sizes import product
 from bridge._builder.lowering.table import DECOMPOSITIONS, decomposes
 from bridge._builder.lowering.widening import in_float32
 from bridge._builder.operations import control
-from bridge._builder.operations.tensors import full, move_axis, reduce
+from bridge._builder.operations.tensors import cast, full, move_axis, reduce
 from bridge._builder.recorder.record import T
 from bridge._runtime import precision
 
@@ -39,8 +39,11 @@ def _softmax(x: Value, dim: int) -> Value:
 @decomposes(torch.log_softmax)
 @in_float32
 def _log_softmax(x: Value, dim: int) -> Value:
+    """The likeliest class's own 1 stays out of the sum, where it would round the others away."""
     shifted = x - reduce(torch.amax, x, [dim], True)
-    return shifted - T.log(T.sum(T.exp(shifted), [dim], True))
+    is_peak = T.eq(shifted, 0.0)
+    others = T.sum(T.where(is_peak, 0.0, T.exp(shifted)), [dim], True)
+    return shifted - T.log1p(others + (T.sum(cast(is_peak, x.dtype), [dim], True) - 1.0))
 
 
 DECOMPOSITIONS[precision.log_softmax] = T.log_softmax
