@@ -51,14 +51,17 @@ def Gemm(
     beta: float = 1,
     transA: int = 0,
     transB: int = 0,
+    _opset: int = 13,
 ) -> Value:
     """Integer operands need whole `alpha` and `beta`."""
     if not a.dtype.is_floating_point and (alpha % 1 or beta % 1):
         raise Unsupported("integer operands need whole alpha and beta")
-    a = a[None] if a.dims is not None and a.ndim == 1 else a  # as onnxruntime takes a vector
-    if a.dims is not None and a.ndim != 2:
-        raise Invalid(f"it multiplies matrices, and is given {a}")
-    a = T.permute(a, [1, 0]) if transA else a
+    if _opset < 29 and a.dims is not None:  # from 29, it takes any rank
+        a = a[None] if a.ndim == 1 else a  # as onnxruntime takes a vector
+        if a.ndim != 2:
+            raise Invalid(f"it multiplies matrices, and is given {a}")
+    if transA and (rank := 2 if _opset < 29 else a.ndim) > 1:
+        a = T.permute(a, [*range(rank - 2), rank - 1, rank - 2])
     b = T.permute(b, [1, 0]) if transB else b
     y = a @ b * alpha
     if c is None or beta == 0:
