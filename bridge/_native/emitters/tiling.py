@@ -50,6 +50,7 @@ def _best(
     summed, single = summed_axes(detail, packed), Axis(1, (0,) * views)
     terms = math.prod(axis.size for axis in summed) / (target.dot.depth if is_integer else 1)
     results = math.prod(axis.size for axis in axes)
+    in_pairs = is_integer and target.dot.depth == 2  # a multiply and then an add
 
     def tilings(columns: Axis) -> Iterator[Tiling]:
         others = [axis for axis in axes if axis is not columns]
@@ -59,12 +60,15 @@ def _best(
         for rows in (*(axis for axis in reversed(others) if 0 in axis.strides[:2]), single):
             outer = [axis for axis in others if axis is not rows]
             repeats = results // (rows.size * columns.size)
-            for vectors, height in _shapes(target, -(-columns.size // target.lanes), rows.size):
+            for vectors, height in _shapes(target, -(-columns.size // target.lanes), rows.size, in_pairs):
                 loads = sum(
                     access_cycles(stride, count) * (2 * vectors if stride else 1) * (height if moves else 1)
                     for stride, moves in zip(strides, rows.strides, strict=False)
                 )
-                step = max(height * vectors / 2, loads, min(_LATENCY, 32 / terms)) + loads / 8
+                step = (
+                    max(height * vectors * (0.75 if in_pairs else 0.5), loads, min(_LATENCY, 32 / terms))
+                    + loads / 8
+                )
                 width = min(columns.size, vectors * target.lanes)
                 tiles = repeats * -(-rows.size // height) * -(-columns.size // width)
                 cycles = tiles * (terms * step + height * vectors * finish + 8)
@@ -85,13 +89,16 @@ def _best(
     return min(found, key=lambda tiling: tiling.cycles)
 
 
-def _shapes(target: Target, vectors: int, rows: int) -> list[tuple[int, int]]:
+def _shapes(target: Target, vectors: int, rows: int, in_pairs: bool) -> list[tuple[int, int]]:
     """Each (vectors, height) whose sums leave registers for one side's operands and a little more."""
     shapes = []
     for wide in sorted({_evened(vectors, most) for most in range(1, 9)}):
         free = target.registers - 2
         height = max(h for h in range(1, 13) if h == 1 or h * wide + min(h, wide) <= free)
-        shapes.append((wide, _evened(rows, height)))
+        # Pairs need no long tile to hide a latency, so one that overlaps less may be better.
+        shapes += [
+            (wide, _evened(rows, h)) for h in range(height, height // 2 if in_pairs else height - 1, -1)
+        ]
     return shapes
 
 

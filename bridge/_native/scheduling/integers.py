@@ -112,7 +112,9 @@ def _integer_sums(s: Schedule, windows: Windows, q: Tensor, zero: int, weights: 
     batch, (before, after), *others = windows.x.widths
     padded = Padded(shifted, [batch, (before, after + spare), *others], zero + shift)
     source = filled_in(s, padded, tensors.new(padded.shape, dtype, windows.channels_last))
-    sums = windows.product(source, tensors.constant(weights), torch.int32)
+    is_widened_once = dtype == torch.int16 and windows.rows > _FEW_ROWS
+    stored = weights.astype(np.int16) if is_widened_once else weights
+    sums = windows.product(source, tensors.constant(stored), torch.int32)
     starts = weights.reshape(len(weights), -1).sum(1, dtype=np.int32) * np.int32(-zero - shift)
     return s.apply(torch.add, sums, windows.by_output(starts)) if starts.any() else sums
 
