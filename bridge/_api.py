@@ -128,8 +128,11 @@ def quantize(module: _Module, *, compute: Compute = "float") -> _Module:
 
     With `compute="int8"` each layer also rounds its inputs, which lets a CPU use integer dot products.
     """
+    from bridge._native.module import Compiled
     from bridge._passes.quantize import quantize_module
 
+    if isinstance(module, Compiled):
+        raise BridgeError("a compiled module's weights are already packed; quantize first, and then compile")
     _check_choice("compute", compute, ("float", "int8"))
     return quantize_module(module, compute)
 

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import prune
 
@@ -279,6 +280,19 @@ def test_its_hooks_run_and_a_tracer_sees_the_modules_calls():
     )
     fast.register_forward_hook(lambda module, args, results: results[1] + 1)
     assert torch.equal(copy.deepcopy(fast)(zeros), zeros + 1)
+
+
+def test_a_tangent_passes_through_the_module():
+    fast, x, direction = bridge.compile(bridge.to_torch(dense())), torch.zeros(2, 4), torch.randn(2, 4)
+    fast(x)
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(fast(forward_ad.make_dual(x, direction))[0]).tangent
+    torch.testing.assert_close(tangent, direction @ torch.from_numpy(normal(4, 3)))
+
+
+def test_quantize_says_that_it_comes_first():
+    with pytest.raises(bridge.BridgeError, match="quantize first"):
+        bridge.quantize(bridge.compile(bridge.to_torch(dense())))
 
 
 def test_another_device_runs_the_module_and_says_so():

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from bridge._native import machine, memory, tensors
 from bridge._native.plan import Plan
@@ -17,11 +18,12 @@ from bridge._runtime.state import State
 _LONG_CYCLES = 50_000  # a shorter call would wait longer for the interpreter's lock than it runs
 # Inductor's own, which spare the dispatcher. With torch.empty, a small model's call would take twice as long.
 _guards: Any = torch._C._dynamo.guards
+_is_tracing, _dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
 
 _SHORTCUT = """
 def make(owner, idle, accepts, packed, {bound}):
     def shortcut(args):
-        if not (len(args) == {count} and accepts(*args){unchanged}) or is_tracing() or dispatch_modes():
+        if not (len(args) == {count} and accepts(*args){unchanged}) or is_recorded():
             return None
         try:
             space = idle.pop()
@@ -88,9 +90,14 @@ def _shortcut_maker(inputs: int, states: int, results: int, is_single: bool) -> 
         results="y0" if is_single else f"packed([{', '.join(ys)}])",
     )
     names = {"enter": machine.entry_point(), "empty": _guards._empty_strided_cpu}
-    names |= {"is_tracing": torch._C._is_tracing, "dispatch_modes": torch._C._len_torch_dispatch_stack}
+    names["is_recorded"] = is_recorded
     exec(source, names)  # it holds no name from the model
     return names["make"]
+
+
+def is_recorded() -> bool:
+    """Whether a tracer, a dispatch mode or forward-mode autograd must see each of a model's calls."""
+    return bool(_is_tracing() or _dispatch_modes() or forward_ad._current_level >= 0)
 
 
 def only(results: Sequence[Tensor]) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from bridge._errors import BridgeError
 from bridge._exporters.examples import as_call
 from bridge._native import target, versions
+from bridge._native.function import is_recorded
 from bridge._native.versions import Version, tensors_in
 from bridge._passes.hooks import copied, is_hooked, settled
 from bridge._runtime.module import ConvertedModule
@@ -80,9 +81,8 @@ class Compiled(nn.Module):
 
     def _normalised(self, args: _Args, named: dict[str, Any]) -> tuple[_Args, dict[str, Any], int]:
         """Checked as the module checks them. Positions from the count on are explicit state."""
-        if (
-            device := next((x.device for x in args or named.values() if isinstance(x, Tensor)), None)
-        ) not in (None, self._device):
+        devices = (x.device for x in args or named.values() if isinstance(x, Tensor))
+        if (device := next(devices, self._device)) != self._device:
             self.to(device)
         if not isinstance(self.model, ConvertedModule):
             return args, named, len(args)
@@ -92,7 +92,7 @@ class Compiled(nn.Module):
     def _can_read(self, args: _Args, named: dict[str, Any]) -> bool:
         """Whether the tensors are plain memory, and nothing is recording what happens to them."""
         is_plain = all(type(x) in (Tensor, nn.Parameter) and x.is_cpu for x in tensors_in((args, named)))
-        return is_plain and not (torch._C._is_tracing() or torch._C._len_torch_dispatch_stack())
+        return is_plain and not is_recorded()
 
     def _version_for(self, key: Hashable, args: _Args, named: dict[str, Any]) -> Version:
         if (version := self._versions.get(key)) is None:
