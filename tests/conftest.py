@@ -1,6 +1,7 @@
 import gc
 import importlib
 import os
+import sys
 
 # The workers share few cores, and a thread that spins while it waits takes one from the others.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -29,6 +30,14 @@ else:
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _nothing_compiled():
+    """Dynamo counts every converted module's compiles against one limit, whichever test made them."""
+    frames = sys.modules.get("torch._dynamo.convert_frame")
+    if frames and frames.input_codes.seen:
+        torch.compiler.reset()
 
 
 @pytest.fixture
