@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from bridge._errors import BridgeError
 from bridge._runtime.signature import Port
@@ -17,6 +18,7 @@ class Request:
     shapes: Mapping[str, Sequence[int | None]] = field(default_factory=dict)
     signature: str | None = None
     compute: str = "float"
+    weights: Path | None = None  # a file that holds them apart from the model
     batch_axis: int = 0
 
     def ports(self, declared: Sequence[Port]) -> tuple[Port, ...]:

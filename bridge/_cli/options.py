@@ -10,6 +10,10 @@ def _option(flag: str, help: str, metavar: str | None = None) -> Any:
     return typer.Option(flag, help=help, metavar=metavar, show_default=False)
 
 
+Weights = Annotated[
+    Path | None,
+    _option("--weights", "The weights of a Keras JSON file, or the checkpoint of a TensorFlow graph.", "FILE"),
+]
 Inputs = Annotated[
     list[str] | None, _option("--input", "Start the graph at this tensor. Repeatable.", "NAME")
 ]
