@@ -22,6 +22,7 @@ Compute = Literal["float", "int8"]
 def to_torch(
     model: Any,
     *,
+    weights: str | os.PathLike[str] | None = None,
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
     shapes: Mapping[str, Sequence[int | None]] | None = None,
@@ -32,19 +33,21 @@ def to_torch(
 ) -> fx.GraphModule:
     """Convert a model, given as a path, bytes or a live object, to a module in eval mode.
 
+    `weights` is the file that holds them for a Keras JSON file or a TensorFlow graph.
     `inputs` and `outputs` name tensors at which to cut the graph. `shapes` overrides the shapes that
     inputs declare, with None for a dynamic size. What cannot be converted exactly raises `BridgeError`.
     """
     from bridge import _conversion
     from bridge._builder.programs.emit import to_module
 
-    request = _request(inputs, outputs, shapes, signature, state, compute)
+    request = _request(weights, inputs, outputs, shapes, signature, state, compute)
     return to_module(_conversion.convert(model, request, fuse, state))
 
 
 def inspect(
     model: Any,
     *,
+    weights: str | os.PathLike[str] | None = None,
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
     shapes: Mapping[str, Sequence[int | None]] | None = None,
@@ -59,7 +62,9 @@ def inspect(
     """
     from bridge._inspect import summarise
 
-    return summarise(model, _request(inputs, outputs, shapes, signature, state, compute), fuse, state)
+    return summarise(
+        model, _request(weights, inputs, outputs, shapes, signature, state, compute), fuse, state
+    )
 
 
 def to_onnx(
@@ -166,6 +171,7 @@ compile.__module__ = "bridge"  # which a pickle of its result names
 
 
 def _request(
+    weights: str | os.PathLike[str] | None,
     inputs: Sequence[str] | None,
     outputs: Sequence[str] | None,
     shapes: Mapping[str, Sequence[int | None]] | None,
@@ -180,7 +186,8 @@ def _request(
     for name, shape in (shapes or {}).items():
         if not all(size is None or (isinstance(size, int) and size >= 0) for size in shape):
             raise BridgeError(f"the shape of {name!r} must hold sizes and None, not {shape!r}")
-    return Request(_names(inputs), _names(outputs), shapes or {}, signature, compute)
+    path = None if weights is None else Path(weights)
+    return Request(_names(inputs), _names(outputs), shapes or {}, signature, compute, path)
 
 
 def _names(names: Sequence[str] | None) -> Sequence[str] | None:

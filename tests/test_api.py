@@ -11,8 +11,8 @@ import bridge
 OPTIONS = "inputs=None, outputs=None, shapes=None, signature=None, fuse=True, state='keep', compute='float'"
 EXPORT = "module, example_inputs=None, path=None, *, dynamic_shapes=None"
 SIGNATURES = {
-    "to_torch": f"(model, *, {OPTIONS})",
-    "inspect": f"(model, *, {OPTIONS})",
+    "to_torch": f"(model, *, weights=None, {OPTIONS})",
+    "inspect": f"(model, *, weights=None, {OPTIONS})",
     "to_onnx": f"({EXPORT}, opset=None)",
     "to_tflite": f"({EXPORT}, lstm='fused')",
     "to_tensorflow": "(module, example_inputs=None, path=None, dynamic_shapes=None)",
@@ -21,7 +21,7 @@ SIGNATURES = {
     "compile": "(module, example_inputs=None)",
     "accelerate": "(module)",
     "reset_state": "(module)",
-    "verify": "(source, converted, inputs=None, *, signature=None, atol=None)",
+    "verify": "(source, converted, inputs=None, *, weights=None, signature=None, atol=None)",
     "use_backend": "(name)",
     "register_op": "(format, name, *, domain='')",
     "onnx_backend.prepare": "(model, device='CPU', **options)",

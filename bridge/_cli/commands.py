@@ -13,7 +13,7 @@ app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 
-_MODEL_HELP = "An ONNX, TFLite, Keras or GraphDef file, or a SavedModel."
+_MODEL_HELP = "An ONNX, TFLite, Keras, TensorFlow.js or GraphDef file, a SavedModel, or a TF1 checkpoint."
 Source = Annotated[Path, typer.Argument(help=_MODEL_HELP, readable=False)]
 
 
@@ -42,6 +42,7 @@ def convert(
         Path,
         typer.Argument(help="A .onnx, .tflite or .pt2 file, or a folder for PyTorch source or a SavedModel."),
     ],
+    weights: options.Weights = None,
     inputs: options.Inputs = None,
     outputs: options.Outputs = None,
     shapes: options.Shapes = None,
@@ -70,7 +71,7 @@ def convert(
     for flag, value, needed in (("--opset", opset, ".onnx"), ("--lstm", lstm, ".tflite")):
         if value is not None and suffix != needed:
             raise typer.BadParameter(f"it applies only to a {needed} target", param_hint=flag)
-    chosen = _chosen(inputs, outputs, shapes, signature, compute)
+    chosen = _chosen(weights, inputs, outputs, shapes, signature, compute)
     with reporting(as_json, debug):
         with progress("Starting"):
             from bridge._cli.convert import Job, run
@@ -84,6 +85,7 @@ def convert(
 @app.command()
 def inspect(
     model: Source,
+    weights: options.Weights = None,
     inputs: options.Inputs = None,
     outputs: options.Outputs = None,
     shapes: options.Shapes = None,
@@ -95,7 +97,7 @@ def inspect(
     debug: options.Debug = False,
 ) -> None:
     """List a model's inputs, outputs, state, ops and recurrences, and what cannot be converted."""
-    chosen = _chosen(inputs, outputs, shapes, signature)
+    chosen = _chosen(weights, inputs, outputs, shapes, signature)
     with reporting(as_json, debug), progress(f"Reading {model}"):
         from bridge._cli.inspect import run
 
@@ -107,6 +109,7 @@ def inspect(
 def verify(
     source: Source,
     converted: Annotated[Path, typer.Argument(help="What `bridge convert` made of it.", readable=False)],
+    weights: options.Weights = None,
     signature: options.Signature = None,
     data: options.Data = None,
     atol: options.Atol = None,
@@ -121,13 +124,14 @@ def verify(
     with reporting(as_json, debug), progress(f"Comparing {converted} with {source}"):
         from bridge._cli.verify import run
 
-        outcome = run(source, converted, signature, data, atol, trust_code)
+        outcome = run(source, converted, signature, data, atol, trust_code, weights)
     finish(outcome, as_json)
 
 
 @app.command()
 def bench(
     model: Source,
+    weights: options.Weights = None,
     inputs: options.Inputs = None,
     outputs: options.Outputs = None,
     shapes: options.Shapes = None,
@@ -141,7 +145,7 @@ def bench(
     debug: options.Debug = False,
 ) -> None:
     """Time the converted module beside the source's own runtime."""
-    chosen = _chosen(inputs, outputs, shapes, signature, compute)
+    chosen = _chosen(weights, inputs, outputs, shapes, signature, compute)
     with reporting(as_json, debug), progress(f"Timing {model}"):
         from bridge._cli.bench import run
 
@@ -160,6 +164,7 @@ def doctor(as_json: options.Json = False, debug: options.Debug = False) -> None:
 
 
 def _chosen(
+    weights: Path | None,
     inputs: list[str] | None,
     outputs: list[str] | None,
     shapes: list[str] | None,
@@ -168,4 +173,4 @@ def _chosen(
 ) -> dict[str, Any]:
     """The keywords that `to_torch`, `inspect` and a frontend's `Request` have in common."""
     cut = {"inputs": inputs or None, "outputs": outputs or None, "signature": signature}
-    return {**cut, "shapes": options.parsed_shapes(shapes), "compute": compute}
+    return {**cut, "shapes": options.parsed_shapes(shapes), "compute": compute, "weights": weights}
