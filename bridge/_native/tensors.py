@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 from bridge._errors import Invalid
+from bridge._native.extents import Int, example, is_fixed, quotient, same
 
-Shape = tuple[int, ...]
+Shape = tuple[Int, ...]
 
 # These two read their first operand at places other than the element's own.
 PRODUCT = "product"  # of two views, summed over each `SummedAxis` in its `detail`
@@ -20,16 +21,24 @@ TAKE = "take"  # an element of a view, so many elements further on as its second
 
 
 class SummedAxis(NamedTuple):
-    size: int
-    first_stride: int
-    second_stride: int
+    size: Int
+    first_stride: Int
+    second_stride: Int
+
+
+class Span(NamedTuple):
+    """Evenly spaced positions along an axis."""
+
+    start: Int
+    size: Int
+    step: int = 1
 
 
 @dataclass(eq=False)
 class Buffer:
     """Memory in the arena, unless it has `data` or is an `argument` of the function."""
 
-    size: int  # in bytes
+    size: Int  # in bytes
     data: np.ndarray | None = None  # flat
     argument: int | None = None
 
@@ -41,26 +50,33 @@ class View(NamedTuple):
     dtype: torch.dtype
     shape: Shape
     strides: Shape
-    offset: int = 0
-    shifts: tuple[tuple[str, int], ...] = ()  # more offsets: a register of the main function, times a stride
+    offset: Int = 0
+    shifts: tuple[tuple[str, Int], ...] = ()  # more offsets: a register of the main function, times a stride
 
     @property
     def number(self) -> Any:
         """The constant that fills it, if one does."""
         data = self.buffer.data
-        if data is None or not data.size or any(self.strides) or self.shifts:
+        if data is None or not data.size or any(self.strides) or not self.is_stored:
             return None
         return data[self.offset].item()
 
     @property
+    def is_stored(self) -> bool:
+        """Whether it is a constant, or one that is broadcast along dynamic axes."""
+        if self.buffer.data is None or self.shifts or not is_fixed(self.offset, *self.strides):
+            return False
+        return is_fixed(*(size for size, stride in zip(self.shape, self.strides, strict=True) if stride))
+
+    @property
     def is_constant(self) -> bool:
-        return self.buffer.data is not None and not self.shifts
+        return self.is_stored and is_fixed(*self.shape)
 
     def array(self) -> np.ndarray:
         """Of a constant."""
         data: Any = self.buffer.data
-        strides = [stride * data.itemsize for stride in self.strides]
-        return np.lib.stride_tricks.as_strided(data[self.offset :], self.shape, strides, writeable=False)
+        shape, strides = list(map(int, self.shape)), [int(stride) * data.itemsize for stride in self.strides]
+        return np.lib.stride_tricks.as_strided(data[self.offset :], shape, strides, writeable=False)
 
     def row(self, register: str) -> "View":
         shifts = (*self.shifts, (register, self.strides[0]))
@@ -113,7 +129,7 @@ def number_in(x: Tensor) -> Any:
     return x.number if isinstance(x, View) else None
 
 
-def numel(x: Tensor) -> int:
+def numel(x: Tensor) -> Int:
     return math.prod(x.shape)
 
 
@@ -134,7 +150,7 @@ def _moved(x: Any, move: Callable[[View], View | None]) -> Any:
     return None if None in moved.values() else substituted([x], moved)[0]
 
 
-def restrided(x: Any, axes: Sequence[tuple[int, int, int]], starts: Mapping[int, int] | None = None) -> Any:
+def restrided(x: Any, axes: Sequence[tuple[Int, int, Int]], starts: Mapping[int, Int] | None = None) -> Any:
     """Each new axis is (size, old axis, step along that). `starts` says where old axes begin."""
 
     def move(view: View) -> View:
@@ -149,26 +165,38 @@ def permuted(x: Any, order: Iterable[int]) -> Any:
     return restrided(x, [(x.shape[axis], axis, 1) for axis in order])
 
 
-def sliced(x: Any, ranges: Mapping[int, range]) -> Any:
-    whole = [ranges.get(axis, range(size)) for axis, size in enumerate(x.shape)]
-    axes = [(len(part), axis, part.step) for axis, part in enumerate(whole)]
-    return restrided(x, axes, {axis: part.start for axis, part in ranges.items() if part})
+def sliced(x: Any, ranges: Mapping[int, Span | range]) -> Any:
+    spans = {i: Span(r.start, len(r), r.step) if isinstance(r, range) else r for i, r in ranges.items()}
+    whole = [spans.get(axis, Span(0, size)) for axis, size in enumerate(x.shape)]
+    axes = [(part.size, axis, part.step) for axis, part in enumerate(whole)]
+    return restrided(x, axes, {axis: part.start for axis, part in spans.items() if part.size})
 
 
-def selected(x: Any, axis: int, index: int) -> Any:
+def selected(x: Any, axis: int, index: Int) -> Any:
     return restrided(x, [(size, i, 1) for i, size in enumerate(x.shape) if i != axis], {axis: index})
 
 
-def broadcast(x: Any, shape: Sequence[int]) -> Any:
+def broadcast(x: Any, shape: Sequence[Int]) -> Any:
     if x.shape == tuple(shape):
         return x
-    if any(size not in (1, n) for size, n in zip_longest(x.shape[::-1], shape[::-1], fillvalue=1)):
-        raise Invalid(f"a tensor of {list(x.shape)} cannot broadcast to {list(shape)}")
     new = len(shape) - len(x.shape)
-    return restrided(x, [(n, i - new, int(i >= new and x.shape[i - new] == n)) for i, n in enumerate(shape)])
+    kept = [i >= new and x.shape[i - new] != 1 and same(x.shape[i - new], n) for i, n in enumerate(shape)]
+    if new < 0 or not all(
+        is_kept or same(size, 1) for size, is_kept in zip(x.shape, kept[new:], strict=True)
+    ):
+        raise Invalid(f"a tensor of {list(x.shape)} cannot broadcast to {list(shape)}")
+    return restrided(x, [(n, i - new, int(kept[i])) for i, n in enumerate(shape)])
 
 
-def reshaped(x: Any, shape: Sequence[int]) -> Any:
+def common_shape(*shapes: Shape) -> Shape:
+    """What they broadcast to, if they do."""
+    columns = zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
+    return tuple(min(sizes, key=lambda n: (n == 1, example(n) == 1, not is_fixed(n))) for sizes in columns)[
+        ::-1
+    ]
+
+
+def reshaped(x: Any, shape: Sequence[Int]) -> Any:
     """None if that needs a copy."""
 
     def move(view: View) -> View | None:
@@ -180,32 +208,43 @@ def reshaped(x: Any, shape: Sequence[int]) -> Any:
 
 @lru_cache(maxsize=4096)
 def _reshaped_strides(old: Shape, strides: Shape, new: Shape) -> Shape | None:
-    if 0 in new:
+    if not same(math.prod(old), math.prod(new)):
+        raise Invalid(f"a tensor of {list(old)} cannot take the shape {list(new)}")
+    if 0 in new or not any(strides):
         return (0,) * len(new)
-    pending = [(size, stride) for size, stride in zip(old, strides, strict=True) if size > 1]
-    result, left, stride = [], 1, 0  # a run of `left` evenly spaced elements is being shared out
+    if strides == dense_strides(old):  # even where one size does not provably divide another
+        return dense_strides(new)
+    pending = [(size, stride) for size, stride in zip(old, strides, strict=True) if size != 1]
+    result: list[Int] = []
+    left: Int = 1  # a run of so many evenly spaced elements is being shared out
+    stride: Int = 0
     for size in reversed(new):
-        while left % size:
-            more, spacing = pending.pop()
-            if left > 1 and spacing != stride * left:
+        while (rest := quotient(left, size)) is None:
+            if not pending or (left != 1 and pending[-1][1] != stride * left):
                 return None
-            left, stride = left * more, stride if left > 1 else spacing
-        result.append(stride if size > 1 else 0)
-        left, stride = left // size, stride * size
+            more, spacing = pending.pop()
+            left, stride = left * more, spacing if left == 1 else stride
+        result.append(0 if size == 1 else stride)
+        left, stride = rest, stride * size
     return tuple(reversed(result))
 
 
-def dense(
-    buffer: Buffer, dtype: torch.dtype, shape: Sequence[int], order: Sequence[int] | None = None
-) -> View:
+def dense_strides(shape: Sequence[Int], order: Sequence[int] | None = None) -> Shape:
     """`order` lists the axes, outermost first."""
-    strides, stride = [0] * len(shape), 1
+    strides: list[Int] = [0] * len(shape)
+    stride: Int = 1
     for axis in reversed(order or range(len(shape))):
-        strides[axis], stride = stride if shape[axis] > 1 else 0, stride * shape[axis]
-    return View(buffer, dtype, tuple(shape), tuple(strides))
+        strides[axis], stride = 0 if shape[axis] in (0, 1) else stride, stride * shape[axis]
+    return tuple(strides)
 
 
-def new(shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None) -> View:
+def dense(
+    buffer: Buffer, dtype: torch.dtype, shape: Sequence[Int], order: Sequence[int] | None = None
+) -> View:
+    return View(buffer, dtype, tuple(shape), dense_strides(shape, order))
+
+
+def new(shape: Sequence[Int], dtype: torch.dtype, order: Sequence[int] | None = None) -> View:
     return dense(Buffer(math.prod(shape) * dtype.itemsize), dtype, shape, order)
 
 
@@ -219,7 +258,7 @@ def constant(values: np.ndarray) -> View:
     return dense(Buffer(flat.nbytes, flat), _torch_dtype(flat.dtype), values.shape)
 
 
-def filled(number: Any, dtype: torch.dtype, shape: Sequence[int] = ()) -> View:
+def filled(number: Any, dtype: torch.dtype, shape: Sequence[Int] = ()) -> View:
     return broadcast(_scalar(repr(number), number, dtype), shape)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from bridge._native.emitters.functions import Function, Pointers
+from bridge._native.extents import Int
 from bridge._native.tensors import PRODUCT, TAKE, Formula, Tensor, View, number_in, parts
 from bridge._runtime.quantization import dequantize
 from bridge._vectors import maths
@@ -96,8 +97,8 @@ class Place:
         code: Function,
         views: Sequence[View],
         at: Pointers,
-        strides: Sequence[int],
-        count: int,
+        strides: Sequence[Int],
+        count: Int,
         lanes: int,
     ) -> None:
         self.code, self.count, self.lanes = code, count, lanes

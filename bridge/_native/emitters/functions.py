@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from bridge._native.extents import Extent, Int, bounds, split
 from bridge._native.tensors import View
 from bridge._vectors.lanes import ELEMENTS, Lanes
 
@@ -16,9 +17,9 @@ _WIDEST_SHUFFLED_STRIDE = 4  # beyond it, lanes are loaded one by one
 class Pointer(NamedTuple):
     name: str
     dtype: torch.dtype
-    offset: int = 0  # in elements
+    offset: Int = 0  # in elements
 
-    def plus(self, elements: int) -> "Pointer":
+    def plus(self, elements: Int) -> "Pointer":
         return Pointer(self.name, self.dtype, self.offset + elements)
 
 
@@ -29,8 +30,8 @@ Body = Callable[[Pointers, Carried], Carried | None]
 class Axis(NamedTuple):
     """A loop over several views at once."""
 
-    size: int
-    strides: tuple[int, ...]
+    size: Int
+    strides: tuple[Int, ...]
     members: tuple[int, ...] = ()  # the views' axes that it stands for, outermost first
 
     def in_steps(self, step: int) -> "Axis":
@@ -40,7 +41,7 @@ class Axis(NamedTuple):
 class Kernel(NamedTuple):
     function: "Function"
     views: Sequence[View]  # one pointer each
-    cycles: float  # roughly
+    cycles: float  # roughly, at the usual sizes
 
 
 def axes_of(views: Sequence[View]) -> list[Axis]:
@@ -59,11 +60,12 @@ def merged(axes: Sequence[Axis]) -> list[Axis]:
     return axes
 
 
-def lanes_for(count: int) -> int:
-    return 1 << (count - 1).bit_length()
+def lanes_for(count: Int) -> int:
+    """An extent must be bounded, as a remainder is."""
+    return 1 << (int(bounds(count)[1]) - 1).bit_length()
 
 
-def access_cycles(stride: int, count: int) -> float:
+def access_cycles(stride: Int, count: int) -> float:
     """Of loading or storing `count` lanes."""
     return 0.5 if stride in (0, 1) or count == 1 else 1.5 * count
 
@@ -72,11 +74,25 @@ class Function:
     def __init__(self) -> None:
         self.lines, self.block, self.serial = ["start:"], "start", 0
         self.declarations: set[str] = set()
+        self.extents: dict[Extent, str] = {}  # the parameters that follow the pointers
 
     def text(self, parameters: int) -> str:
         """All but the name, so that equal kernels have equal text."""
-        names = ", ".join(f"ptr %p{i}" for i in range(parameters))
-        return f"({names}) #0 {{\n" + "\n".join(self.lines) + "\nret void\n}"
+        names = [*(f"ptr %p{i}" for i in range(parameters)), *(f"i64 {n}" for n in self.extents.values())]
+        return f"({', '.join(names)}) #0 {{\n" + "\n".join(self.lines) + "\nret void\n}"
+
+    def parameter(self, x: Int) -> str:
+        return self.extents.setdefault(x, f"%n{len(self.extents)}") if isinstance(x, Extent) else str(x)
+
+    def integer(self, x: Int) -> str:
+        """An i64 operand. Extents that differ by a factor and a constant share their parameter."""
+        if not isinstance(x, Extent):
+            return str(x)
+        varying, constant = split(x)
+        factor = math.gcd(*(coefficient for factors, coefficient in x.terms if factors))
+        name = self.parameter(varying // factor)
+        name = self.emit(f"mul nsw i64 {name}, {factor}") if factor != 1 else name
+        return self.emit(f"add nsw i64 {name}, {constant}") if constant else name
 
     def emit(self, instruction: str) -> str:
         self.serial += 1
@@ -95,10 +111,36 @@ class Function:
         self.lines += [by or f"br label %{label}", f"{label}:"]
         self.block = label
 
-    def loop(
-        self, count: int, body: Callable[[str, Carried], Carried | None], carried: Carried = ()
+    def branch(
+        self, condition: str, then: Callable[[], Carried | None], otherwise: Callable[[], Carried | None]
     ) -> Carried:
-        """`count` is at least 1. The body gets the counter's register, and returns what it carries on."""
+        """`condition` is an i1. Both sides return as many values."""
+        first, second, done = self.label(), self.label(), self.label()
+        self.enter(first, f"br i1 {condition}, label %{first}, label %{second}")
+        ours, first = then() or (), self.block
+        self.enter(second, f"br label %{done}")
+        theirs, second = otherwise() or (), self.block
+        self.enter(done)
+        pairs = zip(ours, theirs, strict=True)
+        return [a.made(f"phi {a.type} [{a.name}, %{first}], [{b.name}, %{second}]") for a, b in pairs]
+
+    def if_positive(self, x: Int, then: Callable[[], Carried | None], carried: Carried = ()) -> Carried:
+        """What `then` returns, or else `carried`. There is no branch where the answer is provable."""
+        lowest, highest = bounds(x)
+        if lowest > 0 or highest <= 0:
+            return (then() or ()) if lowest > 0 else carried
+        return self.branch(self.emit(f"icmp sgt i64 {self.integer(x)}, 0"), then, lambda: carried)
+
+    def loop(
+        self, count: Int, body: Callable[[str, Carried], Carried | None], carried: Carried = ()
+    ) -> Carried:
+        """The body gets the counter's register, and returns what it carries on."""
+        return self.if_positive(count, lambda: self.repeat(self.integer(count), body, carried), carried)
+
+    def repeat(
+        self, count: str, body: Callable[[str, Carried], Carried | None], carried: Carried = ()
+    ) -> Carried:
+        """`loop` for an operand that is at least 1."""
         before, head, done = self.block, self.label(), self.label()
         self.enter(head)
         first, counter = len(self.lines), self.emit("")
@@ -124,7 +166,8 @@ class Function:
         def inner(index: int | str, carried: Carried) -> Carried:
             return self.nest(axes[1:], self.moved(pointers, axes[0].strides, index), body, carried, unrolled)
 
-        if axes[0].size > 1 and math.prod(axis.size for axis in axes) > unrolled:
+        copies = math.prod(axis.size for axis in axes)
+        if axes[0].size != 1 and (isinstance(copies, Extent) or copies > unrolled):
             return self.loop(axes[0].size, inner, carried)
         for index in range(axes[0].size):
             carried = inner(index, carried)
@@ -135,32 +178,35 @@ class Function:
         axis: Axis,
         size: int,
         pointers: Pointers,
-        body: Callable[[Pointers, int, Carried], Carried | None],
+        body: Callable[[Pointers, Any, Carried], Carried | None],
         carried: Carried = (),
     ) -> Carried:
-        """Walks the axis `size` elements at a time. The body is also told how many, for the last chunk."""
-        if axis.size >= size:
-            carried = self.nest([axis.in_steps(size)], pointers, lambda at, c: body(at, size, c), carried)
-        if rest := axis.size % size:
-            carried = body(self.moved(pointers, axis.strides, axis.size - rest), rest, carried) or ()
-        return carried
+        """Walks the axis `size` elements at a time. The body is also told how many, for the last chunk.
 
-    def moved(self, pointers: Pointers, strides: Sequence[int], index: int | str) -> Pointers:
-        if isinstance(index, int):
-            return [pointer.plus(stride * index) for pointer, stride in zip(pointers, strides, strict=True)]
-        return [self.shifted(p, index, stride) for p, stride in zip(pointers, strides, strict=True)]
+        Along a dynamic axis that count is an extent, which loads and stores take as a mask.
+        """
+        whole, rest = axis.in_steps(size), axis.size % size
+        if whole.size:
+            carried = self.nest([whole], pointers, lambda at, c: body(at, size, c), carried)
+        last = self.moved(pointers, whole.strides, whole.size)
+        return self.if_positive(rest, lambda: body(last, rest, carried), carried)
 
-    def shifted(self, pointer: Pointer, register: str, stride: int) -> Pointer:
+    def moved(self, pointers: Pointers, strides: Sequence[Int], index: Int | str) -> Pointers:
+        if isinstance(index, str):
+            return [self.shifted(p, index, stride) for p, stride in zip(pointers, strides, strict=True)]
+        return [pointer.plus(stride * index) for pointer, stride in zip(pointers, strides, strict=True)]
+
+    def shifted(self, pointer: Pointer, register: str, stride: Int) -> Pointer:
         if not stride:
             return pointer
-        distance = self.emit(f"mul nsw i64 {register}, {stride * pointer.dtype.itemsize}")
+        distance = self.emit(f"mul nsw i64 {register}, {self.integer(stride * pointer.dtype.itemsize)}")
         return pointer._replace(name=self.emit(f"getelementptr i8, ptr {pointer.name}, i64 {distance}"))
 
     def address(self, pointer: Pointer) -> str:
-        distance = pointer.offset * pointer.dtype.itemsize
-        return (
-            self.emit(f"getelementptr i8, ptr {pointer.name}, i64 {distance}") if distance else pointer.name
-        )
+        name, distance = pointer.name, pointer.offset * pointer.dtype.itemsize
+        for part in filter(None, split(distance) if isinstance(distance, Extent) else [distance]):
+            name = self.emit(f"getelementptr i8, ptr {name}, i64 {self.integer(part)}")
+        return name
 
     def scratch(self, dtype: torch.dtype, count: int) -> Pointer:
         self.serial += 1
@@ -173,11 +219,15 @@ class Function:
         name = self.emit(f"load <{count} x {ELEMENTS[dtype]}>, ptr {self.address(pointer)}, align 1")
         return Lanes(self, name, dtype, count)
 
-    def load(self, pointer: Pointer, stride: int, count: int, lanes: int) -> Lanes:
+    def load(self, pointer: Pointer, stride: Int, count: Int, lanes: int) -> Lanes:
         """Reads nothing outside the `count` elements' span. Further lanes are zero, unless the stride is."""
         if stride == 0:
             x = self.run(pointer, 1).picked([0] * lanes)
-        elif count == 1 or abs(stride) <= _WIDEST_SHUFFLED_STRIDE:
+        elif isinstance(count, Extent):
+            x = self._masked_load(pointer, stride, count, lanes)
+        elif count == 1:
+            x = self.run(pointer, 1).picked([0] + [1] * (lanes - 1))
+        elif not isinstance(stride, Extent) and abs(stride) <= _WIDEST_SHUFFLED_STRIDE:
             span, start = (count - 1) * abs(stride) + 1, min(0, (count - 1) * stride)
             picks = [i * stride - start if i < count else span for i in range(lanes)]
             x = self.run(pointer.plus(start), span).picked(picks)
@@ -187,7 +237,9 @@ class Function:
                 x = self._inserted(x, self.address(pointer.plus(i * stride)), i)
         return x.to(pointer.dtype)
 
-    def gather(self, pointer: Pointer, stride: int, offsets: Lanes, count: int) -> Lanes:
+    def gather(self, pointer: Pointer, stride: Int, offsets: Lanes, count: Int) -> Lanes:
+        if isinstance(count, Extent):
+            return self._masked_load(pointer, stride, count, offsets.count, offsets).to(pointer.dtype)
         x = Lanes.of(self, 0, _in_memory(pointer.dtype), offsets.count)
         for i in range(count):
             x = self._inserted(
@@ -198,10 +250,31 @@ class Function:
     def lane(self, x: Lanes, index: int = 0) -> str:
         return self.emit(f"extractelement {x}, i32 {index}")
 
-    def store(self, x: Lanes, pointer: Pointer, stride: int, count: int) -> None:
+    def splat(self, operand: str, lanes: int, dtype: torch.dtype = torch.int64) -> Lanes:
+        """An i64 operand in every lane."""
+        one = Lanes(self, self.emit(f"bitcast i64 {operand} to <1 x i64>"), torch.int64, 1)
+        return one.to(dtype).picked([0] * lanes)
+
+    def positions(self, lanes: int, dtype: torch.dtype = torch.int64) -> Lanes:
+        return Lanes(self, f"<{', '.join(f'{ELEMENTS[dtype]} {i}' for i in range(lanes))}>", dtype, lanes)
+
+    def mask(self, count: Int, lanes: int) -> Lanes:
+        """True in the first `count` lanes."""
+        return self.positions(lanes, torch.int32) < self.splat(self.integer(count), lanes, torch.int32)
+
+    def store(self, x: Lanes, pointer: Pointer, stride: Int, count: Int) -> None:
         x = x.to(_in_memory(pointer.dtype))
-        if count == 1 or abs(stride) == 1:
-            backwards = stride < 0
+        if isinstance(count, Extent):
+            suffix, type, place = self._places(pointer, stride, x)
+            name, mask = (
+                f"llvm.masked.{'store' if type == 'ptr' else 'scatter'}.{suffix}",
+                self.mask(count, x.count),
+            )
+            self.declare(name, "void", [x.type, type, "i32", mask.type])
+            self.lines.append(f"call void @{name}({x}, {type} {place}, i32 1, {mask})")
+            return
+        if count == 1 or stride in (1, -1):
+            backwards = stride == -1
             run = x.picked(reversed(range(count)) if backwards else range(count))
             self.lines.append(
                 f"store {run}, ptr {self.address(pointer.plus((1 - count) * backwards))}, align 1"
@@ -210,6 +283,26 @@ class Function:
         for i in range(count):
             lane, address = self.lane(x, i), self.address(pointer.plus(i * stride))
             self.lines.append(f"store {ELEMENTS[x.dtype]} {lane}, ptr {address}, align 1")
+
+    def _masked_load(
+        self, pointer: Pointer, stride: Int, count: Int, lanes: int, offsets: Lanes | None = None
+    ) -> Lanes:
+        zeros, mask = Lanes.of(self, 0, _in_memory(pointer.dtype), lanes), self.mask(count, lanes)
+        suffix, type, place = self._places(pointer, stride, zeros, offsets)
+        name = f"llvm.masked.{'load' if type == 'ptr' else 'gather'}.{suffix}"
+        self.declare(name, zeros.type, [type, "i32", mask.type, zeros.type])
+        return zeros.made(f"call {zeros.type} @{name}({type} {place}, i32 1, {mask}, {zeros})")
+
+    def _places(
+        self, pointer: Pointer, stride: Int, x: Lanes, offsets: Lanes | None = None
+    ) -> tuple[str, str, str]:
+        """A masked intrinsic's suffix, and the type and name of one address or of one for each lane."""
+        if stride == 1 and offsets is None:
+            return f"{x.suffix}.p0", "ptr", self.address(pointer)
+        steps = self.positions(x.count) * self.splat(self.integer(stride), x.count)
+        steps = steps if offsets is None else steps + offsets
+        each = self.emit(f"getelementptr {ELEMENTS[x.dtype]}, ptr {self.address(pointer)}, {steps}")
+        return f"{x.suffix}.v{x.count}p0", f"<{x.count} x ptr>", each
 
     def _inserted(self, x: Lanes, address: str, lane: int) -> Lanes:
         element = ELEMENTS[x.dtype]

@@ -16,9 +16,10 @@ from bridge._native.emitters.functions import (
     lanes_for,
     parameters,
 )
+from bridge._native.extents import Extent, Int, magnitude, smallest, usual
 from bridge._native.target import Target
 from bridge._native.tensors import TAKE, Tensor, View, parts
-from bridge._vectors.lanes import Lanes
+from bridge._vectors.lanes import Lanes, where
 
 _FOLD_CYCLES = 12  # of combining a vector's lanes
 _UNROLLED_TERMS = 9  # a window of three by three
@@ -31,7 +32,7 @@ def map_kernel(target: Target, writes: Sequence[tuple[View, Tensor]]) -> Kernel:
     views = [*results, *read]
     outer, along, cycles = _loops(target, views, formulas)
 
-    def write(at: Pointers, count: int, _: Carried) -> None:
+    def write(at: Pointers, count: Int, _: Carried) -> None:
         place = Place(code, read, at[len(results) :], along.strides[len(results) :], count, lanes_for(count))
         for y, pointer, stride in zip([place.value(x) for x in formulas], at, along.strides, strict=False):
             code.store(y, pointer, stride, count)
@@ -47,22 +48,24 @@ def reduction_kernel(target: Target, result: View, x: Tensor, op: Any, identity:
     loops, along, cycles = _loops(target, views, [x])
     outer, reduced = ([axis for axis in loops if bool(axis.strides[0]) == kept] for kept in (True, False))
 
-    def value(at: Pointers, count: int, lanes: int) -> Lanes:
+    def value(at: Pointers, count: Int, lanes: int) -> Lanes:
         return Place(code, read, at[1:], along.strides[1:], count, lanes).value(x)
 
-    def side_by_side(at: Pointers, count: int, _: Carried) -> None:
+    def side_by_side(at: Pointers, count: Int, _: Carried) -> None:
         start = Lanes.of(code, identity, x.dtype, lanes := lanes_for(count))
         unrolled = _UNROLLED_TERMS if instructions(x) < 4 else 1
         (y,) = code.nest(reduced, at, lambda p, c: [combine(c[0], value(p, count, lanes))], [start], unrolled)
         code.store(y, at[0], along.strides[0], count)
 
     def across(at: Pointers, _: Carried) -> None:
-        start = Lanes.of(code, identity, x.dtype, lanes := min(target.lanes, lanes_for(along.size)))
+        start = Lanes.of(code, identity, x.dtype, lanes := lanes_for(smallest(along.size, target.lanes)))
 
-        def add(at: Pointers, count: int, carried: Carried) -> Carried:
-            terms = value(at, count, lanes).picked(
-                [i if i < count else lanes for i in range(lanes)], identity
-            )
+        def add(at: Pointers, count: Int, carried: Carried) -> Carried:
+            terms = value(at, count, lanes)
+            if isinstance(count, Extent):
+                terms = where(code.mask(count, lanes), terms, identity)
+            else:
+                terms = terms.picked([i if i < count else lanes for i in range(lanes)], identity)
             return [combine(carried[0], terms)]
 
         (y,) = code.nest(reduced, at, lambda p, c: code.chunks(along, lanes, p, add, c), [start])
@@ -73,6 +76,19 @@ def reduction_kernel(target: Target, result: View, x: Tensor, op: Any, identity:
     else:
         code.nest(outer, parameters(views), across)
     return Kernel(code, views, cycles)
+
+
+def ramp_kernel(target: Target, result: View) -> Kernel:
+    """Writes each position of a vector."""
+    code, (size,) = Function(), result.shape
+
+    def write(at: Pointers, count: Int, carried: Carried) -> Carried:
+        code.store(carried[0], at[0], 1, count)
+        return [carried[0] + target.lanes]
+
+    first = code.positions(target.lanes, result.dtype)
+    code.chunks(Axis(size, (1,)), target.lanes, parameters([result]), write, [first])
+    return Kernel(code, [result], usual(size) / target.lanes)
 
 
 def folded(x: Lanes, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
@@ -86,19 +102,19 @@ def _loops(
 ) -> tuple[list[Axis], Axis, float]:
     """The outer loops in the order of memory, the axis that best fills the lanes, and their cycles."""
     axes = axes_of(views) or [Axis(1, (1,) * len(views))]
-    axes.sort(key=lambda axis: -abs(axis.strides[0] or max(axis.strides, key=abs)))
-    work, elements = instructions(*formulas) / 2 + 1, math.prod(axis.size for axis in axes)
+    axes.sort(key=lambda axis: -magnitude(axis.strides[0] or max(axis.strides, key=magnitude)))
+    work, elements = instructions(*formulas) / 2 + 1, math.prod(usual(axis.size) for axis in axes)
     offsets = {part.operands[1] for x in formulas for part in parts(x) if part.op == TAKE}
-    results = math.prod(axis.size for axis in axes if axis.strides[0])
+    results = math.prod(usual(axis.size) for axis in axes if axis.strides[0])
 
     def cycles(axis: Axis) -> float:
-        count = min(axis.size, target.lanes)
+        count = min(size := usual(axis.size), target.lanes)
         memory = sum(
             access_cycles(2 * stride if view in offsets else stride, count)
             for view, stride in zip(views, axis.strides, strict=True)
         )
         folds = 0 if axis.strides[0] else results * _FOLD_CYCLES
-        return elements / axis.size * -(-axis.size // target.lanes) * (work + memory) + folds
+        return elements / size * -(-size // target.lanes) * (work + memory) + folds
 
     along = axes.pop(min(reversed(range(len(axes))), key=lambda i: cycles(axes[i])))
     return axes, along, cycles(along)

@@ -12,6 +12,7 @@ import torch
 
 from bridge._native import memory
 from bridge._native.emitters.functions import Function, Kernel, Pointer
+from bridge._native.extents import Int, bounds, usual
 from bridge._native.tensors import Buffer, View
 
 FAILED = 1  # an assertion or an index
@@ -40,15 +41,16 @@ class MainFunction:
         self._constants = memory.Constants(), memory.Constants()
         self._places: dict[Buffer, tuple[int, int]] = {}  # of constants: the table's entry, and the offset
         self._lifetimes: dict[Buffer, memory.Lifetime] = {}
-        self._unplaced: list[tuple[int, Buffer, int]] = []  # lines that wait for an offset in the arena
+        self._unplaced: list[tuple[int, Buffer]] = []  # lines that wait for an offset in the arena
         self._touched: list[Buffer] = []
         self._time = 0
 
     def call(self, kernel: Kernel) -> None:
         self.code.declarations |= kernel.function.declarations
         name = self._kernels.setdefault(kernel.function.text(len(kernel.views)), f"k{len(self._kernels)}")
-        addresses = ", ".join(f"ptr {self.pointer(view).name}" for view in kernel.views)
-        self.code.lines.append(f"call void @{name}({addresses})")
+        operands = [f"ptr {self.code.address(self.pointer(view))}" for view in kernel.views]
+        operands += [f"i64 {self.code.integer(x)}" for x in kernel.function.extents]
+        self.code.lines.append(f"call void @{name}({', '.join(operands)})")
         self.cycles += kernel.cycles + 10
         self._time += 1
         if self._time % _CALLS_IN_A_BLOCK == 0:  # a test that always holds, and that LLVM cannot remove
@@ -72,14 +74,9 @@ class MainFunction:
         self.code.enter(good, f"ret i32 {status}")
 
     def branch(self, condition: View, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
-        first, second, done = (self.code.label() for _ in range(3))
-        self.code.enter(first, f"br i1 {self.scalar(condition)}, label %{first}, label %{second}")
-        then()
-        self.code.enter(second, f"br label %{done}")
-        otherwise()
-        self.code.enter(done)
+        self.code.branch(self.scalar(condition), then, otherwise)
 
-    def loop(self, count: int, body: Callable[[str], None], condition: View | None = None) -> None:
+    def loop(self, count: Int, body: Callable[[str], None], condition: View | None = None) -> None:
         """`count` steps, or as many as `condition` holds for. The body gets the step's register."""
         began, touched, cycles, done = self._time, len(self._touched), self.cycles, self.code.label()
         self._time += 1
@@ -89,12 +86,12 @@ class MainFunction:
                 again = self.code.label()
                 self.code.enter(again, f"br i1 {self.scalar(condition)}, label %{again}, label %{done}")
             body(counter)
-            if count * (each := self.cycles - cycles + 1) > 10 * _CYCLES_BETWEEN_POLLS:
+            if bounds(count)[1] * (each := self.cycles - cycles + 1) > 10 * _CYCLES_BETWEEN_POLLS:
                 self._poll(counter, 1 << int(_CYCLES_BETWEEN_POLLS / each).bit_length())
 
         self.code.loop(count, step)
         self.code.enter(done)
-        self.cycles += (self.cycles - cycles + 1) * (count - 1)
+        self.cycles += (self.cycles - cycles + 1) * (usual(count) - 1)
         # What was there before the loop is read again in each step.
         for buffer in dict.fromkeys(self._touched[touched:]):
             if self._lifetimes[buffer].first <= began:
@@ -117,22 +114,20 @@ class MainFunction:
         self._touched.append(buffer)
 
     def pointer(self, view: View) -> Pointer:
-        buffer, distance = view.buffer, view.offset * view.dtype.itemsize
+        buffer = view.buffer
         if buffer.argument is not None:
-            name = self.code.emit(
-                f"getelementptr i8, ptr {self._entry(_ARGUMENTS + buffer.argument)}, i64 {distance}"
-            )
+            name = self._entry(_ARGUMENTS + buffer.argument)
         elif buffer.data is not None:
             if buffer not in self._places:
                 entry = _SMALL_CONSTANTS if buffer.size <= _SMALL_BYTES else _WEIGHTS
                 self._places[buffer] = entry, self._constants[entry].offset_of(buffer.data)
             entry, offset = self._places[buffer]
-            name = self.code.emit(f"getelementptr i8, ptr {self._entry(entry)}, i64 {offset + distance}")
+            name = self.code.emit(f"getelementptr i8, ptr {self._entry(entry)}, i64 {offset}")
         else:
             self.touch(buffer)
             name = self.code.emit(f"getelementptr i8, ptr {self._entry(_ARENA)}, i64 ")
-            self._unplaced.append((len(self.code.lines) - 1, buffer, distance))
-        pointer = Pointer(name, view.dtype)
+            self._unplaced.append((len(self.code.lines) - 1, buffer))
+        pointer = Pointer(name, view.dtype, view.offset)
         for register, stride in view.shifts:
             pointer = self.code.shifted(pointer, register, stride)
         return pointer
@@ -146,8 +141,8 @@ class MainFunction:
     def finished(self) -> Listing:
         offsets, arena = memory.arena_layout(self._lifetimes)
         lines = list(self.code.lines)
-        for line, buffer, distance in self._unplaced:
-            lines[line] += str(offsets[buffer] + distance)
+        for line, buffer in self._unplaced:
+            lines[line] += self.code.parameter(offsets[buffer])
         ir = [
             *sorted(self.code.declarations),
             *(f"define internal void @{name}{text}" for text, name in self._kernels.items()),

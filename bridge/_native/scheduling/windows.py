@@ -68,7 +68,7 @@ class Windows(NamedTuple):
 
 def product_of(a: View, b: View, summed: Sequence[SummedAxis], dtype: torch.dtype) -> Formula:
     """A constant becomes the second operand, which is the one that is packed."""
-    if a.is_constant and not b.is_constant:
+    if a.is_stored and not b.is_stored:
         a, b, summed = b, a, [SummedAxis(size, second, first) for size, first, second in summed]
     return Formula(PRODUCT, [a, b], dtype, tuple(summed))
 
