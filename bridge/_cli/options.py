@@ -12,7 +12,9 @@ def _option(flag: str, help: str, metavar: str | None = None) -> Any:
 
 Weights = Annotated[
     Path | None,
-    _option("--weights", "The weights of a Keras JSON file, or the checkpoint of a TensorFlow graph.", "FILE"),
+    _option(
+        "--weights", "The weights of a Keras JSON file, or the checkpoint of a TensorFlow graph.", "FILE"
+    ),
 ]
 Inputs = Annotated[
     list[str] | None, _option("--input", "Start the graph at this tensor. Repeatable.", "NAME")

@@ -16,7 +16,8 @@ from rich.text import Text
 
 from bridge._errors import BridgeError
 
-_FLAGS = {"inputs": "input", "outputs": "output", "shapes": "shape", "signature": "signature"}
+_FLAGS = {"inputs": "input", "outputs": "output", "shapes": "shape"}
+_FLAGS |= {"signature": "signature", "weights": "weights"}
 
 
 class Exit(IntEnum):

@@ -19,6 +19,7 @@ def run(
     data: Path | None,
     atol: float | None,
     trust_code: bool,
+    weights: Path | None = None,
 ) -> Outcome:
     model: Any = converted
     if converted.suffix.lower() == ".pt2" or (converted / "module.py").is_file():
@@ -26,7 +27,7 @@ def run(
             if not trust_code:
                 raise BridgeError("loading it runs the code in it; if you trust that, add --trust-code")
             model = torch_files.opened(converted)
-    report = verify(source, model, read_inputs(data), signature=signature, atol=atol)
+    report = verify(source, model, read_inputs(data), weights=weights, signature=signature, atol=atol)
     return Outcome(str(report), as_data(report), Exit.OK if report.ok else Exit.DIFFERENT)
 
 

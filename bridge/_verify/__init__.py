@@ -1,5 +1,7 @@
 """Holds a converted model against its source, which runs in its own runtime."""
 
+import os
+from pathlib import Path
 from typing import Any
 
 from bridge._verify.comparison import compare
@@ -14,6 +16,7 @@ def verify(
     converted: Any,
     inputs: Any = None,
     *,
+    weights: str | os.PathLike[str] | None = None,
     signature: str | None = None,
     atol: float | None = None,
 ) -> Report:
@@ -23,4 +26,5 @@ def verify(
     two sizes of each dynamic dimension. `atol` replaces the tolerance that suits each output. Both models
     start from their initial state and are left as they were. What cannot be compared raises `BridgeError`.
     """
-    return compare(source, converted, inputs, Request(signature=signature), atol)
+    request = Request(signature=signature, weights=None if weights is None else Path(weights))
+    return compare(source, converted, inputs, request, atol)
