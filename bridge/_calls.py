@@ -7,7 +7,7 @@ G gates. A list holds one tensor per direction. docs/recurrent-ops.md has the eq
 import re
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,6 +30,7 @@ ACTIVATION_ARITY = {
     "clip": 2,  # clip(x, alpha, beta)
 }
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_LISTS = (list, tuple)
 
 Tensors = Sequence[Tensor] | None
 
@@ -204,6 +205,26 @@ class Gradients(NamedTuple):
     bias: Tensor | None = None
     peephole: Tensor | None = None
     norm_gain: Tensor | None = None
+
+
+def result_shapes(call: LstmCall | GruCall) -> list[tuple[int, ...]]:
+    (steps, batch, _), directions, out = call.x.shape, len(call.w_hh), call.w_hh[0].shape[1]
+    sizes = (out, call.hidden_size) if isinstance(call, LstmCall) else (out,)
+    return [(steps, batch, directions * out), *((directions, batch, size) for size in sizes)]
+
+
+def flattened(arguments: Sequence[Any]) -> tuple[list[Tensor], tuple[Any, ...]]:
+    """The tensors of positional arguments, and for each argument None, the class Tensor, or a length."""
+    tensors: list[Any] = []
+    outline = list(arguments)
+    for i, argument in enumerate(arguments):
+        if type(argument) in _LISTS:
+            tensors += argument
+            outline[i] = len(argument)
+        elif argument is not None:
+            tensors.append(argument)
+            outline[i] = Tensor
+    return tensors, tuple(outline)
 
 
 def _check_sequence(call: LstmCall | GruCall) -> None:

@@ -1,7 +1,9 @@
 """The errors that bridge raises."""
 
 import importlib
+from functools import cache
 from types import ModuleType
+from typing import Any
 
 _EXTRAS = {
     "tensorflow": "tf",
@@ -26,6 +28,15 @@ class Unsupported(BridgeError):
 
 class Invalid(Unsupported):
     """One operation provably cannot run on its operands, in any runtime."""
+
+
+@cache
+def imported(name: str) -> Any:
+    """The module, or why not."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        return f"it cannot be imported ({error})"
 
 
 def import_with_extras(name: str) -> ModuleType:
