@@ -96,20 +96,20 @@ def to_tflite(
     *,
     dynamic_shapes: Any = None,
     lstm: Literal["fused", "loop"] = "fused",
+    runtime: Literal["litert", "micro"] | None = None,
 ) -> bytes:
     """Export a module to TFLite, and write it to `path` if that is given. The arguments are `to_onnx`'s.
 
     The file stores the example's shapes. `lstm="loop"` is for runtimes that refuse variable tensors.
+    `runtime="micro"` writes only what TFLite Micro runs. It is the default for a path that ends in `.cc`,
+    which gets the model as an array, with a header beside it.
     """
     from bridge import _conversion
-    from bridge._files import staged
 
     _check_choice("lstm", lstm, ("fused", "loop"))
-    content = _conversion.export_tflite(module, example_inputs, dynamic_shapes, lstm)
-    if path is not None:
-        with staged(Path(path)) as draft:
-            draft.write_bytes(content)
-    return content
+    _check_choice("runtime", runtime or "litert", ("litert", "micro"))
+    target = None if path is None else Path(path)
+    return _conversion.export_tflite(module, example_inputs, dynamic_shapes, lstm, runtime, target)
 
 
 def to_tensorflow(

@@ -15,6 +15,7 @@ from bridge._errors import BridgeError, Unsupported, import_with_extras
 from bridge._exporters.examples import (
     Call,
     as_call,
+    batch_of_one,
     call_for,
     example_shapes,
     exported_ports,
@@ -79,12 +80,28 @@ def export_onnx(
     return finished(model, metadata_of(module))
 
 
-def export_tflite(module: nn.Module, example_inputs: Any, dynamic_shapes: Any, lstm: str) -> bytes:
+def export_tflite(
+    module: nn.Module,
+    example_inputs: Any,
+    dynamic_shapes: Any,
+    lstm: str,
+    runtime: str | None,
+    path: Path | None,
+) -> bytes:
     writer = import_with_extras("bridge._exporters.tflite")
+    if is_micro := runtime == "micro" or (runtime is None and writer.is_source(path)):
+        if dynamic_shapes:
+            raise BridgeError("TFLite Micro has no dynamic sizes, so it takes no dynamic_shapes")
+        if isinstance(module, ConvertedModule):
+            ports, dynamic_shapes = module.current_signature().inputs, {}
+            example_inputs = batch_of_one(ports) if example_inputs is None else example_inputs
     program = program_of(module, example_inputs, dynamic_shapes)
     example = example_inputs if isinstance(module, ConvertedModule) else flattened(example_inputs)
     shapes = None if example is None else example_shapes(program.signature.inputs, example)
-    return writer.from_program(replace(program, metadata=metadata_of(module)), shapes, lstm)
+    content = writer.from_program(replace(program, metadata=metadata_of(module)), shapes, lstm, is_micro)
+    if path is not None:
+        writer.save(content, path)
+    return content
 
 
 def export_tensorflow(module: nn.Module, example_inputs: Any, dynamic_shapes: Any, path: Path | None) -> Any:

@@ -13,6 +13,7 @@ _EXTRAS = {
     "flatbuffers": "tflite",
     "h5py": "tf",
     "onnxruntime": "verify",
+    "tflite_micro": "micro",
 }
 
 

@@ -14,7 +14,7 @@ SIGNATURES = {
     "to_torch": f"(model, *, weights=None, {OPTIONS})",
     "inspect": f"(model, *, weights=None, {OPTIONS})",
     "to_onnx": f"({EXPORT}, opset=None)",
-    "to_tflite": f"({EXPORT}, lstm='fused')",
+    "to_tflite": f"({EXPORT}, lstm='fused', runtime=None)",
     "to_tensorflow": "(module, example_inputs=None, path=None, dynamic_shapes=None)",
     "update_keras": "(model, module, inputs=None)",
     "quantize": "(module, *, compute='float')",

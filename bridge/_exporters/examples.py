@@ -56,6 +56,20 @@ def example_shapes(ports: Sequence[Port], example_inputs: Any) -> list[tuple[int
     return shapes
 
 
+def batch_of_one(ports: Sequence[Port]) -> list[Tensor]:
+    """For a runtime whose sizes are fixed. Only a first axis has a size that goes without saying."""
+    example = []
+    for port in (port for port in ports if not port.optional):
+        if port.dims is None or not all(isinstance(dim, int) for dim in port.dims[1:]):
+            raise BridgeError(
+                f"every size must be fixed, and input {port.name!r} is {port}; give example_inputs or shapes="
+            )
+        example.append(
+            torch.zeros([dim if isinstance(dim, int) else 1 for dim in port.dims], dtype=port.dtype)
+        )
+    return example
+
+
 def specialised(program: Program, example_inputs: Any, dynamic_shapes: Any) -> Program:
     ports = exported_ports(program.signature.inputs, example_inputs, dynamic_shapes)
     if ports == program.signature.inputs:

@@ -1,11 +1,13 @@
-"""Lets a source of one fixed batch size check a converted model that takes another."""
+"""Lets a source check a converted model that takes other sizes: another batch, or one shape only."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
 from bridge._builder import Value
+from bridge._builder.programs.program import rewrite
 from bridge._errors import BridgeError
 from bridge._passes.batch import IsTime, free_batch
 from bridge._passes.recognition import fuse_recurrences
@@ -34,6 +36,16 @@ def with_converted_batch(pair: Pair, request: Request) -> Pair:
                 return pair._replace(source=source, program=freed)
     require_own_shapes(pair, request)
     return pair
+
+
+def with_static_sizes(pair: Pair) -> Pair:
+    if not pair.converted.is_static:
+        return pair
+    signature, shapes = pair.program.signature, pair.converted.dims or ()
+    ports = tuple(
+        port._replace(dims=tuple(dims or ())) for port, dims in zip(signature.inputs, shapes, strict=True)
+    )
+    return pair._replace(program=rewrite(replace(pair.program, signature=signature._replace(inputs=ports))))
 
 
 def require_own_shapes(pair: Pair, request: Request) -> None:

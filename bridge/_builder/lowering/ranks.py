@@ -1,6 +1,7 @@
 """Calls on views with fewer axes, for the back ends whose kernels take only a few."""
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 from bridge._builder.graph.nodes import Value
@@ -20,6 +21,12 @@ def on_axis(x: Value, axis: int, function: Callable[[Value], Value]) -> Value:
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     y = function(T.reshape(x, [product(before), x.shape[axis], product(after)]))
     return T.reshape(y, [*before, y.shape[1], *after])
+
+
+def slice_in_steps(x: Value, key: Sequence[slice]) -> Value:
+    for axis, part in enumerate(key):
+        x = x if part == slice(None) else on_axis(x, axis, itemgetter((slice(None), part)))
+    return x
 
 
 def permute_in_steps(x: Value, dims: Sequence[int]) -> Value:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
@@ -24,17 +25,24 @@ from bridge._exporters.tflite.flatbuffer import pack
 from bridge._exporters.tflite.graph import Graph
 from bridge._exporters.tflite.integer import with_integer_ops
 from bridge._exporters.tflite.legalise import legalised
-from bridge._exporters.tflite.micro import one_scale_per_dequantize
-from bridge._exporters.tflite.writer import Model, Writer
+from bridge._exporters.tflite.micro import kernels, narrowing, source
+from bridge._exporters.tflite.micro.rules import MICRO_RULES
+from bridge._exporters.tflite.micro.scales import one_scale_per_dequantize
+from bridge._exporters.tflite.writer import RULES, Model, Writer
+from bridge._files import staged
 
 
-def from_program(program: Program, example_shapes: Sequence[Sequence[int]] | None, lstm: str) -> bytes:
+def from_program(
+    program: Program, example_shapes: Sequence[Sequence[int]] | None, lstm: str, is_micro: bool = False
+) -> bytes:
     """`lstm` is "fused" or "loop". Without an example, dynamic sizes are stored as 1."""
     program = legalised(program)
     explicit = () if program.keeps_state else program.state
     input_names = [*(port.name for port in program.signature.inputs), *(slot.name for slot in explicit)]
     output_names = [*program.signature.outputs, *(f"{slot.name}_next" for slot in explicit)]
-    w = Writer(Model(fuses_lstm=lstm == "fused"), program.body.scope)
+    w = Writer(
+        Model(lstm == "fused", is_micro, RULES | MICRO_RULES if is_micro else RULES), program.body.scope
+    )
     with scope.reopened(w.scope):
         for x, shape in zip(program.inputs, example_shapes or (), strict=False):
             w.model.examples.assume(x, shape)
@@ -43,6 +51,10 @@ def from_program(program: Program, example_shapes: Sequence[Sequence[int]] | Non
         _write_body(w, program, len(output_names))
     _finish(w.graph)
     one_scale_per_dequantize(w.graph)
+    if is_micro:
+        for graph in w.graph.with_subgraphs():
+            narrowing.narrow(graph)
+        kernels.check(w.graph)
     for tensor, name in zip(w.graph.outputs, output_names, strict=True):
         tensor.name = name
     entries = program.metadata.entries
@@ -53,11 +65,23 @@ def from_program(program: Program, example_shapes: Sequence[Sequence[int]] | Non
     return content
 
 
+def is_source(path: Path | None) -> bool:
+    return path is not None and path.suffix.lower() in (".cc", ".cpp")
+
+
+def save(content: bytes, path: Path) -> None:
+    with staged(path) as draft:
+        if is_source(path):
+            source.write(content, draft)
+        else:
+            draft.write_bytes(content)
+
+
 def _check(content: bytes, real_sizes: bool) -> None:
     """Each op checks its operands when they are allocated, which a stand-in size of 1 may fail."""
     try:
-        kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES  # a delegate would copy the weights
-        interpreter = Interpreter(model_content=content, experimental_op_resolver_type=kernels)
+        plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES  # a delegate would copy the weights
+        interpreter = Interpreter(model_content=content, experimental_op_resolver_type=plain)
         if real_sizes:
             interpreter.allocate_tensors()
     except (RuntimeError, ValueError) as error:
@@ -78,7 +102,7 @@ def _add_input(w: Writer, x: Value, name: str) -> None:
 def _write_body(w: Writer, program: Program, output_count: int) -> None:
     body, slots = program.body, dict(enumerate(program.state if program.keeps_state else ()))
     params, following = body.params[len(program.inputs) :], body.results[output_count:]
-    owned = state.owned_by_lstms(program) if slots and w.model.fuses_lstm else {}
+    owned = state.owned_by_lstms(program, w.model.is_micro) if slots and w.model.fuses_lstm else {}
     for place, i in owned.items():
         w.model.own_state[place] = slots.pop(i).name
         w.written[params[i]] = w.declare(params[i].type)  # only ops that end up unread take it

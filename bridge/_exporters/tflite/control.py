@@ -14,6 +14,7 @@ from bridge._builder.operations.control import truth
 from bridge._builder.operations.tensors import from_sizes, full, to_sizes
 from bridge._builder.programs.program import Rewriter
 from bridge._exporters.tflite.graph import Graph, Tensor
+from bridge._exporters.tflite.micro.kernels import DTYPES
 from bridge._exporters.tflite.writer import SIZE, Writer, writes
 from bridge._runtime.control_flow import If, Scan, While
 
@@ -92,7 +93,7 @@ def _scan(
         loop.carry(x, param)
     for x, param in zip(sequences, body.params[count:], strict=True):
         w.model.examples.assume(param, w.model.examples.shape(x.shape[1:]))
-        inner.written[param] = inner.tensor(inner.op("GATHER", x, step, like=param))
+        inner.written[param] = inner.tensor(_row(inner, x, step, param))
     following: list[Any] = [inner.op("ADD", step, w.scalar(1), like=SIZE), limit]
     following += inner.block(body, body.results[:count])
     finishers = [
@@ -101,6 +102,18 @@ def _scan(
     ]
     last = loop.close(following, lambda test, step, limit, *_: test.op("LESS", step, limit, like=_FLAG))
     return [*last[2 : 2 + count], *(finish(last) for finish in finishers)]
+
+
+def _row(w: Writer, x: Value, step: Value, like: Value) -> Value:
+    if not w.model.is_micro or x.dtype in DTYPES["GATHER"]:
+        return w.op("GATHER", x, step, like=like)
+    sizes = [1, *x.shape[1:]]
+    row = w.op("SLICE", x, _start_of_row(w, step, x.ndim), w.ints(sizes), like=Type(x.dtype, sizes))
+    return w.op("RESHAPE", row, w.ints(sizes[1:]), like=like)
+
+
+def _start_of_row(w: Writer, step: Value, rank: int) -> Value:
+    return w.op("PACK", step, *[w.scalar(0)] * (rank - 1), like=Type(torch.int32, [rank]), valuesCount=rank)
 
 
 @writes(While)
@@ -126,13 +139,7 @@ def _stack(
         steps, *rest = stack.shape  # the runtime checks that a row fits even if no step runs
         table = loop.carry(full([largest(steps, 1), *rest], 0, stack.dtype))
         with scope.reopened(inner.scope):
-            starts = inner.op(
-                "PACK",
-                step,
-                *[inner.scalar(0)] * row.ndim,
-                like=Type(torch.int32, [stack.ndim]),
-                valuesCount=stack.ndim,
-            )
+            starts = _start_of_row(inner, step, stack.ndim)
             following.append(inner.op("DYNAMIC_UPDATE_SLICE", table, row[None], starts, like=table))
         return lambda last: last[at] if largest(steps, 1) == steps else last[at][:steps]
     # Without a shape to start from, the rows are joined end to end, and their shape is carried beside them.

@@ -82,7 +82,7 @@ def _conv(
     elif inputs == 1 and groups > 1:
         type, channel_axis, filters = "DEPTHWISE_CONV_2D", 3, T.permute(filters, [3, 1, 2, 0])
         options["depthMultiplier"] = outputs // groups
-    source = _unrounded(x) if x.ndim < 5 else None
+    source = _unrounded(x) if x.ndim < 5 and not w.model.is_micro else None
     if source is not None and (integers := weights.hybrid(filters, channel_axis)):
         if groups > 1 and len(integers.scales) == 1:
             integers = replace(integers, scales=integers.scales * int(outputs), axis=channel_axis)

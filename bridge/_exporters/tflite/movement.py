@@ -52,7 +52,12 @@ def _arange(w: Writer, end: Dim) -> Value:
 @writes(torch._assert_async)
 def _assert(w: Writer, condition: Value, message: str) -> tuple[()]:
     """TFLite has no assertion, but an index out of range stops a runtime too."""
-    check = w.op("GATHER", w.ints([0]), cast(~condition, torch.int32), like=w.declare(SIZE, message))
+    check = w.op(
+        "GATHER",
+        literal([0.0]),
+        cast(~condition, torch.int32),
+        like=w.declare(Type(torch.float32, ()), message),
+    )
     w.graph.effects.append(w.tensor(check))
     return ()
 
@@ -121,11 +126,7 @@ def _getitem(w: Writer, x: Value, key: Sequence[Any]) -> Value | None:
     if indices:
         at = wrap_negative(indices[0], x.shape[len(key) - 1])
         return w.op("GATHER", x, cast(at, torch.int32) if isinstance(at, Constant) else at, axis=len(key) - 1)
-    if x.ndim <= _MOST_AXES:
-        return _strided_slice(w, x, key)
-    for axis, part in enumerate(key):
-        x = x if part == slice(None) else ranks.on_axis(x, axis, operator.itemgetter((slice(None), part)))
-    return x
+    return _strided_slice(w, x, key) if x.ndim <= _MOST_AXES else ranks.slice_in_steps(x, key)
 
 
 def _segments(w: Writer, how: str, x: Value, segments: Value, count: Dim) -> Value:

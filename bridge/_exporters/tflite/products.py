@@ -22,7 +22,7 @@ _MOST_AXES = 5
 def _linear(w: Writer, x: Value, weight: Value, bias: Value | None) -> Value:
     options: dict[str, Any] = {"keepNumDims": 2 != x.ndim <= _MOST_AXES}
     operands: list[Any] = [x, weight, bias if bias is None or bias.dims == weight.shape[:1] else None]
-    if _rounds_rows(x) and (integers := weights.hybrid(weight, channel_axis=0)):
+    if _rounds_rows(x) and not w.model.is_micro and (integers := weights.hybrid(weight, channel_axis=0)):
         options["asymmetricQuantizeInputs"] = x.op is int8.round_rows_asymmetric
         operands[:2] = x.args[0], integers
     if x.ndim <= _MOST_AXES:

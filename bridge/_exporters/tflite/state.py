@@ -14,13 +14,14 @@ from bridge._builder.operations.recurrent import arguments_of
 from bridge._builder.operations.tensors import cast, require
 from bridge._builder.programs.program import Program, State
 from bridge._exporters.tflite.graph import Graph, Operator, Tensor
+from bridge._exporters.tflite.micro.rules import fuses
 from bridge._exporters.tflite.recurrent import fused_weights
 from bridge._exporters.tflite.writer import SIZE, Writer
 from bridge._runtime import recurrent_ops
 from bridge._runtime.quantization import dequantize, quantize
 
 
-def owned_by_lstms(program: Program) -> dict[tuple[Node, int, int], int]:
+def owned_by_lstms(program: Program, is_micro: bool) -> dict[tuple[Node, int, int], int]:
     """The slots that start at zero, go into one LSTM and come straight out of it, by where they go in.
 
     LiteRT zeroes such a variable whenever an input is resized, so every input's size must be fixed. So must
@@ -35,6 +36,8 @@ def owned_by_lstms(program: Program) -> dict[tuple[Node, int, int], int]:
     readers = Counter([*body.results, *(x for node in body.nodes for x in node.inputs)])
     for node in body.nodes:
         if node.op is not recurrent_ops.lstm or fused_weights(a := arguments_of(node)) is None:
+            continue
+        if is_micro and not fuses(a):
             continue
         for i, initial in enumerate((a.h0, a.c0)):
             for d in range(0 if initial is None else len(a.w_hh)):

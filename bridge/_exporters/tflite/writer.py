@@ -33,6 +33,8 @@ class Model:
     """What the writers of all subgraphs share."""
 
     fuses_lstm: bool
+    is_micro: bool
+    rules: dict[Any, Callable[..., Any]]
     examples: Examples = field(default_factory=Examples)
     # Each LSTM's (node, direction, 0 for h or 1 for c) whose variable tensor is itself the kept state.
     own_state: dict[tuple[Node, int, int], str] = field(default_factory=dict)
@@ -85,7 +87,8 @@ class Writer:
             return self._captured(self.parent.tensor(node))
         if node.op is operator.getitem and isinstance(node.args[0], Results):
             return self.tensor(node.args[0])[node.args[1]]
-        result = RULES[node.op](self, *node.args, **node.kwargs) if node.op in RULES else None
+        rule = self.model.rules.get(node.op)
+        result = rule and rule(self, *node.args, **node.kwargs)
         if result is None and (result := decomposed(node.op, *node.args, **node.kwargs)) is None:
             raise Unsupported("it has no TFLite form")
         return result
