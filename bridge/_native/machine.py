@@ -1,19 +1,23 @@
 """Turns IR into machine code, keeps that on disk, and calls it from Python."""
 
 import ctypes
+import re
 from collections.abc import Callable
 from functools import cache
 from threading import Lock
 from typing import Any
 
 import llvmlite
+import torch
 from llvmlite import binding
 
 from bridge._files import cached
+from bridge._native import team
 from bridge._native.target import Target, host
 
 # `enter(model, unlocks, step, *table)` gives the model's status. All but `step` are ints, and the model runs
 # `step(number)` for what it leaves to Python. A builtin, because a ctypes call costs more than a small model.
+# Its `self` gives the number of threads, for a call that is long enough to release the interpreter's lock.
 _ENTRY = """
 declare ptr @PyLong_AsVoidPtr(ptr)
 declare ptr @PyLong_FromLong(i64)
@@ -22,6 +26,7 @@ declare void @PyEval_RestoreThread(ptr)
 declare i32 @PyGILState_Ensure()
 declare void @PyGILState_Release(i32)
 declare ptr @PyObject_CallOneArg(ptr, ptr)
+declare ptr @PyObject_CallNoArgs(ptr)
 declare void @Py_DecRef(ptr)
 
 define internal i32 @host(ptr %step, i32 %number) {
@@ -63,15 +68,22 @@ choose:
   %is_short = icmp eq ptr %unlocks, null
   br i1 %is_short, label %locked, label %unlocked
 locked:
-  %short = call i32 %model(ptr %table, ptr @host, ptr %step)
+  %short = call i32 %model(ptr %table, ptr @host, ptr %step, ptr null)
   br label %done
 unlocked:
+  %wish = call ptr @PyObject_CallNoArgs(ptr %self)
+  %has_raised = icmp eq ptr %wish, null
+  br i1 %has_raised, label %raise, label %release
+release:
+  %wide_threads = call ptr @PyLong_AsVoidPtr(ptr %wish)
+  %threads = ptrtoint ptr %wide_threads to i64
+  call void @Py_DecRef(ptr %wish)
   %thread = call ptr @PyEval_SaveThread()
-  %long = call i32 %model(ptr %table, ptr @host, ptr %step)
+  %long = call i32 @with_team(ptr %model, ptr %table, ptr %step, i64 %threads)
   call void @PyEval_RestoreThread(ptr %thread)
   br label %done
 done:
-  %status = phi i32 [%short, %locked], [%long, %unlocked]
+  %status = phi i32 [%short, %locked], [%long, %release]
   %raised = icmp slt i32 %status, 0
   br i1 %raised, label %raise, label %answer
 raise:
@@ -101,7 +113,7 @@ def object_code(ir: str, target: Target, **options: Any) -> bytes:
     return _machine(target, **options).emit_object(module)
 
 
-def load(ir: str, target: Target, symbol: str) -> tuple[int, object]:
+def load(ir: str, target: Target, symbol: str) -> tuple[int, tuple[Any, bytes]]:
     """A function's address, and what must stay alive for as long as it is used."""
     key = repr((target, llvmlite.__version__, binding.llvm_version_info)) + ir
     code = cached("native", key, lambda: object_code(ir, target, jit=True))
@@ -114,18 +126,18 @@ def load(ir: str, target: Target, symbol: str) -> tuple[int, object]:
 
 @cache
 def entry_point() -> Callable[..., int]:
-    for name in (
-        line.split("@")[1].split("(")[0] for line in _ENTRY.splitlines() if line.startswith("declare")
-    ):
+    source = _ENTRY + team.SOURCE
+    for name in re.findall(r"declare \w+ @(Py\w+)", source):
         binding.add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
-    address, owner = load(_ENTRY, host(), "enter")
+    address, owner = load(source, host(), "enter")
+    team.forget_at_fork(owner[0].get_global_value_address("pool"))
     method = _MethodDefinition(b"enter", address, _METH_FASTCALL, None)
-    # CPython reads the definition while it destroys the builtin, so neither may ever be freed.
+    # CPython reads the definition while it destroys the builtin, and helpers never end, so neither is freed.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((method, owner)))
-    make = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(
+    make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
         ("PyCFunction_NewEx", ctypes.pythonapi)
     )
-    return make(ctypes.addressof(method), None, None)
+    return make(ctypes.addressof(method), torch.get_num_threads, None)
 
 
 def _machine(target: Target, **options: Any) -> Any:
