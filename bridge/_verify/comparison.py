@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bridge._errors import BridgeError
-from bridge._verify.batches import with_converted_batch
+from bridge._verify.batches import with_converted_batch, with_static_sizes
 from bridge._verify.divergence import first_divergence
 from bridge._verify.pairing import Pair, paired
 from bridge._verify.report import Report
@@ -33,7 +33,7 @@ def compare(
     if atol is not None and not 0 <= atol < math.inf:
         raise BridgeError(f"atol must be a finite number, and not negative; it is {atol}")
     with random_state_kept(), paired(source, converted, request) as pair:
-        pair = with_converted_batch(pair, request)
+        pair = with_static_sizes(with_converted_batch(pair, request))
         names, done = pair.program.signature.outputs, []
         errors, allowed, fault = [0.0] * len(names), [0.0] * len(names), None
         for round in rounds(pair, inputs, atol, first_calls):

@@ -42,6 +42,7 @@ class Runner(ABC):
     aliases: Names | None = None  # what a signature calls the same tensors
     input_count: int | None = None  # of a saved module, which has no names
     dims: Sequence[Sequence[int | str | None] | None] | None = None  # that a converted model's inputs declare
+    is_static = False  # whether its runtime takes one size only, so that no other is tried
     rounds = False  # whether it rounds activations to integers
 
     @property
