@@ -1,6 +1,5 @@
 """`bridge doctor`."""
 
-import importlib
 import platform
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,6 +13,7 @@ from llvmlite import binding
 
 from bridge._calls import GruCall, LstmCall
 from bridge._cli.terminal import Exit, Outcome
+from bridge._errors import imported
 from bridge._runtime import backward_reference, probes, reference
 from bridge._runtime.backward import differentiable_fields, through_the_reference
 from bridge._runtime.gpu import cudnn
@@ -78,7 +78,7 @@ def _described(device: torch.device) -> dict[str, Any]:
         "capability": f"{card.major}.{card.minor}",
     }
     facts |= {"memory_mib": card.total_memory >> 20, "cudnn": torch.backends.cudnn.version()}
-    kernels = _imported("bridge.triton_kernels.devices")
+    kernels = imported("bridge.triton_kernels.devices")
     return (
         facts if isinstance(kernels, str) or kernels.why_not_on(device) else kernels.describe(device) | facts
     )
@@ -86,14 +86,14 @@ def _described(device: torch.device) -> dict[str, Any]:
 
 def _backends(gpus: list[torch.device]) -> Iterator[_Backend]:
     yield _Backend("reference", _CPU, partial(_on_the_cpu, reference, backward_reference))
-    if isinstance(kernels := _imported("bridge._cpu_kernels"), str):
+    if isinstance(kernels := imported("bridge._cpu_kernels"), str):
         yield _Backend("cpu", _CPU, None, kernels)
     else:
         yield _Backend(
             "cpu", _CPU, partial(_on_the_cpu, kernels, kernels), weights=(*_WEIGHTS, "int8 compute")
         )
     for device in gpus or [_CPU]:
-        trials = _imported("bridge._runtime.gpu.trials")
+        trials = imported("bridge._runtime.gpu.trials")
         why_not = trials if isinstance(trials, str) else trials.devices.why_not_on(device)
         triton = _Backend("triton", device, partial(_on_triton, trials), why_not)
         if device == _CPU:
@@ -158,11 +158,3 @@ def _probe(op: str, weights: str, hidden: int, device: torch.device, dtype: torc
     if op == "lstm":
         return probes.seeded_like(LstmCall(**fields, bias=[new(rows)], c0=fields["h0"]), probes.STEPS, 5)
     return probes.seeded_like(GruCall(**fields, bias_ih=[new(rows)], bias_hh=[new(rows)]), probes.STEPS, 5)
-
-
-def _imported(name: str) -> Any:
-    """The module, or why not."""
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        return f"it cannot be imported ({error})"

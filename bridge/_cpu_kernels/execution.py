@@ -3,16 +3,15 @@
 import ctypes
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
 from functools import cache, partial
 from queue import SimpleQueue
 
 import numpy as np
 import torch
 
-from bridge._cpu_kernels import reverse_sequence, sequence, team
+from bridge._cpu_kernels import sequence, team
 from bridge._cpu_kernels.compiler import entry_point
 from bridge._cpu_kernels.plan import Plan
 from bridge._cpu_kernels.tiles import INTEGER, PANEL
@@ -67,16 +66,14 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_helpers.reset)
 
 
-def execute(plan: Plan) -> None:
-    kernel = compiled(reverse_sequence.run if plan.unwinding.steps else sequence.run)
-    address = ctypes.addressof(plan)
-    plan.team.size = size = _team_size(plan)
-    scratch = _take_scratch()
+def execute(plan: Plan, loop: Callable[[int, int], bool] = sequence.run) -> None:
+    """The size of the plan's team is the most that it could use."""
+    kernel, size, scratch = compiled(loop), _team_size(plan), _take_scratch()
+    plan.team.size, plan.scratch, plan.scratch_bytes = size, scratch.address, scratch.size
     try:
         if size > 1:
             _helpers.invite([partial(_assist, plan, member) for member in range(1, size)])
-        plan.scratch, plan.scratch_bytes = scratch.address, scratch.size
-        while not kernel(address, 0):
+        while not kernel(ctypes.addressof(plan), 0):
             scratch = _Scratch(plan.arena.used)
             plan.scratch, plan.scratch_bytes = scratch.address, scratch.size
     finally:
@@ -99,11 +96,10 @@ def share(tasks: Sequence[Callable[[], None]]) -> None:
             future.result()
 
 
-@contextmanager
-def borrowed_scratch(size: int) -> Iterator[int]:
+def with_scratch(kernel: Callable[[int, int], bool], address: int, size: int) -> None:
     scratch = _take_scratch()
     scratch = scratch if scratch.size >= size else _Scratch(size)
-    yield scratch.address
+    kernel(address, scratch.address)
     _idle_scratch.append(scratch)
 
 
@@ -128,13 +124,17 @@ def _run_unless_cancelled(future: Future[None], task: Callable[[], None]) -> Non
 
 
 def _team_size(plan: Plan) -> int:
+    return 1 if (size := plan.team.size) == 1 else min(size, torch.get_num_threads())
+
+
+def useful_threads(plan: Plan) -> int:
     w_hh = plan.w_hh
     row_work = w_hh.rows * w_hh.depth // (4 if w_hh.arithmetic == INTEGER else 1)
     rows = max(plan.batch, 3)  # fewer take as long, since they wait on the weights
     if row_work * rows * plan.steps < _LEAST_SHARED_WORK:
         return 1
     useful = min(row_work * min(rows, sequence.GROUP_ROWS) // _PRODUCT_WORK_PER_THREAD, w_hh.rows // PANEL)
-    return max(1, min(torch.get_num_threads(), useful, _MOST_THREADS))
+    return max(1, min(useful, _MOST_THREADS))
 
 
 @cache

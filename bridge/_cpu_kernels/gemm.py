@@ -42,7 +42,10 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     left = left if 1 in left.stride() else left.contiguous()
     right = right if right.stride(1) == 1 else right.contiguous()
     result, blocks = left.new_empty(rows, columns), -(-rows // PANEL)
-    threads = max(1, min(torch.get_num_threads(), blocks, rows * depth * columns // _WORK_PER_THREAD))
+    threads = min(torch.get_num_threads(), blocks, rows * depth * columns // _WORK_PER_THREAD)
+    if threads < 2:
+        _multiply_part(left, right, result)
+        return result
     size = -(-blocks // threads) * PANEL
     parts = zip(left.split(size), result.split(size), strict=True)
     execution.compiled(_run)  # once, before the threads need it
@@ -51,10 +54,9 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _multiply_part(left: Tensor, right: Tensor, result: Tensor) -> None:
-    product = _Product(*left.shape, right.shape[1], left.data_ptr(), *left.stride())
-    product.right, product.right_stride, product.result = right.data_ptr(), right.stride(0), result.data_ptr()
-    with execution.borrowed_scratch(4 * _SCRATCH_FLOATS) as scratch:
-        execution.compiled(_run)(ctypes.addressof(product), scratch)
+    sides = left.data_ptr(), *left.stride(), right.data_ptr(), right.stride(0)
+    product = _Product(*left.shape, right.shape[1], *sides, result.data_ptr())
+    execution.with_scratch(execution.compiled(_run), ctypes.addressof(product), 4 * _SCRATCH_FLOATS)
 
 
 @jit

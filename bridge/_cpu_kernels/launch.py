@@ -1,23 +1,27 @@
 """Turns a call into one plan per direction, and runs the plans."""
 
-from collections.abc import Sequence
+import ctypes
+from array import array
 from functools import lru_cache
+from itertools import accumulate, starmap
+from typing import Any
 
 import numba
 import torch
 from torch import Tensor
 
-from bridge._calls import GruCall, LstmCall, Tensors, parse_activations
+from bridge._calls import GruCall, LstmCall, flattened, parse_activations, result_shapes
 from bridge._cpu_kernels import activations
-from bridge._cpu_kernels.execution import execute
+from bridge._cpu_kernels.execution import execute, useful_threads
 from bridge._cpu_kernels.matrix import Matrix
 from bridge._cpu_kernels.plan import CELLS, Options, Plan
 from bridge._cpu_kernels.tiles import INTEGER, WIDENED
 
 _INTEGER_DEPTH = 2**16  # 255 * 127 times this fits an int32
+_empty: Any = torch._C._dynamo.guards._empty_strided_cpu  # spares the dispatcher
 
 
-def why_not_lstm(call: LstmCall | GruCall) -> str | None:
+def why_not(call: LstmCall | GruCall) -> str | None:
     x = call.x
     if not x.is_cpu:
         return f"its tensors are on {x.device}"
@@ -34,132 +38,117 @@ def why_not_lstm(call: LstmCall | GruCall) -> str | None:
     return None
 
 
-why_not_gru = why_not_lstm
+def lstm(call: LstmCall | GruCall, tape: Tensor | None = None) -> tuple[Tensor, ...]:
+    return Launch(call, tape is not None)(_flattened(call)[0], tape)
 
 
-def lstm(call: LstmCall, tape: Tensor | None = None) -> tuple[Tensor, ...]:
-    rows, out = call.w_hh[0].shape
-    hidden = rows // len(call.gates)
-    launch = _Launch(call, hidden, out)
-    final_c = launch.new_state(hidden)
-    for d in range(len(call.w_hh)):
-        plan = launch.plan(d, tape)
-        plan.c0, plan.final_c = launch.state(call.c0, d, hidden), launch.state(final_c, d, hidden)
-        launch.describe(plan.w_ih, d, rows, launch.inputs, call.w_ih, call.w_ih_scale, call.w_ih_zero)
-        launch.describe(plan.w_hh, d, rows, out, call.w_hh, call.w_hh_scale, call.w_hh_zero)
-        if call.w_proj:
-            launch.describe(plan.w_second, d, out, hidden, call.w_proj, call.w_proj_scale)
-        given = plan.given
-        if call.bias:
-            given.bias = launch.address(call.bias[d])
-        if call.peephole:
-            given.peephole = launch.address(call.peephole[d])
-        if call.norm_gain:
-            given.norm_gain = launch.address(call.norm_gain[d])
-        if call.proj_bias:
-            given.proj_bias = launch.address(call.proj_bias[d])
-        execute(plan)
-    return launch.results(final_c)
+gru = lstm
 
 
-def gru(call: GruCall, tape: Tensor | None = None) -> tuple[Tensor, ...]:
-    rows, hidden = call.w_hh[0].shape
-    launch = _Launch(call, hidden, hidden)
-    for d in range(len(call.w_hh)):
-        plan = launch.plan(d, tape)
-        launch.describe(plan.w_ih, d, rows, launch.inputs, call.w_ih, call.w_ih_scale)
-        launch.describe(plan.w_hh, d, rows, hidden, call.w_hh, call.w_hh_scale)
-        if not call.reset_after:
-            plan.w_second = plan.w_hh
-            _split_rows(plan.w_hh, plan.w_second, 2 * hidden)
-        if call.bias_ih:
-            plan.given.bias = launch.address(call.bias_ih[d])
-        if call.bias_hh:
-            plan.given.recurrent_bias = launch.address(call.bias_hh[d])
-        execute(plan)
-    return launch.results()
+class Launch:
+    """Runs any call with these options whose tensors have these types and strides. It keeps no tensor."""
+
+    def __init__(self, call: LstmCall | GruCall, taped: bool) -> None:
+        drafts = [_Draft(call, direction, taped) for direction in range(len(call.w_hh))]
+        self._plans = [(array("q", bytes(draft.plan)), draft.pointers) for draft in drafts]
+        self._copies = [copy for draft in drafts for copy in draft.copies.items()]
+        self._results = [
+            (shape, (shape[1] * shape[2], shape[2], 1), torch.float32) for shape in result_shapes(call)
+        ]
+        self._narrow = None if call.x.dtype == torch.float32 else call.x.dtype
+
+    def __call__(self, tensors: list[Tensor], tape: Tensor | None) -> tuple[Tensor, ...]:
+        """`tensors` are the call's, flattened, in a list that it may change."""
+        for i, dtype in self._copies:
+            tensors[i] = tensors[i].to(dtype).contiguous()
+        results = tuple(starmap(_empty, self._results))
+        addresses = [*map(Tensor.data_ptr, (*tensors, *results)), 0 if tape is None else tape.data_ptr()]
+        for draft, pointers in self._plans:
+            words = draft[:]
+            for word, i in pointers:
+                words[word] += addresses[i]
+            execute(Plan.from_buffer(words))
+        return tuple(y.to(self._narrow) for y in results) if self._narrow else results
 
 
-class Addresses:
-    """Owns the copies that plans point to."""
+class _Draft:
+    """One direction's plan, in which a pointer is still an offset into one of the call's tensors."""
 
-    __slots__ = ("copies",)
+    def __init__(self, call: Any, direction: int, taped: bool) -> None:
+        self.call, self.direction, self.plan = call, direction, Plan()
+        self.pointers: list[tuple[int, int]] = []  # a word of the plan, and the number of its tensor
+        self.copies: dict[int, torch.dtype] = {}  # of the tensors that the kernel cannot read as they are
+        tensors, outline = _flattened(call)
+        counts = (1 if part is Tensor else part or 0 for part in outline)
+        self._firsts = dict(zip(call._fields, accumulate(counts, initial=0), strict=False))
+        plan, (rows, out), is_lstm = self.plan, call.w_hh[0].shape, isinstance(call, LstmCall)
+        plan.options, plan.hidden = options_of(call, direction), call.hidden_size
+        plan.steps, plan.batch, plan.y_stride = (shapes := result_shapes(call))[0]
 
-    def __init__(self) -> None:
-        self.copies: list[Tensor] = []
+        self._read(plan, "x", "x")
+        self._read(plan, "lengths", "lengths", torch.int64)
+        self._read(plan, "mask", "mask", torch.bool)
+        self._point(plan, "y", len(tensors), 4 * direction * out)
+        for i, (name, shape) in enumerate(zip("hc", shapes[1:], strict=False), len(tensors) + 1):
+            self._read(plan, f"{name}0", f"{name}0", offset=(offset := 4 * direction * shape[1] * shape[2]))
+            self._point(plan, f"final_{name}", i, offset)
+        if taped:
+            plan.tape_width = sum(call.tape_widths)
+            self._point(plan, "tape", -1, 4 * direction * plan.steps * plan.batch * plan.tape_width)
 
-    def address(self, tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
-        if tensor.dtype is not dtype or not tensor.is_contiguous():
-            tensor = tensor.to(dtype).contiguous()
-            self.copies.append(tensor)
-        return tensor.data_ptr()
+        split = rows if is_lstm or call.reset_after else 2 * plan.hidden
+        self._matrix(plan.w_ih, "w_ih", 0, rows)
+        self._matrix(plan.w_hh, "w_hh", 0, split)
+        if split < rows:
+            self._matrix(plan.w_second, "w_hh", split, rows)
+        elif is_lstm and call.w_proj:
+            self._matrix(plan.w_second, "w_proj", 0, out)
+        if is_lstm:
+            for name in ("bias", "peephole", "norm_gain", "proj_bias"):
+                self._read(plan.given, name, name)
+        else:
+            self._read(plan.given, "bias", "bias_ih")
+            self._read(plan.given, "recurrent_bias", "bias_hh")
+        plan.team.size = useful_threads(plan)
 
-
-class _Launch(Addresses):
-    """The part of a call that LSTM and GRU share."""
-
-    __slots__ = ("batch", "call", "final_h", "hidden", "inputs", "out", "steps", "x", "y")
-
-    def __init__(self, call: LstmCall | GruCall, hidden: int, out: int) -> None:
-        self.call, self.hidden, self.out, self.copies = call, hidden, out, []
-        self.steps, self.batch, self.inputs = call.x.shape
-        self.x = call.x if call.x.dtype is torch.float32 else call.x.float()
-        self.y = self.x.new_empty(self.steps, self.batch, len(call.w_hh) * out)
-        self.final_h = self.new_state(out)
-
-    def new_state(self, width: int) -> Tensor:
-        return self.x.new_empty(len(self.call.w_hh), self.batch, width)
-
-    def state(self, tensor: Tensor | None, direction: int, width: int) -> int:
-        return 0 if tensor is None else self.address(tensor) + 4 * direction * self.batch * width
-
-    def plan(self, direction: int, tape: Tensor | None) -> Plan:
-        call, out, plan = self.call, self.out, Plan()
-        plan.steps, plan.batch, plan.hidden = self.steps, self.batch, self.hidden
-        plan.options, plan.x = options_of(call, direction), self.address(self.x)
-        if tape is not None:
-            plan.tape, plan.tape_width = tape.data_ptr() + 4 * direction * tape.stride(0), tape.shape[3]
-        plan.y, plan.y_stride = self.y.data_ptr() + 4 * direction * out, len(call.w_hh) * out
-        plan.h0, plan.final_h = self.state(call.h0, direction, out), self.state(self.final_h, direction, out)
-        if call.lengths is not None:
-            plan.lengths = self.address(call.lengths, torch.int64)
-        if call.mask is not None:
-            plan.mask = self.address(call.mask, torch.bool)
-        return plan
-
-    def describe(
-        self,
-        matrix: Matrix,
-        direction: int,
-        rows: int,
-        depth: int,
-        weights: Sequence[Tensor],
-        scales: Tensors,
-        zero_points: Tensors = None,
-    ) -> None:
-        matrix.rows, matrix.depth = rows, depth
-        matrix.weights = self.address(weights[direction], torch.int8 if scales else torch.float32)
+    def _matrix(self, matrix: Matrix, name: str, start: int, stop: int) -> None:
+        """Those rows of a weight."""
+        call, d = self.call, self.direction
+        scales, zeros = getattr(call, f"{name}_scale"), getattr(call, f"{name}_zero", None)
+        dtype = torch.int8 if scales else torch.float32
+        matrix.rows, matrix.depth = stop - start, getattr(call, name)[d].shape[1]
+        self._read(matrix, "weights", name, dtype, start * matrix.depth * dtype.itemsize)
         if scales:
-            matrix.arithmetic = INTEGER if self.call.compute == "int8" else WIDENED
-            matrix.rounds_asymmetrically = self.call.compute == "int8_asymmetric"
-            matrix.rounds_whole = self.call.compute == "uint8"
-            matrix.given_scales = self.address(scales[direction])
-            matrix.scale_step = scales[direction].numel() > 1
-        if zero_points:
-            matrix.given_zero_points = self.address(zero_points[direction], torch.int8)
-            matrix.zero_point_step = zero_points[direction].numel() > 1
+            matrix.arithmetic = INTEGER if call.compute == "int8" else WIDENED
+            matrix.rounds_asymmetrically = call.compute == "int8_asymmetric"
+            matrix.rounds_whole = call.compute == "uint8"
+            matrix.scale_step = scales[d].numel() > 1
+            self._read(matrix, "given_scales", f"{name}_scale", offset=4 * start * matrix.scale_step)
+        if zeros:
+            matrix.zero_point_step = zeros[d].numel() > 1
+            self._read(matrix, "given_zero_points", f"{name}_zero", torch.int8)
 
-    def results(self, *more: Tensor) -> tuple[Tensor, ...]:
-        results = self.y, self.final_h, *more
-        return results if self.x is self.call.x else tuple(result.to(self.call.x.dtype) for result in results)
+    def _read(
+        self, part: Any, field: str, name: str, dtype: torch.dtype = torch.float32, offset: int = 0
+    ) -> None:
+        """Points a field at this direction's tensor of the call's argument `name`, if it has one."""
+        tensor, number = getattr(self.call, name), self._firsts[name]
+        if not isinstance(tensor, Tensor):
+            if not tensor:
+                return
+            tensor, number = tensor[self.direction], number + self.direction
+        if tensor.dtype != dtype or not tensor.is_contiguous():
+            self.copies[number] = dtype
+        self._point(part, field, number, offset)
+
+    def _point(self, part: Any, field: str, number: int, offset: int) -> None:
+        setattr(part, field, offset)
+        place = ctypes.addressof(part) + getattr(type(part), field).offset - ctypes.addressof(self.plan)
+        self.pointers.append((place // 8, number))
 
 
-def _split_rows(head: Matrix, tail: Matrix, rows: int) -> None:
-    """Of two equal matrices without zero points, leaves `head` the first `rows` and `tail` the rest."""
-    head.rows, tail.rows = rows, tail.rows - rows
-    tail.weights += rows * tail.depth * (1 if tail.given_scales else 4)
-    if tail.given_scales:
-        tail.given_scales += 4 * rows * tail.scale_step
+def _flattened(call: LstmCall | GruCall) -> tuple[list[Tensor], tuple[Any, ...]]:
+    return flattened(call[: call._fields.index("reverse")])
 
 
 def options_of(call: LstmCall | GruCall, direction: int) -> Options:

@@ -1,17 +1,16 @@
 """Chooses the implementation that runs a recurrent op."""
 
-import importlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
-from types import ModuleType
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from bridge._calls import GruCall, LstmCall
-from bridge._errors import BridgeError
+from bridge._calls import GruCall, LstmCall, flattened
+from bridge._errors import BridgeError, imported
 from bridge._runtime import backward, backward_reference, reference
 from bridge._runtime.gpu import cudnn, routes
 
@@ -22,6 +21,11 @@ _NAMES = ("auto", "triton", "cpu", "reference")
 ROUTES = ("reference", "cpu", "triton", "forced triton", "cudnn")
 _chosen: ContextVar[str | None] = ContextVar("bridge_backend", default=None)
 _taken: ContextVar[set[str] | None] = ContextVar("bridge_routes", default=None)
+
+_CPU_KERNELS = "bridge._cpu_kernels"
+_TensorGuards: Any = torch._C._dynamo.guards.TensorGuards  # compares dtypes, devices, sizes and strides
+_launches: dict[Hashable, tuple[tuple[Any, Any], ...]] = {}  # each with its guard, by the rest of the call
+_MOST_LAUNCHES, _MOST_ALIKE = 256, 16
 
 
 @contextmanager
@@ -50,10 +54,35 @@ def routes_taken() -> Iterator[set[str]]:
 
 def forward(op: str, call: _Call, tape: Tensor | None = None) -> tuple[tuple[Tensor, ...], str]:
     """The results, and their route. Every route but cuDNN fills the tape."""
-    results, route = _forward(op, call, tape, _wanted())
+    route = _backend_for(op, call, wanted := _wanted())
+    if route == "triton":
+        results, route = routes.forward(op, call, tape, forced := wanted != "auto")
+        route = "forced triton" if forced else route
+    else:
+        results = getattr(imported(_CPU_KERNELS) if route == "cpu" else reference, op)(call, tape)
     if (taken := _taken.get()) is not None:
         taken.add(route)
     return results, route
+
+
+def dispatched(
+    op: str, make_call: Any, arguments: tuple[Any, ...], options: dict[str, Any], tape: Tensor | None = None
+) -> tuple[tuple[Tensor, ...], str]:
+    """`forward` of what the dispatcher passes. A CPU call like an earlier one is not checked again."""
+    tensors, outline = flattened(arguments)
+    key = op, _wanted(), _taken.get() is None, tape is None, tensors[0].shape, outline, *options.items()
+    for accepts, launch in (alike := _launches.get(key, ())):
+        if accepts(*tensors):
+            return launch(tensors, tape), "cpu"
+    (call := make_call(*arguments, **options)).check()
+    if _backend_for(op, call, _wanted()) != "cpu" or _taken.get() is not None:
+        return forward(op, call, tape)
+    if len(_launches) >= _MOST_LAUNCHES:
+        _launches.clear()
+    accepts = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    launch = imported(_CPU_KERNELS).Launch(call, tape is not None)
+    _launches[key] = (accepts, launch), *alike[:_MOST_ALIKE]
+    return launch(tensors, tape), "cpu"
 
 
 def under_autograd(op: str, call: _Call) -> tuple[Tensor, ...] | None:
@@ -74,27 +103,22 @@ def gradients(
     if route.endswith("triton"):
         steps = routes.unwind(op, call, grads, tape, wanted, forced=route != "triton")
         return backward.gradients_from(call, tape, steps, wanted)
-    package = _cpu_kernels() if route == "cpu" else backward_reference
+    package = imported(_CPU_KERNELS) if route == "cpu" else backward_reference
     steps = backward.unwound(getattr(package, f"unwind_{op}"), call, grads, tape, wanted)
     return backward.gradients_from(call, tape, steps, wanted, getattr(package, "matmul", Tensor.mm))
 
 
-def _forward(op: str, call: _Call, tape: Tensor | None, wanted: str) -> tuple[tuple[Tensor, ...], str]:
+def _backend_for(op: str, call: _Call, wanted: str) -> str:
     forced = wanted != "auto"
     name = wanted if forced else "cpu" if call.x.is_cpu else "triton" if call.x.is_cuda else "reference"
-    if name != "reference" and call.x.numel():
-        if backward.has_dropout(call):
-            reason = "it has no dropout inside the cell"
-        elif name == "triton":
-            results, route = routes.forward(op, call, tape, forced)
-            return results, "forced triton" if forced else route
-        elif isinstance(package := _cpu_kernels(), ImportError):
-            reason = f"it cannot be imported ({package})"
-        elif (reason := getattr(package, f"why_not_{op}")(call)) is None:
-            return getattr(package, op)(call, tape), name
-        if forced:
-            raise BridgeError(f"the {name} backend cannot run this call of bridge::{op}: {reason}")
-    return getattr(reference, op)(call, tape), "reference"
+    if name == "reference" or not call.x.numel():
+        return "reference"
+    reason = "it has no dropout inside the cell" if backward.has_dropout(call) else None
+    if name == "cpu" and not reason:
+        reason = package if isinstance(package := imported(_CPU_KERNELS), str) else package.why_not(call)
+    if reason and forced:
+        raise BridgeError(f"the {name} backend cannot run this call of bridge::{op}: {reason}")
+    return "reference" if reason else name
 
 
 def _wanted() -> str:
@@ -105,11 +129,3 @@ def _checked(name: str) -> str:
     if name not in _NAMES:
         raise BridgeError(f"unknown backend {name!r}; the choices are {', '.join(_NAMES)}")
     return name
-
-
-@cache
-def _cpu_kernels() -> ModuleType | ImportError:
-    try:
-        return importlib.import_module("bridge._cpu_kernels")
-    except ImportError as error:
-        return error

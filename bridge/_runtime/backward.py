@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bridge._calls import Gradients, GruCall, LstmCall
+from bridge._calls import Gradients, GruCall, LstmCall, result_shapes
 from bridge._errors import BridgeError
 from bridge._runtime import reference
 from bridge._runtime.int8 import ROUNDINGS
@@ -47,12 +47,6 @@ def differentiable_fields(call: _Call) -> list[str]:
 def tensors_of(call: _Call, name: str) -> Sequence[Tensor]:
     field = getattr(call, name)
     return [field] if isinstance(field, Tensor) else field
-
-
-def result_shapes(call: _Call) -> list[tuple[int, ...]]:
-    (steps, batch, _), directions, out = call.x.shape, len(call.w_hh), call.w_hh[0].shape[1]
-    sizes = (out, call.hidden_size) if isinstance(call, LstmCall) else (out,)
-    return [(steps, batch, directions * out), *((directions, batch, size) for size in sizes)]
 
 
 def check(call: _Call, grads: Sequence[Tensor], tape: Tensor) -> None:

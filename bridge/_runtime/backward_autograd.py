@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from bridge._calls import GruCall, LstmCall
-from bridge._runtime.backward import result_shapes
+from bridge._calls import GruCall, LstmCall, flattened, result_shapes
 
 
 class Invocation(NamedTuple):
@@ -23,12 +22,12 @@ class Invocation(NamedTuple):
 
 def record(invocation: Invocation) -> tuple[Tensor, ...]:
     """The results of `forward_with_tape`, in the autograd graph."""
-    return _Recurrence.apply(invocation, *_leaves(invocation.arguments))
+    return _Recurrence.apply(invocation, *flattened(invocation.arguments)[0])
 
 
 def refuse_tangents(arguments: tuple[Any, ...]) -> None:
     if forward_ad._current_level >= 0 and any(
-        forward_ad.unpack_dual(tensor).tangent is not None for tensor in _leaves(arguments)
+        forward_ad.unpack_dual(tensor).tangent is not None for tensor in flattened(arguments)[0]
     ):
         raise NotImplementedError("bridge's recurrent ops have no forward-mode derivative")
 
@@ -41,7 +40,7 @@ class _Recurrence(torch.autograd.Function):
         ctx.mark_non_differentiable(*results[-2:])
         ctx.set_materialize_grads(False)  # or the tape would get a gradient of zeros
         # Only `save_for_backward` may hold tensors, so that hooks can move or drop them.
-        ctx.invocation = invocation._replace(arguments=tuple(map(_outline, invocation.arguments)))
+        ctx.invocation = invocation._replace(arguments=flattened(invocation.arguments)[1])
         return results
 
     @staticmethod
@@ -67,18 +66,3 @@ class _Recurrence(torch.autograd.Function):
         found = backward(given, tape, backend, " ".join(wanted), *arguments, **options)
         by_position = dict(zip(positions, found, strict=True))
         return None, *map(by_position.get, range(len(leaves)))
-
-
-def _leaves(arguments: tuple[Any, ...]) -> list[Tensor]:
-    leaves: list[Tensor] = []
-    for argument in arguments:
-        if isinstance(argument, list | tuple):
-            leaves += argument
-        elif argument is not None:
-            leaves.append(argument)
-    return leaves
-
-
-def _outline(argument: Any) -> Any:
-    """None, the class Tensor, or the length of a list."""
-    return None if argument is None else len(argument) if isinstance(argument, list | tuple) else Tensor

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from bridge._calls import GruCall, LstmCall
+from bridge._calls import GruCall, LstmCall, result_shapes
 from bridge._runtime import backward_reference, reference
-from bridge._runtime.backward import result_shapes, tape_shape, unwound
+from bridge._runtime.backward import tape_shape, unwound
 
 _Call = LstmCall | GruCall
 

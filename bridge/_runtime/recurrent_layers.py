@@ -80,11 +80,21 @@ class Recurrent(nn.Module):
         return nn.RNNBase.extra_repr(self)  # type: ignore[arg-type]
 
     def _suffixes(self, layer: int) -> list[str]:
-        return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
+        return [f"_l{layer}", f"_l{layer}_reverse"] if self.bidirectional else [f"_l{layer}"]
 
-    def _tensors(self, name: str, layer: int, ending: str = "") -> Any:
-        tensors = [getattr(self, name + suffix + ending, None) for suffix in self._suffixes(layer)]
-        return None if tensors[0] is None else tensors
+    def _tensors(self, name: str, layer: int, ending: str = "") -> list[Tensor]:
+        """Only a pruned, parametrised or quantised weight needs `getattr`, which takes a microsecond."""
+        keys, parameters = [name + suffix + ending for suffix in self._suffixes(layer)], self._parameters
+        return [parameters[key] if key in parameters else getattr(self, key) for key in keys]  # type: ignore[misc]
+
+    def _scales(self, layer: int) -> dict[str, Any]:
+        """The op's arguments for int8 weights."""
+        names = {"w_ih_scale": "weight_ih", "w_hh_scale": "weight_hh", "w_proj_scale": "weight_hr"}
+        return {
+            field: self._tensors(name, layer, "_scale")
+            for field, name in names.items()
+            if (key := f"{name}_l{layer}_scale") in self._buffers or key in self._parameters
+        }
 
     def _layer(self, x: Tensor, layer: int, state: list[Any], *skipping: Tensor | None) -> tuple[Tensor, ...]:
         raise NotImplementedError
@@ -113,7 +123,8 @@ class Recurrent(nn.Module):
             )
         for layer in range(self.num_layers):
             x = F.dropout(x, self.dropout) if layer and self.training and self.dropout else x
-            first = [s if s is None else s[layer * directions : (layer + 1) * directions] for s in state]
+            rows = slice(layer * directions, (layer + 1) * directions)
+            first = [s if s is None or self.num_layers == 1 else s[rows] for s in state]
             x, *last = self._layer(x, layer, first, lengths, mask)
             finals.append(last)
         stacked = [parts[0] if len(parts) == 1 else torch.cat(parts) for parts in zip(*finals, strict=True)]
@@ -190,20 +201,16 @@ class LSTM(Recurrent):
         return output, (h, c)
 
     def _layer(self, x: Tensor, layer: int, state: list[Any], *skipping: Tensor | None) -> tuple[Tensor, ...]:
-        halves = zip(
-            self._tensors("bias_ih", layer) or (), self._tensors("bias_hh", layer) or (), strict=True
-        )
+        halves = [self._tensors(name, layer) for name in ("bias_ih", "bias_hh") if self.bias]
         return recurrent_ops.lstm(
             x,
             self._tensors("weight_ih", layer),
             self._tensors("weight_hh", layer),
-            [a + b for a, b in halves] or None,
+            [a + b for a, b in zip(*halves, strict=True)] or None,
             *state,
             *skipping,
-            w_ih_scale=self._tensors("weight_ih", layer, "_scale"),
-            w_hh_scale=self._tensors("weight_hh", layer, "_scale"),
+            **self._scales(layer),
             w_proj=self._tensors("weight_hr", layer) if self.proj_size else None,
-            w_proj_scale=self._tensors("weight_hr", layer, "_scale") if self.proj_size else None,
             peephole=self._tensors("peephole", layer) if self.peephole else None,
             norm_gain=self._tensors("norm_gain", layer) if self.layer_norm else None,
             gates="igo" if self.coupled_gates else "ifgo",
@@ -236,10 +243,10 @@ class GRU(Recurrent):
     def _layer(self, x: Tensor, layer: int, state: list[Any], *skipping: Tensor | None) -> tuple[Tensor, ...]:
         return recurrent_ops.gru(
             x,
-            *(self._tensors(name, layer) for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")),
+            *(self._tensors(name, layer) for name in ("weight_ih", "weight_hh")),
+            *(self._tensors(name, layer) if self.bias else None for name in ("bias_ih", "bias_hh")),
             *state,
             *skipping,
-            w_ih_scale=self._tensors("weight_ih", layer, "_scale"),
-            w_hh_scale=self._tensors("weight_hh", layer, "_scale"),
+            **self._scales(layer),
             compute=self.compute,
         )

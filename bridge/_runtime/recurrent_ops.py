@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet, _any_requires_grad
 
-from bridge._calls import GruCall, LstmCall
+from bridge._calls import GruCall, LstmCall, result_shapes
 from bridge._runtime import backends, input_dropout
-from bridge._runtime.backward import has_dropout, new_rows, result_shapes, tape_shape, tensors_of
+from bridge._runtime.backward import has_dropout, new_rows, tape_shape, tensors_of
 from bridge._runtime.backward_autograd import Invocation, record, refuse_tangents
 
 # Saved modules embed these. Add defaulted arguments only: tensors before the star, others at the end.
@@ -40,9 +40,7 @@ _PLAIN_CUDA = DispatchKeySet(DispatchKey.CUDA).add(DispatchKey.AutogradCUDA).raw
 
 def _register(name: str, make_call: type[LstmCall] | type[GruCall], arguments: str, states: int) -> Any:
     def forward(*tensors: Any, **options: Any) -> tuple[Tensor, ...]:
-        call = make_call(*tensors, **options)
-        call.check()
-        return backends.forward(name, call)[0]
+        return backends.dispatched(name, make_call, tensors, options)[0]
 
     def fake_forward(*tensors: Any, **options: Any) -> tuple[Tensor, ...]:
         call = make_call(*tensors, **options)
@@ -52,7 +50,9 @@ def _register(name: str, make_call: type[LstmCall] | type[GruCall], arguments: s
         call = make_call(*tensors, **options)
         call.check()
         tape = new_rows(call, tape_shape(call))
-        results, route = backends.forward(name, call, None if has_dropout(call) else tape)
+        results, route = backends.dispatched(
+            name, make_call, tensors, options, None if has_dropout(call) else tape
+        )
         return *results, tape.zero_() if route == "cudnn" else tape, _as_tensor(route)
 
     def fake_with_tape(*tensors: Any, **options: Any) -> tuple[Tensor, ...]:
@@ -112,6 +112,14 @@ def _register(name: str, make_call: type[LstmCall] | type[GruCall], arguments: s
     _library.impl(forward_op, autograd_kernel(forward_op, forward, 1 + states), "Autograd", with_keyset=True)
     _library.impl(taping_op, autograd_kernel(taping_op, with_tape, 3 + states), "Autograd", with_keyset=True)
     torch.library.register_autograd(backward_op, _refuse_second_derivative, lib=_library)
+    refusing = torch.library.get_kernel(backward_op, "AutogradCPU").call_boxed
+
+    def backward_on_cpu(keys: Any, *arguments: Any, **options: Any) -> list[Tensor]:
+        if keys.raw_repr() == _PLAIN_CPU and not torch.is_grad_enabled():
+            return backward(*arguments, **options)
+        return refusing(keys, *arguments, **options)
+
+    _library.impl(backward_op, backward_on_cpu, "AutogradCPU", with_keyset=True)
     _library.impl(forward_op, partial(_autocast, forward_op, make_call, "cpu"), "AutocastCPU")
     _library.impl(forward_op, partial(_autocast, forward_op, make_call, "cuda"), "AutocastCUDA")
     return forward_op

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from bridge._errors import BridgeError
 from bridge._runtime.tracing import is_exporting
 
-# Each State's live value, by the State's id. Inductor's freezing takes any tensor that it reaches through a
-# module for a constant, and compiles again whenever that is replaced.
-_LIVE: dict[int, list[Tensor]] = {}
+# Each State's live value and whether it is fresh, by the State's id. Inductor's freezing takes any tensor
+# that it reaches through a module for a constant, and compiles again whenever that is replaced.
+_LIVE: dict[int, list[Any]] = {}
 
 
 class State(nn.Module):
@@ -27,19 +27,26 @@ class State(nn.Module):
         self.name, self.kept = name, kept
         self.register_buffer("initial", initial, persistent=False)
         self.register_buffer("exported", initial.clone(), persistent=False)
-        self._hold(initial.clone())
-        self.fresh = True
+        self._hold(initial.clone(), True)
 
-    def _hold(self, value: Tensor) -> None:
-        _LIVE[id(self)] = [value]
+    def _hold(self, value: Tensor, fresh: bool) -> None:
+        _LIVE[id(self)] = [value, fresh]
         weakref.finalize(self, _LIVE.pop, id(self))
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"value": self.value}
+        return super().__getstate__() | {"value": self.value, "fresh": self.fresh}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        self._hold(fields.pop("value"))
+        self._hold(fields.pop("value"), fields.pop("fresh"))
         super().__setstate__(fields)
+
+    @property
+    def fresh(self) -> bool:
+        return _LIVE[id(self)][1]
+
+    @fresh.setter
+    def fresh(self, fresh: bool) -> None:
+        _LIVE[id(self)][1] = fresh
 
     @property
     def value(self) -> Tensor:
@@ -58,18 +65,22 @@ class State(nn.Module):
             return given
         if is_exporting() or not self.kept:
             return torch.broadcast_to(self.exported, shape).clone()
-        if self.value.shape != shape and not self.fresh:
+        value = _LIVE[id(self)][0]
+        fits = value.shape == shape
+        if not fits and not self.fresh:
             raise BridgeError(
-                f"state {self.name!r} has shape {list(self.value.shape)} and this call needs {list(shape)}: "
+                f"state {self.name!r} has shape {list(value.shape)} and this call needs {list(shape)}: "
                 "call bridge.reset_state(module) before changing the batch size"
             )
         # Autograd cannot save a tensor that an earlier call made in inference mode.
-        value = self.value.clone() if torch.is_grad_enabled() else self.value
-        return value if value.shape == shape else torch.broadcast_to(value, shape)
+        value = value.clone() if torch.is_grad_enabled() else value
+        return value if fits else torch.broadcast_to(value, shape)
 
     def store(self, value: Tensor) -> None:
         if not is_exporting():
-            _LIVE[id(self)][0], self.fresh = value.detach().to(self.value.dtype, copy=True), False
+            live, value = _LIVE[id(self)], value.detach()
+            live[0] = value.clone() if value.dtype == live[0].dtype else value.to(live[0].dtype)
+            live[1] = False
         elif value.shape == self.exported.shape:
             self.exported.copy_(value.detach())
         else:

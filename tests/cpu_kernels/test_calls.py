@@ -47,6 +47,25 @@ def test_changed_weights_are_seen_at_the_next_call(steps):
         assert distance(run(call), in_float64(call)) < TOLERANCE < distance(before, in_float64(call))
 
 
+def test_a_call_that_differs_only_slightly_from_the_last_is_planned_and_checked_afresh():
+    call = plain_lstm(3, 2, 5, 5)._replace(h0=torch.randn(1, 2, 5))
+    (w_ih,), (w_hh,) = call.w_ih, call.w_hh
+    for changes in (
+        {},
+        {"x": call.x.transpose(0, 1).contiguous().transpose(0, 1)},
+        {"w_hh": [w_hh.T.contiguous().T]},
+        {"w_ih": [w_hh], "w_hh": [w_ih]},
+        {"h0": None, "c0": call.h0},
+        {"cell_clip": 0.1},
+        {"reverse": True},
+    ):
+        changed = call._replace(**changes)
+        assert max(distance(run(changed), in_float64(changed)) for _ in range(2)) < TOLERANCE
+    for changes in ({"h0": call.h0[..., :4]}, {"bias": [call.bias[0].double()]}):
+        with pytest.raises(bridge.BridgeError, match="must be"):
+            run(call._replace(**changes), "auto")
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_is_rounded_once(dtype):
     call = map_tensors(lambda tensor: tensor.to(dtype), plain_lstm(30, 2, 9, 21))

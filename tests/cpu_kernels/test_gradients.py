@@ -82,10 +82,10 @@ def test_what_the_scratch_held_does_not_matter(op, monkeypatch):
     scratch, margin = execution._Scratch(2 << 20), 4096
     memory = (ctypes.c_ubyte * scratch.size).from_address(scratch.address)
 
-    def execute_in_dirt(plan):
+    def execute_in_dirt(plan, loop):
         ctypes.memset(memory, 0xFF, scratch.size)
         execution._idle_scratch.append(scratch)
-        execution.execute(plan)
+        execution.execute(plan, loop)
         assert bytes(memory[plan.arena.used : plan.arena.used + margin]) == b"\xff" * margin
 
     monkeypatch.setattr(execution, "_idle_scratch", [])

@@ -319,7 +319,7 @@ def test_a_machine_without_the_kernels_takes_the_safe_route(obstacle):
             devices, "why_not_on", lambda _, ask=devices.why_not_on.__wrapped__: ask(torch.device("cuda", 0))
         ),
         mock.patch.object(
-            routes, "_imported", lambda: guarded if obstacle == "rocm" else ImportError("triton")
+            routes, "imported", lambda _: guarded if obstacle == "rocm" else "it cannot be imported"
         ),
         warnings.catch_warnings(action="error", category=RuntimeWarning),
     ):

@@ -1,16 +1,14 @@
 """Sends a call to the Triton kernels if they are trusted with it, and otherwise the safe way."""
 
-import importlib
 import warnings
 from collections.abc import Sequence
-from functools import cache
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from bridge._calls import Gradients, GruCall, LstmCall
-from bridge._errors import BridgeError
+from bridge._errors import BridgeError, imported
 from bridge._runtime import backward_reference, reference
 from bridge._runtime.backward import unwound
 from bridge._runtime.gpu import Declined, Failed, cudnn
@@ -79,14 +77,6 @@ def _warn_once(message: str) -> None:
 
 def _guarded() -> ModuleType:
     """cuDNN must stay in reach where Triton does not install."""
-    if isinstance(module := _imported(), ImportError):
-        raise Declined(f"it cannot be imported ({module})")
+    if isinstance(module := imported("bridge._runtime.gpu.guarded"), str):
+        raise Declined(module)
     return module
-
-
-@cache
-def _imported() -> ModuleType | ImportError:
-    try:
-        return importlib.import_module("bridge._runtime.gpu.guarded")
-    except ImportError as error:
-        return error

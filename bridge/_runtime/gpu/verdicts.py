@@ -9,6 +9,7 @@ import torch
 
 from bridge import triton_kernels
 from bridge._files import cached
+from bridge._runtime import probes
 from bridge.triton_kernels import devices
 
 _known: dict[tuple[torch.device, Hashable], str] = {}
@@ -33,6 +34,7 @@ def settle(device: torch.device, question: Hashable, trial: Callable[[], str]) -
 def _machine(device: torch.device) -> tuple[object, ...]:
     """All that a verdict depends on, besides its question."""
     packages = Path(triton_kernels.__file__).parent, Path(__file__).parent
-    source = [file.read_text("utf-8") for package in packages for file in sorted(package.glob("*.py"))]
+    files = [file for package in packages for file in sorted(package.glob("*.py"))]
+    source = [file.read_text("utf-8") for file in (*files, Path(probes.__file__))]
     versions = torch.__version__, torch.backends.cudnn.version()
     return devices.describe(device), *versions, hashlib.sha256("".join(source).encode()).hexdigest()
