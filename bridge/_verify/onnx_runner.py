@@ -8,8 +8,10 @@ import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper
+from onnx.external_data_helper import set_external_data
 
 from bridge._builder.formats.onnx_types import ONNX_DTYPES
+from bridge._builder.programs.names import Namer
 from bridge._errors import BridgeError
 from bridge._runtime.signature import Port, Signature
 from bridge._verify.runner import Arrays, Calls, Inner, Runner
@@ -18,15 +20,18 @@ from bridge.frontends.request import Request
 
 _ROUNDING_OPS = ("QuantizeLinear", "DynamicQuantize", "QLinear", "QGemm", "MatMulInteger", "ConvInteger")
 _Level = Literal["none", "exact", "fastest"]  # of optimisation
+_Files = dict[str, np.ndarray]
+_SMALLEST_SHARED = 1 << 14  # bytes; onnxruntime reads shapes and axes from the model itself
 
 
 def as_converted(model: onnx.ModelProto | Path | bytes, signature: str | None) -> Runner:
-    return _Onnx(_loaded(model), _folder(model), "exact")
+    return _Onnx(*_opened(model), "exact")
 
 
 def as_source(model: onnx.ModelProto | Path | bytes, request: Request, signature: Signature) -> Runner:
     """Unoptimised, because some of onnxruntime's rewrites change the numbers."""
-    graph = (loaded := _loaded(model)).graph
+    loaded, files = _opened(model)
+    graph = loaded.graph
     if request.outputs is not None:
         kept = [] if request.inputs is not None else [f"{name}_next" for name in _carried(graph)]
         _set_outputs(graph, [*request.outputs, *(name for name in kept if name not in request.outputs)])
@@ -40,16 +45,16 @@ def as_source(model: onnx.ModelProto | Path | bytes, request: Request, signature
     cut = helper.make_graph(nodes, "source", inputs, graph.output, stored)
     cut.sparse_initializer.extend(graph.sparse_initializer)
     loaded.graph.CopyFrom(cut)
-    return _Onnx(loaded, _folder(model), "none", request.outputs or ())
+    return _Onnx(loaded, files, "none", request.outputs or ())
 
 
 class _Onnx(Runner):
     runtime = "onnxruntime"
 
     def __init__(
-        self, model: onnx.ModelProto, folder: Path | None, optimised: _Level, wanted: Sequence[str] = ()
+        self, model: onnx.ModelProto, files: _Files, optimised: _Level, wanted: Sequence[str] = ()
     ) -> None:
-        self._model, self._folder, graph = model, folder, model.graph
+        self._model, self._files, graph = model, files, model.graph
         self._carried = [name for name in _carried(graph) if f"{name}_next" not in wanted]
         self._following = [f"{name}_next" for name in self._carried]
         stored = protos.initializers(graph)
@@ -62,8 +67,7 @@ class _Onnx(Runner):
         spelled_out = narrow and {"ReduceMax", "Floor"} <= ops  # as for a convolution's input
         self.rounds = spelled_out or any(op.startswith(_ROUNDING_OPS) for op in ops)
         self._optimised = optimised
-        self._files = _external_files(model, folder)  # the session reads from these
-        self._session = _session(model, self._files, optimised)
+        self._session = _session(model, files, optimised)
         self.reset()
 
     def reset(self) -> None:
@@ -80,7 +84,7 @@ class _Onnx(Runner):
         return results[: len(self._outputs)]
 
     def at_its_fastest(self) -> Runner:
-        return _Onnx(self._model, self._folder, "fastest", self._outputs)
+        return _Onnx(self._model, self._files, "fastest", self._outputs)
 
     def other_kernels(self) -> Sequence[Runner]:
         return [self.at_its_fastest()]
@@ -98,14 +102,12 @@ class _Onnx(Runner):
         return [{node: values[name] for node, name in operands.items()} for values in shown]
 
     def _shown(self, names: Sequence[str], calls: Calls, optimised: _Level) -> list[dict[str, np.ndarray]]:
-        _set_outputs((model := _loaded(self._model)).graph, list(dict.fromkeys([*names, *self._following])))
-        opened = _Onnx(model, self._folder, optimised, self._outputs)
+        _set_outputs((model := _copied(self._model)).graph, list(dict.fromkeys([*names, *self._following])))
+        opened = _Onnx(model, self._files, optimised, self._outputs)
         return [dict(zip(opened._outputs, opened._results(inputs), strict=True)) for inputs in calls]
 
 
-def _session(
-    model: onnx.ModelProto, files: dict[str, np.ndarray], optimised: _Level
-) -> onnxruntime.InferenceSession:
+def _session(model: onnx.ModelProto, files: _Files, optimised: _Level) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     if optimised == "none":
@@ -115,33 +117,40 @@ def _session(
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         options.add_session_config_entry("session.x64quantprecision", "1")
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the other model runs next
+        options.enable_cpu_mem_arena = False  # it would keep the most that any call has needed
     if files:
+        options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
         sizes = [data.size for data in files.values()]
         options.add_external_initializers_from_files_in_memory(list(files), list(files.values()), sizes)
     return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
 
-def _external_files(model: onnx.ModelProto, folder: Path | None) -> dict[str, np.ndarray]:
-    """Handed over in memory, because onnxruntime does not follow the links of a download cache."""
+def _opened(source: onnx.ModelProto | Path | bytes) -> tuple[onnx.ModelProto, _Files]:
+    """A copy that may be changed, and its weights as external files, which all of its sessions share.
+
+    Real files are handed over in memory too, because onnxruntime does not follow a download cache's links.
+    """
+    model = _copied(source.read_bytes() if isinstance(source, Path) else source)
     entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
-    files: dict[str, np.ndarray] = {}
+    files: _Files = {}
     for name in {entry.value for entry in entries if entry.key == "location"}:
-        if folder is None or Path(name).anchor or ".." in Path(name).parts:
+        if not isinstance(source, Path) or Path(name).anchor or ".." in Path(name).parts:
             raise BridgeError(f"its external data {name!r} is not in the model's folder")
-        files[name] = np.memmap(folder / name, np.uint8, "c")
-    return files
+        files[name] = np.memmap(source.parent / name, np.uint8, "c")
+    names = Namer(files)
+    for tensor in model.graph.initializer:
+        if len(data := tensor.raw_data) >= _SMALLEST_SHARED:
+            set_external_data(tensor, name := names.unique("weight"), 0, len(data))
+            files[name] = np.frombuffer(data, np.uint8).copy()
+            tensor.ClearField("raw_data")
+    return _copied(model), files  # a message never gives memory back
 
 
-def _loaded(model: onnx.ModelProto | Path | bytes) -> onnx.ModelProto:
-    """A copy that may be changed."""
-    if isinstance(model, onnx.ModelProto):
-        (copy := onnx.ModelProto()).CopyFrom(model)
-        return copy
-    return onnx.ModelProto.FromString(model.read_bytes() if isinstance(model, Path) else model)
-
-
-def _folder(model: object) -> Path | None:
-    return model.absolute().parent if isinstance(model, Path) else None
+def _copied(model: onnx.ModelProto | bytes) -> onnx.ModelProto:
+    if isinstance(model, bytes):
+        return onnx.ModelProto.FromString(model)
+    (copy := onnx.ModelProto()).CopyFrom(model)
+    return copy
 
 
 def _carried(graph: onnx.GraphProto) -> list[str]:

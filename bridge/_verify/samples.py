@@ -40,6 +40,10 @@ class Trial(NamedTuple):
         return ", ".join(str(list(shape)) for shape in self.shapes) or "no inputs"
 
 
+class _AtAnySize(Refused):
+    """Larger inputs would not help, and in a model that makes speech from text they would take gigabytes."""
+
+
 class Sampler:
     def __init__(self, source: Runner, reading: Reading) -> None:
         self._source, self._reading = source, reading
@@ -93,6 +97,8 @@ class Sampler:
             except Refused as error:
                 if tame:
                     self._causes[shapes] = error
+                if tame and isinstance(error, _AtAnySize):
+                    return None
         return None
 
     def _last_resort(self) -> Trial:
@@ -119,11 +125,12 @@ class Sampler:
         trial = Trial(calls, self._source.run(calls), draw)
         results = list(itertools.chain(*trial.expected))
         if any(x.dtype.kind in "fc" and np.isnan(x).any() for x in results):
-            raise Refused("the results hold NaN")
+            is_large = sum(x.size for x in trial.expected[0]) > _FEW_ELEMENTS
+            raise (_AtAnySize if is_large else Refused)("the results hold NaN")
         if strict and not any(x.size for x in results):  # as for audio that is shorter than one frame
             raise TooSmall("the results are empty")
         if is_random(self._source, trial):
-            raise Refused("the results are random")
+            raise _AtAnySize("the results are random")
         return trial
 
     def _candidates(self, batch: int) -> list[Shapes]:
