@@ -3,8 +3,11 @@
 import itertools
 from collections.abc import Callable, Sequence
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from bridge._builder.programs.program import Program
 from bridge._verify.runner import Arrays, Calls, Names, Replaying, Runner
 from bridge._verify.torch_runner import to_array
 
@@ -23,7 +26,7 @@ class Carrying(Runner):
 
     def __init__(self, runner: Runner, count: int, first: Callable[[Arrays], Sequence[Tensor]]) -> None:
         self._runner, self._count, self._first = runner, count, first
-        self.runtime, self.rounds = runner.runtime, runner.rounds
+        self.runtime, self.rounds, self.is_static = runner.runtime, runner.rounds, runner.is_static
         self.dims = runner.dims and runner.dims[:-count]
         self._state: Arrays = []
 
@@ -35,6 +38,24 @@ class Carrying(Runner):
         results = self._runner([*inputs, *(self._state or map(to_array, self._first(inputs)))])
         self._state = results[-self._count :]
         return results[: -self._count]
+
+
+class Static(Runner):
+    """A file written for TFLite Micro: it has one size, and int32 where `program` has int64."""
+
+    is_static = True
+
+    def __init__(self, runner: Runner, program: Program) -> None:
+        self._runner, self.runtime, self.rounds = runner, runner.runtime, runner.rounds
+        self.names, self.aliases, self.dims = runner.names, runner.aliases, runner.dims
+        self._wide = {i for i, y in enumerate(program.outputs) if y.dtype == torch.int64}
+
+    def reset(self) -> None:
+        self._runner.reset()
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        results = self._runner([x.astype(np.int32) if x.dtype == np.int64 else x for x in inputs])
+        return [y.astype(np.int64) if i in self._wide else y for i, y in enumerate(results)]
 
 
 class Afresh(Replaying):
