@@ -12,7 +12,7 @@ from torch import Tensor
 
 import bridge
 from bridge._builder.programs.lift import to_program
-from bridge._cli import torch_files
+from bridge._cli import micro, torch_files
 from bridge._cli.data import read_inputs
 from bridge._cli.terminal import Exit, Outcome, progress, with_flags
 from bridge._cli.verify import as_data
@@ -44,6 +44,7 @@ class Job:
     check: bool
     data: Path | None
     atol: float | None
+    runtime: Any = None
 
 
 class _Different(Exception):
@@ -65,9 +66,12 @@ def run(job: Job) -> Outcome:
     try:
         with stage(job.target.resolve()) as draft:
             with progress(f"Writing {job.target}"):
-                _write(job, module, inputs, draft)
+                written = _write(job, module, inputs, draft)
             with progress("Checking the result"):
-                checks.run(exact, module, draft)
+                if job.runtime == "micro":
+                    written, lines, checks.data["micro"] = micro.opened(written, module)
+                    checks.lines += lines
+                checks.run(exact, module, written)
     except _Different:
         lines = [*checks.lines, f"{job.target} was not written. To accept this, use --atol or --no-check."]
         return Outcome("\n".join(lines), {"written": None, **checks.data}, Exit.DIFFERENT)
@@ -76,21 +80,23 @@ def run(job: Job) -> Outcome:
     )
 
 
-def _write(job: Job, module: Any, inputs: Any, draft: Path) -> None:
+def _write(job: Job, module: Any, inputs: Any, draft: Path) -> Any:
+    """The result holds the model."""
     if job.suffix == ".onnx":
         bridge.to_onnx(module, path=draft, opset=job.opset)
     elif job.suffix == ".tflite":
         example = inputs and given_arrays(to_program(module).signature.inputs, inputs)
-        bridge.to_tflite(module, example or None, draft, lstm=job.lstm)
+        return bridge.to_tflite(module, example or None, draft, lstm=job.lstm, runtime=job.runtime)
     elif job.suffix == SAVED_MODEL:
         bridge.to_tensorflow(module, path=draft)
     elif job.suffix == ".pt2":
         torch_files.save_program(module, _example(module, inputs), draft)
     else:
         module.to_folder(draft, torch_files.CLASS_NAME)
+    return draft
 
 
-def _opened(job: Job, module: Any, draft: Path) -> Any:
+def _opened(job: Job, module: Any, draft: Any) -> Any:
     if job.suffix == SAVED_MODEL:
         return import_with_extras("bridge._verify.saved_model_runner").Exported(draft, module)
     return draft if job.suffix in (".onnx", ".tflite") else torch_files.opened(draft)
@@ -126,7 +132,7 @@ class _Checks:
         self.lines: list[str] = []
         self.data: dict[str, Any] = {"check": None, "not_checked": None}
 
-    def run(self, exact: Any, module: Any, draft: Path) -> None:
+    def run(self, exact: Any, module: Any, draft: Any) -> None:
         """int8 weights lose precision on purpose, so the steps before and after that are checked apart."""
         job = self._job
         try:
