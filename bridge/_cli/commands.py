@@ -40,7 +40,9 @@ def convert(
     source: Source,
     target: Annotated[
         Path,
-        typer.Argument(help="A .onnx, .tflite or .pt2 file, or a folder for PyTorch source or a SavedModel."),
+        typer.Argument(
+            help="A .onnx, .tflite, .cc or .pt2 file, or a folder for PyTorch source or a SavedModel."
+        ),
     ],
     weights: options.Weights = None,
     inputs: options.Inputs = None,
@@ -58,6 +60,9 @@ def convert(
     lstm: Annotated[
         Literal["fused", "loop"] | None, typer.Option(help="How a .tflite target holds an LSTM.")
     ] = None,
+    runtime: Annotated[
+        Literal["litert", "micro"] | None, typer.Option(help="What must run a .tflite or .cc target.")
+    ] = None,
     check: Annotated[bool, typer.Option(help="Compare the result with the source before writing it.")] = True,
     data: options.Data = None,
     atol: options.Atol = None,
@@ -66,9 +71,14 @@ def convert(
 ) -> None:
     """Convert a model, and check the result against the source's own runtime."""
     suffix = to or ("" if target.is_dir() else target.suffix.lower())
-    if suffix not in (".onnx", ".tflite", ".pt2", "", to):
-        raise typer.BadParameter("it must end in .onnx, .tflite or .pt2, or be a folder", param_hint="TARGET")
-    for flag, value, needed in (("--opset", opset, ".onnx"), ("--lstm", lstm, ".tflite")):
+    if suffix not in (".onnx", ".tflite", ".cc", ".cpp", ".pt2", "", to):
+        raise typer.BadParameter(
+            "it must end in .onnx, .tflite, .cc or .pt2, or be a folder", param_hint="TARGET"
+        )
+    if suffix in (".cc", ".cpp"):
+        suffix, runtime = ".tflite", runtime or "micro"
+    flags = ("--opset", opset, ".onnx"), ("--lstm", lstm, ".tflite"), ("--runtime", runtime, ".tflite")
+    for flag, value, needed in flags:
         if value is not None and suffix != needed:
             raise typer.BadParameter(f"it applies only to a {needed} target", param_hint=flag)
     chosen = _chosen(weights, inputs, outputs, shapes, signature, compute)
@@ -76,7 +86,19 @@ def convert(
         with progress("Starting"):
             from bridge._cli.convert import Job, run
         job = Job(
-            source, target, suffix, chosen, fuse, state, int8, opset, lstm or "fused", check, data, atol
+            source,
+            target,
+            suffix,
+            chosen,
+            fuse,
+            state,
+            int8,
+            opset,
+            lstm or "fused",
+            check,
+            data,
+            atol,
+            runtime,
         )
         outcome = run(job)
     finish(outcome, as_json)
