@@ -16,9 +16,10 @@ from bridge._native.emitters.functions import (
     lanes_for,
     parameters,
 )
+from bridge._native.emitters.sharing import Shareable
 from bridge._native.extents import Extent, Int, magnitude, smallest, usual
 from bridge._native.target import Target
-from bridge._native.tensors import TAKE, Tensor, View, parts
+from bridge._native.tensors import TAKE, Tensor, View, numel, parts
 from bridge._vectors.lanes import Lanes, where
 
 _FOLD_CYCLES = 12  # of combining a vector's lanes
@@ -28,24 +29,25 @@ _UNROLLED_TERMS = 9  # a window of three by three
 def map_kernel(target: Target, writes: Sequence[tuple[View, Tensor]]) -> Kernel:
     """All have one shape. Every element is read before any at its place is written."""
     results, formulas = zip(*writes, strict=True)
-    code, read = Function(), views_read(*formulas)
-    views = [*results, *read]
+    views = [*results, *(read := views_read(*formulas))]
     outer, along, cycles = _loops(target, views, formulas)
+    code = Shareable(cycles, numel(results[0]))
 
     def write(at: Pointers, count: Int, _: Carried) -> None:
         place = Place(code, read, at[len(results) :], along.strides[len(results) :], count, lanes_for(count))
         for y, pointer, stride in zip([place.value(x) for x in formulas], at, along.strides, strict=False):
             code.store(y, pointer, stride, count)
 
-    code.nest(outer, parameters(views), lambda at, _: code.chunks(along, target.lanes, at, write))
+    code.over(outer, along, target.lanes, parameters(views), write)
     return Kernel(code, views, cycles)
 
 
 def reduction_kernel(target: Target, result: View, x: Tensor, op: Any, identity: Any) -> Kernel:
     """`result` has the shape of `x`, and a stride of 0 along the axes that `op` combines."""
-    code, read, combine = Function(), views_read(x), ARITHMETIC[op]
+    read, combine = views_read(x), ARITHMETIC[op]
     views = [result, *read]
     loops, along, cycles = _loops(target, views, [x])
+    code = Shareable(cycles, numel(x))
     outer, reduced = ([axis for axis in loops if bool(axis.strides[0]) == kept] for kept in (True, False))
 
     def value(at: Pointers, count: Int, lanes: int) -> Lanes:
@@ -57,7 +59,7 @@ def reduction_kernel(target: Target, result: View, x: Tensor, op: Any, identity:
         (y,) = code.nest(reduced, at, lambda p, c: [combine(c[0], value(p, count, lanes))], [start], unrolled)
         code.store(y, at[0], along.strides[0], count)
 
-    def across(at: Pointers, _: Carried) -> None:
+    def across(at: Pointers) -> None:
         start = Lanes.of(code, identity, x.dtype, lanes := lanes_for(smallest(along.size, target.lanes)))
 
         def add(at: Pointers, count: Int, carried: Carried) -> Carried:
@@ -72,9 +74,9 @@ def reduction_kernel(target: Target, result: View, x: Tensor, op: Any, identity:
         code.store(folded(y, combine), at[0], 0, 1)
 
     if along.strides[0]:
-        code.nest(outer, parameters(views), lambda at, _: code.chunks(along, target.lanes, at, side_by_side))
+        code.over(outer, along, target.lanes, parameters(views), side_by_side)
     else:
-        code.nest(outer, parameters(views), across)
+        code.loops([axis.size for axis in outer], lambda i: across(code.at(parameters(views), outer, i)))
     return Kernel(code, views, cycles)
 
 

@@ -1,8 +1,9 @@
 """The model's own function, which calls the kernels in order and holds all control flow.
 
-It is `i32 model(ptr table, ptr host, ptr context)`. The table holds the addresses of the weights, the small
-constants, the arena, and then each argument. It returns 0, or else stops at once with `FAILED` or with what
-`host(context, step)` returned. It names no address and calls no library.
+It is `i32 model(ptr table, ptr host, ptr context, ptr team)`. The table holds the addresses of the weights,
+the small constants, the arena, and then each argument. It returns 0, or else stops at once with `FAILED` or
+with what `host(context, step)` returned. Without a team it runs alone. It names no address and calls no
+library.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from bridge._native import memory
+from bridge._native.emitters import sharing
 from bridge._native.emitters.functions import Function, Kernel, Pointer
 from bridge._native.extents import Int, bounds, usual
 from bridge._native.tensors import Buffer, View
@@ -43,14 +45,15 @@ class MainFunction:
         self._lifetimes: dict[Buffer, memory.Lifetime] = {}
         self._unplaced: list[tuple[int, Buffer]] = []  # lines that wait for an offset in the arena
         self._touched: list[Buffer] = []
-        self._time = 0
+        self._time = self._most_operands = 0
 
     def call(self, kernel: Kernel) -> None:
         self.code.declarations |= kernel.function.declarations
         name = self._kernels.setdefault(kernel.function.text(len(kernel.views)), f"k{len(self._kernels)}")
         operands = [f"ptr {self.code.address(self.pointer(view))}" for view in kernel.views]
         operands += [f"i64 {self.code.integer(x)}" for x in kernel.function.extents]
-        self.code.lines.append(f"call void @{name}({', '.join(operands)})")
+        sharing.call(self.code, name, operands, kernel.function)
+        self._most_operands = max(self._most_operands, len(operands))
         self.cycles += kernel.cycles + 10
         self._time += 1
         if self._time % _CALLS_IN_A_BLOCK == 0:  # a test that always holds, and that LLVM cannot remove
@@ -146,7 +149,8 @@ class MainFunction:
         ir = [
             *sorted(self.code.declarations),
             *(f"define internal void @{name}{text}" for text, name in self._kernels.items()),
-            "define i32 @model(ptr %table, ptr %host, ptr %context) #0 {",
+            "define i32 @model(ptr %table, ptr %host, ptr %context, ptr %team) #0 {",
+            f"%arguments = alloca i64, i32 {self._most_operands}, align 64\nbr label %start",
             *lines,
             f"ret i32 0\n}}\nattributes #0 = {{ {_ATTRIBUTES} }}",
         ]
