@@ -23,10 +23,8 @@ class Noise:
 
     def __init__(self, source: Runner, reading: Runner | None) -> None:
         self._source, self._reading = source, reading
-        self._kernels: Sequence[Runner] = ()
-        with suppress(Refused), refusals():
-            self._kernels = source.other_kernels() if source.rounds else ()
         self._measured: dict[int, tuple[Trial, list[Calls]]] = {}
+        self._kernels: Sequence[Runner] | None = None
 
     def gaps(self, trials: Sequence[Trial], output: int) -> list[Arrays]:
         """For each kind of change, how far each element of `output` moved in each call of `trials`."""
@@ -39,6 +37,11 @@ class Noise:
     def _measure(self, trial: Trial) -> list[Calls]:
         random = np.random.default_rng(0)
         nudged = [[_nudged(x, random) for x in inputs] for inputs in trial.calls]
+        if self._kernels is None:  # token ids cannot be nudged, so other kernels must show the noise
+            is_still = all(map(np.array_equal, nudged[0], trial.calls[0]))
+            self._kernels = ()
+            with suppress(Refused), refusals():
+                self._kernels = self._source.other_kernels() if self._source.rounds or is_still else ()
         runs = [partial(self._source.run, nudged), *(partial(k.run, trial.calls) for k in self._kernels)]
         found = [_moved(run, trial.expected) for run in runs]
         if self._reading:
