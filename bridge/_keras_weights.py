@@ -37,7 +37,7 @@ def update_keras(model: Any, module: nn.Module, inputs: Any = None) -> Report:
     if not isinstance(module, ConvertedModule):
         raise BridgeError(f"update_keras takes a module from to_torch second, not a {type(module).__name__}")
     names, by_name = keras_models.keras_layers.weight_names(model), defaultdict(list)
-    for weight in model.variables:
+    for weight in keras_models.keras_layers.variables_of(model):
         by_name[names[id(weight)]].append(weight)
 
     def weight_of(source: Variable, key: str) -> Any:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from bridge._runtime.tokenizer import Tokenizer
+
 FILE_PREFIX = "associated_file:"  # of an entry that TFLite packs behind the flatbuffer
 TFLITE_METADATA = "TFLITE_METADATA"  # the entry that describes each input and output, by position
 
@@ -20,3 +22,4 @@ class Metadata:
     graph_description: str = ""
     # By signature key, for the inputs and then the outputs: the module's name for each of the signature's.
     signatures: Mapping[str, tuple[Mapping[str, str], ...]] = field(default_factory=dict)
+    tokenizer: Tokenizer | None = None  # of a source that takes text, whose program starts at the ids

@@ -15,6 +15,7 @@ from bridge._errors import BridgeError
 from bridge._runtime import old_weights, shared_weights, source, storage
 from bridge._runtime.metadata import Metadata
 from bridge._runtime.signature import Port, Signature
+from bridge._runtime.tokenizer import is_text
 
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
 
@@ -110,12 +111,14 @@ class ConvertedModule(StoredGraph):
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
         ports = self._ports
-        if named or len(args) != len(ports):
+        if named or len(args) != len(ports) or self._source_metadata.get("tokenizer") is not None:
             args = self._in_order(args, named)
         tensors = [self._checked(i, value) for i, value in enumerate(args)]
         return nn.Module.__call__(self, *tensors)
 
     def _in_order(self, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+        if self._source_metadata.get("tokenizer") is not None and any(map(is_text, (*args, *named.values()))):
+            args, named = self._tokenized(args, named)
         names = [port[0] for port in self._ports]
         if len(args) > len(names):
             raise BridgeError(f"got {len(args)} inputs, and the model takes {len(names)}: {names}")
@@ -126,6 +129,11 @@ class ConvertedModule(StoredGraph):
                 raise BridgeError(f"input {name!r} was given twice")
             given[name] = value
         return tuple(given.get(name) for name in names)
+
+    @torch._disable_dynamo
+    def _tokenized(self, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        tokenizer = self._source_metadata["tokenizer"]
+        return tokenizer.replaced(args, named, lambda i, ids: ids.to(self._buffers[f"_input_{i}"]))
 
     def _source_name(self, key: str, names: list[str]) -> str:
         """`forward` has its own names for inputs whose source names are not identifiers."""

@@ -1,8 +1,10 @@
 """A converted module's inputs and outputs, under the source's names."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+
+TEXT: Any = "string"  # the dtype of an input that only a tokenizer takes
 
 
 class Port(NamedTuple):

@@ -15,6 +15,7 @@ from bridge._verify.report import Report
 from bridge._verify.rounds import Round, rounds, rule_for, values_of
 from bridge._verify.runner import Arrays, Calls, CannotCheck, Refused, random_state_kept, refusals
 from bridge._verify.samples import Trial
+from bridge._verify.texts import source_ports
 from bridge._verify.tolerance import Tolerance, distances, largest_error, typical_error
 from bridge._verify.torch_runner import Guarded, Torch
 from bridge.frontends.request import Request
@@ -145,7 +146,7 @@ def _require_evidence(pair: Pair, done: Sequence[Round], generated: bool) -> Non
 
 def _gaps(pair: Pair, trials: Sequence[Trial], generated: bool) -> Iterator[str]:
     """What a pass does not cover."""
-    ports, names = pair.program.signature
+    ports, names = source_ports(pair.program), pair.program.signature.outputs
     for i, port in enumerate(ports if generated else ()):
         if port.dims is None:
             yield f"The source does not give the rank of {port.name!r}, so it was tried only as one number."

@@ -9,7 +9,7 @@ import torch
 from bridge._builder import Constant
 from bridge._runtime import quantization
 from bridge._verify.adapters import Afresh
-from bridge._verify.given import given_trial
+from bridge._verify.given import unsampled_trials
 from bridge._verify.logits import SQUASHES, Logits, is_softmax
 from bridge._verify.noise import Noise
 from bridge._verify.pairing import Pair
@@ -49,8 +49,9 @@ def rounds(pair: Pair, inputs: Any, atol: float | None, first_calls: bool = Fals
         exact = rule is FLOAT and outputs[i].dtype.itemsize >= 4 and is_softmax(outputs[i])
         return found._replace(probability=_PROBABILITY) if exact else found
 
-    sampler, each = Sampler(source, reading) if inputs is None else None, range(len(outputs))
-    usual = sampler.usual() if sampler else [given_trial(source, pair.program.signature.inputs, inputs)]
+    is_sampled, each = inputs is None and pair.program.metadata.tokenizer is None, range(len(outputs))
+    sampler = Sampler(source, reading) if is_sampled else None
+    usual = sampler.usual() if sampler else unsampled_trials(source, pair.program, inputs)
     yield Round(source, pair.converted, usual, [limit(usual, i) for i in each])
     if sampler and (unusual := sampler.unusual()):
         yield Round(

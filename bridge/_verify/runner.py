@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from bridge._errors import BridgeError
+from bridge._runtime.tokenizer import Tokenizer, is_text
 
 Arrays = Sequence[np.ndarray]
 Calls = Sequence[Arrays]  # the inputs, or the outputs, of consecutive calls
@@ -44,6 +45,7 @@ class Runner(ABC):
     dims: Sequence[Sequence[int | str | None] | None] | None = None  # that a converted model's inputs declare
     is_static = False  # whether its runtime takes one size only, so that no other is tried
     rounds = False  # whether it rounds activations to integers
+    tokenizer: Tokenizer | None = None  # of a model that takes ids where its source takes text
 
     @property
     def namings(self) -> list[Names]:
@@ -85,10 +87,16 @@ class Runner(ABC):
         """For each call, what each softmax and sigmoid of the outermost graph takes, by the node's name."""
         return ()
 
+    def with_ids(self, inputs: Arrays) -> Arrays:
+        if self.tokenizer is None or not any(map(is_text, inputs)):
+            return inputs
+        return self.tokenizer.replaced(inputs, {}, lambda _, ids: ids.numpy())[0]
+
     def run(self, calls: Calls) -> Calls:
         """Starts from the initial state."""
         with refusals():
             self.reset()
+            calls = list(map(self.with_ids, calls))
             if self.names is not None and calls and len(calls[0]) != len(self.names[0]):
                 raise Refused(f"it takes the inputs {list(self.names[0])}, and is given {len(calls[0])}")
             return [self(inputs) for inputs in calls]

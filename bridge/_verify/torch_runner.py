@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 from bridge._native.module import Compiled
 from bridge._runtime import int8
-from bridge._runtime.module import ConvertedModule
+from bridge._runtime.module import ConvertedModule, metadata_of
 from bridge._runtime.state import State, reset_state
 from bridge._verify.runner import Arrays, Refused, Runner
 
@@ -37,6 +37,7 @@ class Torch(Runner):
         self.explicit = 0  # how many of each call's last results are the last arguments of the next
         self.dtypes: list[torch.dtype] = []
         self.eager = module.model if isinstance(module, Compiled) else module
+        self.tokenizer = metadata_of(self.eager).tokenizer
         if isinstance(self.eager, ConvertedModule):
             inputs, outputs = self.eager.current_signature()
             self.dtypes = [port.dtype for port in inputs if not port.optional]
@@ -94,7 +95,7 @@ class Torch(Runner):
         return [holder(x.shape) for holder, x in zip(holders, self.state, strict=True)]
 
     def call_through(self, forward: Callable[..., Any], inputs: Arrays) -> Arrays:
-        tensors = [torch.tensor(x, device=self._device) for x in inputs]
+        tensors = [torch.tensor(x, device=self._device) for x in self.with_ids(inputs)]
         for i, dtype in enumerate(self.dtypes[: len(tensors)]):
             if dtype.is_floating_point and tensors[i].is_floating_point():  # after .half() or .double()
                 tensors[i] = tensors[i].to(dtype)

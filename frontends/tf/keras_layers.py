@@ -43,9 +43,14 @@ def cell_dropout(name: str, kernel: str, option: Options, drops_ahead: bool) -> 
     return CellDropout(name, kernel, on_input, on_state, per_gate, per_step=drops_ahead)
 
 
+def variables_of(model: Any) -> list[Any]:
+    """Keras 2 lists a stand-in for each vocabulary among them."""
+    return [x for x in model.variables if hasattr(x, "assign")]
+
+
 def weight_names(model: Any) -> dict[int, str]:
     """By id. A fused cell is known by its recurrent kernel's folder, which nested models may repeat."""
-    names = {id(x): getattr(x, "path", x.name).removesuffix(":0") for x in model.variables}
+    names = {id(x): getattr(x, "path", x.name).removesuffix(":0") for x in variables_of(model)}
     namer = Namer()
     for key, name in names.items():
         folder, _, last = name.rpartition("/")

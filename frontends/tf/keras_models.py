@@ -58,7 +58,7 @@ def _read(function: Any, model: Any, specs: dict[str, Any], cuts: list[str]) -> 
         return variable.value if _is_keras_3(model) else variable
 
     names = keras_layers.weight_names(model)
-    by_handle = {id(inner(x).handle): names[id(x)] for x in model.variables}
+    by_handle = {id(inner(x).handle): names[id(x)] for x in keras_layers.variables_of(model)}
     traced = live.from_function(function, list(map(inner, model.trainable_weights)), by_handle)
     traced.inputs = dict(zip(specs, (traced.inputs or {}).values(), strict=True))
     # Each output of a function is a copy, and a cut must be at the tensor that other layers read.

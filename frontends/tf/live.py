@@ -12,7 +12,7 @@ from bridge._builder.graph.constants import from_numpy
 from bridge._builder.programs.names import Namer
 from bridge._errors import BridgeError
 from bridge.frontends.request import Request
-from bridge.frontends.tf import gradient_functions, saved_training
+from bridge.frontends.tf import functions, gradient_functions, saved_training, tables
 from bridge.frontends.tf.graph import Ref
 from bridge.frontends.tf.model import Model
 from bridge.frontends.tf.saved_models import choose_signature
@@ -96,7 +96,7 @@ def from_function(function: Any, trainable: Sequence[Any] | None = None, names: 
     trained = {
         id(variable.handle) for variable in (function.trainable_variables if trainable is None else trainable)
     }
-    constants = {}
+    constants, resources = {}, {}
     for outer, inner in zip(function.captured_inputs, function.inputs[count:], strict=True):
         if (variable := variables.get(id(outer))) is not None:
             name = (names or {}).get(id(outer)) or variable.name.removesuffix(":0")
@@ -104,10 +104,39 @@ def from_function(function: Any, trainable: Sequence[Any] | None = None, names: 
             model.variables[inner.op.name] = Variable(name, partial(_copied, variable.numpy), kind)
         elif outer.dtype not in (tf.resource, tf.variant):
             constants[inner.op.name] = outer
+        elif outer.dtype == tf.resource:
+            resources[inner.op.name] = outer
     for node in (node for node in model.graph_def.node if node.name in constants):
         node.op = "Const"  # as TensorFlow itself does with the small ones
         node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(constants[node.name].numpy()))
+    if resources:
+        _freeze_tables(model.graph_def, resources)
     return model
+
+
+def _freeze_tables(graph_def: Any, handles: dict[str, Any]) -> None:
+    """Each captured table becomes a node and its initialiser, as in a frozen graph."""
+    nodes = functions.nodes_of(graph_def, None)
+    for table in [node for node in graph_def.node if node.name in handles]:
+        finds = [node for node in tables.uses(nodes, Ref(table.name)) if node.op == "LookupTableFindV2"]
+        if not finds:
+            continue
+        table.op, table.attr["key_dtype"].type = "HashTableV2", finds[0].attr("Tin")
+        table.attr["value_dtype"].type = finds[0].attr("Tout")
+        try:
+            with tf.init_scope(), tf.device("CPU"):
+                parts = tf.raw_ops.LookupTableExportV2(
+                    table_handle=handles[table.name],
+                    Tkeys=finds[0].attr("Tin"),
+                    Tvalues=finds[0].attr("Tout"),
+                )
+        except tf.errors.OpError:  # it was never filled, which is a problem only if the cut needs it
+            continue
+        fill = graph_def.node.add(name=f"{table.name}/fill", op="LookupTableImportV2", input=[table.name])
+        for name, part in zip(("keys", "values"), parts, strict=True):
+            fill.input.append(f"{table.name}/{name}")
+            constant = graph_def.node.add(name=fill.input[-1], op="Const")
+            constant.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(part.numpy(), part.dtype))
 
 
 def named(names: Sequence[str], tensors: Sequence[Any]) -> dict[str, Ref]:

@@ -8,6 +8,7 @@ from typing import Any
 from bridge.frontends.tf import functions, gradient_functions
 from bridge.frontends.tf.graph import Nodes, Ref
 from bridge.frontends.tf.marks import Training
+from bridge.frontends.tf.tables import Assets
 from bridge.frontends.tf.variables import Variable
 
 
@@ -24,6 +25,7 @@ class Model:
     signature: str | None = None  # the key of the one that was chosen
     find_gradient: gradient_functions.Finder | None = None
     training: Training = field(default_factory=Training)
+    assets: Assets = field(default_factory=Assets)
     inference: "Model | None" = None  # of a marked trace, which matches it only inside the requested cut
 
     @cached_property

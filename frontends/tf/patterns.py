@@ -23,6 +23,7 @@ def simplified(nodes: Nodes, given: Collection[Ref]) -> Nodes:
     result: Nodes = {}
     for node in nodes.values():
         whole = finder.batch_norm(node) or finder.layer_norm(node) or finder.last_cell_state(node)
+        whole = whole or finder.fixed_bins(node)
         parts = finder.dilated_conv(node) or [whole or node]
         result |= {part.name: part for part in parts}
     return result
@@ -111,6 +112,15 @@ class _Finder:
     def _averaged(self, ref: Ref) -> Ref:
         x, axis = self.operands(ref, 2, "Mean")
         return x if self.integers(axis) == -1 and self.nodes[ref.node].attr("keep_dims") else _NOTHING
+
+    def fixed_bins(self, node: Node) -> Node | None:
+        """A `bincount` whose least length is its greatest, as in Keras's encodings, has that length."""
+        at = {"DenseBincount": 1, "RaggedBincount": 2}.get(node.op, len(node.inputs))
+        most, lengthened = self.operands(node.inputs[at] if node.inputs[at:] else _NOTHING, 2, "Minimum")
+        count = self.integers(most)
+        if not isinstance(count, int) or count != self.integers(self.operands(lengthened, 2, "Maximum")[0]):
+            return None
+        return replace(node, inputs=[*node.inputs[:at], most, *node.inputs[at + 1 :]])
 
     def last_cell_state(self, node: Node) -> Node | None:
         """cells[-1], which bridge::lstm returns without keeping the others."""

@@ -17,6 +17,7 @@ from bridge.frontends.request import check_names
 from bridge.frontends.tf import gradient_functions, saved_training
 from bridge.frontends.tf.graph import Nodes, Ref, origin
 from bridge.frontends.tf.model import Model
+from bridge.frontends.tf.tables import Assets
 from bridge.frontends.tf.tensorflow import tf
 from bridge.frontends.tf.variables import Variable, kind_of
 
@@ -53,6 +54,7 @@ def load(saved: Any, folder: Path | None, signature: str | None) -> Model:
     elif meta.HasField("object_graph_def"):
         raise BridgeError("it was saved without signatures; load it, and pass one of its functions instead")
     checkpoint = _Checkpoint(folder, meta)
+    model.assets = Assets(folder, _asset_files(meta), checkpoint.array)
     restored = list(_restored(model.nodes))
     if meta.HasField("object_graph_def"):
         restored += _originals(model.nodes, restored)
@@ -63,6 +65,14 @@ def load(saved: Any, folder: Path | None, signature: str | None) -> Model:
         model.variables[node.name] = Variable(name, read, kind, is_tensor=node.op != "VarHandleOp")
     saved_training.mark(model, meta, folder)
     return model
+
+
+def _asset_files(meta: Any) -> dict[str, str]:
+    from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef
+
+    listed = meta.collection_def.get("saved_model_assets")  # TF1's place for them
+    older = [AssetFileDef.FromString(entry.value) for entry in listed.any_list.value] if listed else []
+    return {Ref.parse(x.tensor_info.name).node: x.filename for x in (*older, *meta.asset_file_def)}
 
 
 def _tensors(infos: Any) -> dict[str, Ref]:
@@ -128,7 +138,7 @@ class _Checkpoint:
         except _READER_ERRORS as error:
             raise BridgeError(f"its variables cannot be read: {error}") from error
 
-    def _array(self, key: str) -> Any:
+    def array(self, key: str) -> Any:
         try:
             return self._reader.get_tensor(key)
         except _READER_ERRORS as error:
@@ -136,7 +146,7 @@ class _Checkpoint:
 
     def read(self, key: str, part: str) -> Tensor:
         """A partitioned variable's `part` is its whole shape and then its slices: "10 4 0,5:-"."""
-        tensor = from_numpy(np.asarray(self._array(key)))
+        tensor = from_numpy(np.asarray(self.array(key)))
         for axis, extent in enumerate(part.rpartition(" ")[2].split(":") if part else ()):
             if extent != "-":
                 tensor = tensor.narrow(axis, *map(int, extent.split(","))).clone()
@@ -155,5 +165,5 @@ class _Checkpoint:
         lists = [child.node_id for child in objects[0].children if child.local_name == "trainable_variables"]
         ids = {child.node_id for i in lists if i < len(objects) for child in objects[i].children}
         ids = ids if lists else {i for i, entry in enumerate(objects) if entry.variable.trainable}
-        tracked = TrackableObjectGraph.FromString(self._array("_CHECKPOINTABLE_OBJECT_GRAPH")).nodes
+        tracked = TrackableObjectGraph.FromString(self.array("_CHECKPOINTABLE_OBJECT_GRAPH")).nodes
         return {value.checkpoint_key for i in ids if i < len(tracked) for value in tracked[i].attributes}
