@@ -18,12 +18,15 @@ from bridge._cli.terminal import Exit, Outcome, progress, with_flags
 from bridge._cli.verify import as_data
 from bridge._errors import BridgeError, import_with_extras
 from bridge._files import staged
+from bridge._runtime.module import metadata_of
 from bridge._runtime.signature import Port
+from bridge._runtime.tokenizer import HOW
 from bridge._verify import Report
 from bridge._verify.comparison import compare
 from bridge._verify.given import first_trial, given_arrays
 from bridge._verify.pairing import open_converted
 from bridge._verify.runner import CannotCheck, Refused, random_state_kept
+from bridge._verify.texts import source_ports
 from bridge._verify.torch_runner import Torch
 from bridge.frontends.request import Request
 
@@ -75,8 +78,9 @@ def run(job: Job) -> Outcome:
     except _Different:
         lines = [*checks.lines, f"{job.target} was not written. To accept this, use --atol or --no-check."]
         return Outcome("\n".join(lines), {"written": None, **checks.data}, Exit.DIFFERENT)
+    notes = [HOW] if metadata_of(module).tokenizer else []
     return Outcome(
-        "\n".join([*checks.lines, f"Wrote {job.target}"]), {"written": str(job.target), **checks.data}
+        "\n".join([*checks.lines, f"Wrote {job.target}", *notes]), {"written": str(job.target), **checks.data}
     )
 
 
@@ -85,8 +89,13 @@ def _write(job: Job, module: Any, inputs: Any, draft: Path) -> Any:
     if job.suffix == ".onnx":
         bridge.to_onnx(module, path=draft, opset=job.opset)
     elif job.suffix == ".tflite":
+<<<<<<< Updated upstream
         example = inputs and given_arrays(to_program(module).signature.inputs, inputs)
         return bridge.to_tflite(module, example or None, draft, lstm=job.lstm, runtime=job.runtime)
+=======
+        example = inputs and Torch(module).with_ids(given_arrays(source_ports(to_program(module)), inputs))
+        bridge.to_tflite(module, example or None, draft, lstm=job.lstm)
+>>>>>>> Stashed changes
     elif job.suffix == SAVED_MODEL:
         bridge.to_tensorflow(module, path=draft)
     elif job.suffix == ".pt2":
@@ -113,7 +122,7 @@ class _Seeded(Torch):
 def _example(module: Any, inputs: Any) -> list[Tensor]:
     """Inputs that the module runs on, and then any explicit state."""
     with _Seeded(module) as runner:
-        first = first_trial(runner, program := to_program(module), inputs).calls[0]
+        first = runner.with_ids(first_trial(runner, program := to_program(module), inputs).calls[0])
         with suppress(Refused):
             runner.run([doubled := list(map(_without_ones, program.signature.inputs, first))])
             first = doubled
