@@ -89,13 +89,8 @@ def _write(job: Job, module: Any, inputs: Any, draft: Path) -> Any:
     if job.suffix == ".onnx":
         bridge.to_onnx(module, path=draft, opset=job.opset)
     elif job.suffix == ".tflite":
-<<<<<<< Updated upstream
-        example = inputs and given_arrays(to_program(module).signature.inputs, inputs)
-        return bridge.to_tflite(module, example or None, draft, lstm=job.lstm, runtime=job.runtime)
-=======
         example = inputs and Torch(module).with_ids(given_arrays(source_ports(to_program(module)), inputs))
-        bridge.to_tflite(module, example or None, draft, lstm=job.lstm)
->>>>>>> Stashed changes
+        return bridge.to_tflite(module, example or None, draft, lstm=job.lstm, runtime=job.runtime)
     elif job.suffix == SAVED_MODEL:
         bridge.to_tensorflow(module, path=draft)
     elif job.suffix == ".pt2":
