@@ -16,6 +16,7 @@ if _typing.TYPE_CHECKING:
         to_tensorflow,
         to_tflite,
         to_torch,
+        tokenizer,
     )
     from bridge._errors import BridgeError
     from bridge._keras_weights import update_keras
@@ -38,6 +39,7 @@ __all__ = [
     "to_tensorflow",
     "to_tflite",
     "to_torch",
+    "tokenizer",
     "update_keras",
     "use_backend",
     "verify",

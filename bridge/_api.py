@@ -1,7 +1,7 @@
 """The public functions. Each imports what it needs when called, so that `import bridge` stays light."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -140,6 +140,19 @@ def quantize(module: _Module, *, compute: Compute = "float") -> _Module:
         raise BridgeError("a compiled module's weights are already packed; quantize first, and then compile")
     _check_choice("compute", compute, ("float", "int8"))
     return quantize_module(module, compute)
+
+
+def tokenizer(module: nn.Module) -> Callable[..., Any]:
+    """The function that turns a text model's inputs into the ids that its exported and compiled forms take.
+
+    It holds no weights, and pickles by itself.
+    """
+    from bridge._native.module import Compiled
+    from bridge._runtime.module import metadata_of
+
+    if (found := metadata_of(module.model if isinstance(module, Compiled) else module).tokenizer) is None:
+        raise BridgeError("only a module that to_torch made from a model with text inputs has a tokenizer")
+    return found
 
 
 def accelerate(module: _Module) -> _Module:

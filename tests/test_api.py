@@ -19,6 +19,7 @@ SIGNATURES = {
     "update_keras": "(model, module, inputs=None)",
     "quantize": "(module, *, compute='float')",
     "compile": "(module, example_inputs=None)",
+    "tokenizer": "(module)",
     "accelerate": "(module)",
     "reset_state": "(module)",
     "verify": "(source, converted, inputs=None, *, weights=None, signature=None, atol=None)",

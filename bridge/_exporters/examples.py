@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from bridge._builder.programs.program import Program, rewrite
 from bridge._errors import BridgeError
 from bridge._runtime.signature import Port
+from bridge._runtime.tokenizer import HOW, is_text
 
 _ANY_SIZE = 64  # wider than most windows
 
@@ -27,6 +28,8 @@ class Call(NamedTuple):
 
 def as_call(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Positional and named arguments, from a tensor, a sequence or a mapping."""
+    if any(isinstance(x, np.ndarray) and is_text(x) for x in pytree.tree_leaves(example_inputs)):
+        raise BridgeError(f"example_inputs holds text. {HOW}")
     example = pytree.tree_map_only(np.ndarray, torch.tensor, example_inputs)
     if isinstance(example, Mapping):
         return (), dict(example)
@@ -47,6 +50,8 @@ def example_shapes(ports: Sequence[Port], example_inputs: Any) -> list[tuple[int
     for port in ports:
         if port.name not in given:
             raise BridgeError(f"example_inputs has no value for input {port.name!r}")
+        if is_text(given[port.name]):
+            raise BridgeError(f"example_inputs holds text. {HOW}")
         shapes.append(shape := tuple(np.shape(given[port.name])))
         sizes = zip(shape, port.dims or (), strict=False)
         if port.dims is not None and (
