@@ -1,27 +1,20 @@
 """One kernel for every linear layer, matrix product and convolution, with what follows it as its epilogue."""
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 import torch
 
 from bridge._native.emitters.elements import Place, instructions, views_read
-from bridge._native.emitters.functions import (
-    Axis,
-    Carried,
-    Function,
-    Kernel,
-    Pointer,
-    Pointers,
-    lanes_for,
-    parameters,
-)
-from bridge._native.emitters.maps import folded
-from bridge._native.emitters.tiling import A, B, Tiling, summed_axes, tiling_of
+from bridge._native.emitters.functions import Axis, Carried, Kernel, Pointer, Pointers, lanes_for, parameters
+from bridge._native.emitters.sharing import Index, Shareable, steps_over
+from bridge._native.emitters.tiling import A, B, Tiling, is_packed, summed_axes, tiling_of
+from bridge._native.extents import Extent, Int, magnitude, smallest, usual
 from bridge._native.target import Target
 from bridge._native.tensors import Formula, Tensor, View, constant
 from bridge._vectors.lanes import Lanes, fma
@@ -30,75 +23,99 @@ _RESULT = 2  # its place among the kernel's views
 _BUSY_SUMS = 8  # so many independent multiply-adds hide their latency
 _UNROLLED = 96  # multiply-adds in the body of a loop
 _INLINE_EPILOGUE = 64  # instructions; a longer one loops over the tile's rows, to compile sooner
+_BLOCK_BYTES = 192 * 1024  # of the first operand, which stay in the second-level cache for every panel
+_LEAST_BLOCK_ROWS = 256  # or the weights would come from memory too often
+# For the rows that a dynamic axis leaves over. A batch is often no more than those, and each tile reads all
+# of the weights, so there are many. Beside dynamic columns each would be compiled twice.
+_LESSER_HEIGHTS, _FEWER_LESSER_HEIGHTS = (4, 3, 2, 1), (3, 1)
 
 
 def product_kernel(target: Target, result: View, x: Tensor, product: Formula) -> Kernel:
     """Writes `x`, in which `product` is the only product."""
     read = views_read(x)
     tiling = tiling_of(target, product, [result, *read])
-    tile = _Tile(target, x, product, tiling, read)
+    # Reading the weights takes about as long as one more row does.
+    operations = math.prod(axis.size for axis in (*tiling.outer, tiling.columns, *product.detail))
+    code = Shareable(tiling.cycles, operations * (tiling.rows.size + 1))
+    tile = _Tile(code, target, x, product, tiling, read)
     views = [product.views[A], tile.b, result, *read]
-    code, rows = tile.code, tile.rows
-
-    def over_rows(at: Pointers, _: Carried) -> None:
-        _overlapping(code, rows, tiling.height, at, tile.write)
-
-    # The columns are outermost, so that a panel of weights stays in the cache for all of its rows.
-    def panel(at: Pointers) -> None:
-        code.nest(tile.outer, at, over_rows)
-
-    _overlapping(code, tile.columns, tiling.width, parameters(views), panel, tile.panel_stride)
+    _walk(code, tile, parameters(views))
     return Kernel(code, views, tiling.cycles)
 
 
-def _overlapping(
-    code: Function,
-    axis: Axis,
-    size: int,
-    at: Pointers,
-    body: Callable[[Pointers], None],
-    panel_stride: int = 0,
+def _walk(code: Shareable, tile: "_Tile", start: Pointers) -> None:
+    """Each panel of the second operand stays in the cache while it meets a block of the first one's rows."""
+    tiling, rows, columns = tile.tiling, tile.rows, tile.columns
+    terms = math.prod(usual(axis.size) for axis in tile.summed)
+    row_bytes = min(terms, magnitude(rows.strides[A]) or terms) * start[A].dtype.itemsize
+    room = max(_BLOCK_BYTES // row_bytes, _LEAST_BLOCK_ROWS)
+    tiles, panels = steps_over(rows.size, tiling.height), steps_over(columns.size, tiling.width)
+    blocks = 1 if panels == 1 else steps_over(tiles, room // tiling.height)
+    each = steps_over(tiles, blocks) if isinstance(blocks, int) else smallest(tiles, room // tiling.height)
+    around, within, room = list(tile.outer), list[Axis](), room // usual(rows.size)
+    while around and not around[-1].strides[B] and (room := room // usual(around[-1].size)):
+        within.insert(0, around.pop())
+
+    def body(indices: Sequence[Index]) -> None:
+        block, panel, *inner, row = indices[len(around) :]
+        at = code.at(start, [*around, *within], [*indices[: len(around)], *inner])
+        if blocks != 1:
+            row = code.emit(f"add i64 {row}, {code.emit(f'mul i64 {block}, {code.integer(each)}')}")
+        if blocks * each == tiles:
+            in_panel(at, panel, row)
+        else:
+            is_inside = code.emit(f"icmp slt i64 {row}, {code.integer(tiles)}")
+            code.branch(is_inside, lambda: in_panel(at, panel, row), lambda: None)
+
+    def in_panel(at: Pointers, panel: Index, row: Index) -> None:
+        packed = code.moved([at[B]], [tile.panel_stride], panel)
+        for_columns = _with_weights_stride(columns, 0) if tile.panel_stride else columns
+        _block(code, for_columns, tiling.width, panel, [at[A], *packed, *at[_RESULT:]], partial(in_rows, row))
+
+    def in_rows(row: Index, at: Pointers, width: Int) -> None:
+        _block(code, rows, tiling.height, row, at, lambda at, height: tile.cover(at, height, width))
+
+    code.loops([*(axis.size for axis in around), blocks, panels, *(axis.size for axis in within), each], body)
+
+
+def _block(
+    code: Shareable, axis: Axis, size: int, index: Index, at: Pointers, body: Callable[[Pointers, Int], None]
 ) -> None:
-    """The last block starts early, so that all are whole. Packed weights have a panel for each."""
-
-    def block(index: str, _: Carried) -> None:
-        start = code.emit(f"mul nsw i64 {index}, {size}")
-        if axis.size % size:
-            code.declare("llvm.umin.i64", "i64", ["i64", "i64"])
-            start = code.emit(f"call i64 @llvm.umin.i64(i64 {start}, i64 {axis.size - size})")
-        moved = list(code.moved(at, axis.strides, start))
-        if panel_stride:
-            moved[B] = code.shifted(at[B], index, panel_stride)
-        body(moved)
-
-    if axis.size == size:
-        body(at)
+    """The last block of a fixed axis starts early, so that all are whole."""
+    if isinstance(axis.size, int) and axis.size % size:
+        start = code.extreme("smin", code.emit(f"mul nsw i64 {index}, {size}"), str(axis.size - size))
+        body(code.moved(at, axis.strides, start), size)
     else:
-        code.loop(-(-axis.size // size), block)
+        code.chunk(axis, size, index, at, body)
 
 
 class _Tile:
     """The results whose sums are in registers at one time."""
 
     def __init__(
-        self, target: Target, x: Tensor, product: Formula, tiling: Tiling, read: Sequence[View]
+        self,
+        code: Shareable,
+        target: Target,
+        x: Tensor,
+        product: Formula,
+        tiling: Tiling,
+        read: Sequence[View],
     ) -> None:
-        self.code, self.target, self.tiling = Function(), target, tiling
+        self.code, self.target, self.tiling = code, target, tiling
         self.x, self.product, self.read = x, product, read
         self.is_integer = not product.dtype.is_floating_point
         self.depth = target.dot.depth if self.is_integer else 1
         is_narrow = not (self.is_integer or tiling.sums_in_lanes)
         self.lanes = min(target.lanes, lanes_for(tiling.width)) if is_narrow else target.lanes
         self.b = product.views[B]
-        self.columns, self.rows, self.outer, self.panel_stride = tiling.columns, tiling.rows, tiling.outer, 0
-        self.summed = summed_axes(product.detail, self.b.is_constant)
+        self.columns, self.rows, self.outer = tiling.columns, tiling.rows, tiling.outer
+        self.panel_stride: Int = 0
+        self.summed = summed_axes(product.detail, is_packed(product))
         self.is_padded = False  # whether the second operand has whole vectors
-        if self.b.is_constant:
+        if is_packed(product):
             self._pack()
-        self.starts = range(0, tiling.width, 1 if tiling.sums_in_lanes else self.lanes)
-        self.cells = [(row, start) for row in range(tiling.height) for start in self.starts]
-        is_long = tiling.height > 1 and len(self.cells) * instructions(x) > _INLINE_EPILOGUE
-        self.spill = self.code.scratch(product.dtype, len(self.cells) * self.lanes) if is_long else None
+        self.starts = range(0, tiling.width, self.lanes)  # of the vectors in a row of results
+        self.spill = code.scratch(product.dtype, tiling.height * len(self.starts) * self.lanes)
 
     def _pack(self) -> None:
         """Lays the weights out in the order in which the tile reads them."""
@@ -128,77 +145,98 @@ class _Tile:
             terms //= axis.size
             self.summed[i] = Axis(axis.size, (axis.strides[A], terms * term_stride))
 
-    def write(self, at: Pointers) -> None:
-        sums, tiling = self._sums(at[:_RESULT]), self.tiling
-        if tiling.sums_in_lanes:
-            totals = Lanes.of(self.code, 0, self.product.dtype, lanes_for(tiling.width))
-            for i, total in enumerate(sums):
-                totals = totals.made(
-                    f"insertelement {totals}, float {self.code.lane(folded(total, operator.add))}, i32 {i}"
-                )
-            self._finish(at, [totals])
-        elif self.spill is None:
-            for row in range(tiling.height):
-                mine = sums[row * len(self.starts) : (row + 1) * len(self.starts)]
-                self._finish(self.code.moved(at, self.rows.strides, row), mine)
+    def cover(self, at: Pointers, height: Int, width: Int) -> None:
+        """An extent is what a dynamic axis leaves over. Such columns are masked, or else come one by one."""
+        if isinstance(width, Extent) and self.tiling.sums_in_lanes:
+            self.code.nest([self.columns._replace(size=width)], at, lambda at, _: self.cover(at, height, 1))
+        elif isinstance(height, Extent):
+            left: Int = height
+            for lesser in _LESSER_HEIGHTS if isinstance(self.columns.size, int) else _FEWER_LESSER_HEIGHTS:
+                if (
+                    lesser < self.tiling.height
+                    and (some := self.rows._replace(size=left).in_steps(lesser)).size
+                ):
+                    self.code.nest([some], at, lambda at, _: self._write(at, lesser, width))  # noqa: B023
+                    at, left = self.code.moved(at, some.strides, some.size), left % lesser
         else:
-            for i, total in enumerate(sums):
-                self.code.store(total, self.spill.plus(i * self.lanes), 1, self.lanes)
-            rows = Axis(tiling.height, (*self.rows.strides, len(self.starts) * self.lanes))
-            self.code.nest([rows], [*at, self.spill], self._finish_spilled)
+            self._write(at, height, width)
 
-    def _finish_spilled(self, at: Pointers, _: Carried) -> None:
-        self._finish(at[:-1], [self.code.run(at[-1].plus(start), self.lanes) for start in self.starts])
+    def _write(self, at: Pointers, height: int, width: Int) -> None:
+        sums, vectors = self._sums(at[:_RESULT], height, width), len(self.starts)
+        each = len(sums) // height
+        rows = [sums[row * each : (row + 1) * each] for row in range(height)]
+        rows = [[_totals(row)] for row in rows] if self.tiling.sums_in_lanes else rows
+        if height == 1 or height * vectors * instructions(self.x) <= _INLINE_EPILOGUE:
+            for i, row in enumerate(rows):
+                self._finish(self.code.moved(at, self.rows.strides, i), row, width)
+            return
+        lanes = rows[0][0].count
+        for i, total in enumerate(total for row in rows for total in row):
+            self.code.store(total, self.spill.plus(i * lanes), 1, lanes)
 
-    def _finish(self, at: Pointers, sums: Sequence[Lanes]) -> None:
+        def finish(at: Pointers, _: Carried) -> None:
+            self._finish(at[:-1], [self.code.run(at[-1].plus(start), lanes) for start in self.starts], width)
+
+        self.code.nest([Axis(height, (*self.rows.strides, vectors * lanes))], [*at, self.spill], finish)
+
+    def _finish(self, at: Pointers, sums: Sequence[Lanes], width: Int) -> None:
         """One row of the tile."""
         strides = self.columns.strides
-        for start, total in zip(self.starts, sums, strict=False):
-            here, count = self.code.moved(at, strides, start), min(total.count, self.tiling.width - start)
+        for start, total in zip(self.starts, sums, strict=True):
+            here, count = self.code.moved(at, strides, start), _filled(width - start, total.count)
             place = Place(
                 self.code, self.read, here[_RESULT + 1 :], strides[_RESULT + 1 :], count, total.count
             )
             place.known[self.product] = total
             self.code.store(place.value(self.x), here[_RESULT], strides[_RESULT], count)
 
-    def _sums(self, at: Pointers) -> list[Lanes]:
+    def _sums(self, at: Pointers, height: int, width: Int) -> list[Lanes]:
         """A small tile splits each sum several ways, and adds those at the end."""
-        *outer, inner = self.summed
-        cells, unit = len(self.cells), self.lanes if self.tiling.sums_in_lanes else self.depth
-        steps, copies = -(-inner.size // unit), max(1, _UNROLLED // cells)
-        ways = max(1, min(-(-_BUSY_SUMS // cells), steps // 4))
-        chunk = unit * (steps if steps <= min(copies, 16) else max(ways, min(copies, 4) // ways * ways))
+        code, in_lanes, (*outer, inner) = self.code, self.tiling.sums_in_lanes, self.summed
+        cells = list(itertools.product(range(height), range(width) if in_lanes else self.starts))
+        unit, copies = self.lanes if in_lanes else self.depth, max(1, _UNROLLED // len(cells))
+        steps = -(-usual(inner.size) // unit)
+        ways = max(1, min(-(-_BUSY_SUMS // len(cells)), steps // 4))
+        is_short = isinstance(inner.size, int) and steps <= min(copies, 16)
+        chunk = unit * (steps if is_short else max(ways, min(copies, 4) // ways * ways))
 
-        def add(at: Pointers, count: int, carried: Carried) -> Carried:
+        def add(at: Pointers, count: Int, carried: Carried) -> Carried:
             sums, loaded = list(carried), dict[Any, Lanes]()
-            for step, term in enumerate(range(0, count, unit)):
-                for i, cell in enumerate(self.cells, step % ways * cells):
-                    a, b = (self._operand(at, k, cell, term, min(unit, count - term), loaded) for k in (A, B))
+            for step, term in enumerate(range(0, count, unit) if isinstance(count, int) else [0]):
+                terms = _filled(count - term, unit)
+                for i, cell in enumerate(cells, step % ways * len(cells)):
+                    count_of = terms if in_lanes else _filled(width - cell[1], self.lanes)
+                    a, b = (self._operand(at, k, cell, term, count_of, loaded) for k in (A, B))
                     sums[i] = self._dot(a, b, sums[i]) if self.is_integer else fma(a, b, sums[i])
             return sums
 
-        zeros = [Lanes.of(self.code, 0, self.product.dtype, self.lanes)] * (ways * cells)
-        sums = self.code.nest(
-            outer, at, lambda p, c: self.code.chunks(inner, chunk, p, add, c), zeros, copies // steps
+        def add_chunk(at: Pointers, count: Int, carried: Carried) -> Carried:
+            if isinstance(count, int):
+                return add(at, count, carried)
+            return code.chunks(inner._replace(size=count), unit, at, add, carried)
+
+        zeros = [Lanes.of(code, 0, self.product.dtype, self.lanes)] * (ways * len(cells))
+        sums = code.nest(
+            outer, at, lambda p, c: code.chunks(inner, chunk, p, add_chunk, c), zeros, copies // steps
         )
-        return [reduce(operator.add, sums[i::cells]) for i in range(cells)]
+        return [reduce(operator.add, sums[i :: len(cells)]) for i in range(len(cells))]
 
     def _operand(
-        self, at: Pointers, k: int, cell: tuple[int, int], term: int, terms: int, loaded: dict[Any, Lanes]
+        self, at: Pointers, k: int, cell: tuple[int, int], term: int, count: Int, loaded: dict[Any, Lanes]
     ) -> Lanes:
         (row, start), stride = cell, self.columns.strides[k]
         pointer = at[k].plus(row * self.rows.strides[k] + start * stride + term * self.summed[-1].strides[k])
         if self.tiling.sums_in_lanes:
-            stride, count = 1, terms
+            stride = 1
         elif k == B and self.is_padded:
             stride, count = 1, self.lanes
-        else:
-            count = min(self.lanes, self.tiling.width - start) if stride else self.lanes
+        elif not stride:
+            count = self.lanes
         if (key := (k, pointer, count)) not in loaded:
             loaded[key] = self._loaded(pointer, k, stride, count)
         return loaded[key]
 
-    def _loaded(self, pointer: Pointer, k: int, stride: int, count: int) -> Lanes:
+    def _loaded(self, pointer: Pointer, k: int, stride: Int, count: Int) -> Lanes:
         if not self.is_integer:
             return self.code.load(pointer, stride, count, self.lanes).to(self.product.dtype)
         if k == A:
@@ -216,5 +254,26 @@ class _Tile:
         )
 
 
-def _with_weights_stride(axis: Axis, stride: int) -> Axis:
+def _filled(count: Int, lanes: int) -> Int:
+    """An extent becomes a mask, which takes any count."""
+    return min(count, lanes) if isinstance(count, int) else count
+
+
+def _totals(sums: Sequence[Lanes]) -> Lanes:
+    """Lane i is the sum of the lanes of `sums[i]`. Neighbours are added, two vectors at a time."""
+
+    def paired(a: Lanes, b: Any, lanes: int) -> Lanes:
+        return a.picked(range(0, lanes, 2), b) + a.picked(range(1, lanes, 2), b)
+
+    count = lanes_for(len(sums))
+    sums = [*sums, *[sums[0].like(0)] * (count - len(sums))]
+    while len(sums) > 1:
+        sums = [paired(a, b, 2 * a.count) for a, b in zip(sums[::2], sums[1::2], strict=True)]
+    (total,) = sums
+    while total.count > count:
+        total = paired(total, 0, total.count)
+    return total
+
+
+def _with_weights_stride(axis: Axis, stride: Int) -> Axis:
     return axis._replace(strides=(axis.strides[A], stride, *axis.strides[_RESULT:]))
