@@ -38,9 +38,10 @@ class Summary:
     recurrences: tuple[Finding, ...] = ()
     weight_count: int = 0  # elements in the converted module's state_dict()
     weight_bytes: int = 0
+    ids: tuple[Port, ...] = ()  # what a text model takes after its tokenizer
 
     def __str__(self) -> str:
-        ports = {"Inputs": self.inputs, "Outputs": self.outputs, "State": self.state}
+        ports = {"Inputs": self.inputs, "As ids": self.ids, "Outputs": self.outputs, "State": self.state}
         sections: dict[str, Iterable[object]] = {
             **{title: [f"{port.name}: {port}" for port in found] for title, found in ports.items()},
             "Weights": [f"{self.weight_count:,} values, {self.weight_bytes:,} bytes"]
@@ -63,10 +64,11 @@ def summarise(model: Any, request: Request, fuse: bool, state: str) -> Summary:
     except CannotConvert as error:
         obstacles = tuple(Obstacle(*key, tuple(nodes)) for key, nodes in error.problems.nodes.items())
         return Summary(ops=_by_count(formats.op_counts(model)), unsupported=obstacles)
-    weights = ties.stored(program.body.captures)
+    weights, tokenizer = ties.stored(program.body.captures), program.metadata.tokenizer
     outputs = zip(program.signature.outputs, program.outputs, strict=True)
     return Summary(
-        inputs=program.signature.inputs,
+        inputs=tokenizer.ports if tokenizer else program.signature.inputs,
+        ids=program.signature.inputs if tokenizer else (),
         outputs=tuple(Port(name, x.dtype, _declared(x.dims)) for name, x in outputs),
         state=tuple(Port(slot.name, slot.initial.dtype, _declared(slot.shape)) for slot in program.state),
         ops=_by_count(formats.op_counts(model)),

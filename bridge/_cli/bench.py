@@ -15,6 +15,7 @@ from bridge._cli.data import read_inputs
 from bridge._cli.terminal import Outcome
 from bridge._errors import BridgeError
 from bridge._runtime.backends import routes_taken
+from bridge._runtime.tokenizer import is_text
 from bridge._verify.batches import require_own_shapes
 from bridge._verify.given import first_trial
 from bridge._verify.pairing import paired
@@ -52,7 +53,7 @@ def run(model: Path, chosen: dict[str, Any], data: Path | None, device: str) -> 
 
 
 def _on_arrays(module: nn.Module, device: str, inputs: Arrays) -> Arrays:
-    results = module(*(torch.as_tensor(x, device=device) for x in inputs))
+    results = module(*(x if is_text(x) else torch.as_tensor(x, device=device) for x in inputs))
     return [y.numpy(force=True) for y in (results if isinstance(results, tuple) else (results,))]
 
 

@@ -23,7 +23,7 @@ def run(model: Path, chosen: dict[str, Any], svg: Path | None) -> Outcome:
             draft.write_bytes(drawn(to_program(module)))
         lines.append(f"Wrote {svg}")
     data = {
-        **{key: list(map(_port, getattr(summary, key))) for key in ("inputs", "outputs", "state")},
+        **{key: list(map(_port, getattr(summary, key))) for key in ("inputs", "ids", "outputs", "state")},
         "weight_count": summary.weight_count,
         "weight_bytes": summary.weight_bytes,
         "ops": dict(summary.ops),

@@ -16,6 +16,7 @@ from bridge._errors import BridgeError, import_with_extras
 from bridge._runtime.module import ConvertedModule
 from bridge._verify.adapters import Carrying, in_order, order_of, state_count
 from bridge._verify.runner import CannotCheck, Names, Refused, Runner, refusals
+from bridge._verify.texts import source_ports
 from bridge._verify.torch_runner import Torch
 from bridge.frontends import formats
 from bridge.frontends.request import Request
@@ -37,7 +38,9 @@ class Pair(NamedTuple):
         if self.converted.names is None:
             raise Refused("it needs an adapter")
         with refusals():
-            return Torch(to_module(formats.read(self.file, Request())))
+            runner = Torch(to_module(formats.read(self.file, Request())))
+        runner.tokenizer = self.converted.tokenizer
+        return runner
 
 
 @contextmanager
@@ -48,6 +51,7 @@ def paired(source: Any, converted: Any, request: Request) -> Iterator[Pair]:
             module = stack.enter_context(Torch(source))
             if count := state_count(candidate, len((program := to_program(source)).inputs)):
                 candidate = Carrying(candidate, count, module.initial_state)
+            candidate.tokenizer = candidate.tokenizer or module.tokenizer
             yield Pair(module, candidate, program, False, converted)
             return
         source, program, matched = _read(formats.normalised(source), request, candidate)
@@ -58,6 +62,7 @@ def paired(source: Any, converted: Any, request: Request) -> Iterator[Pair]:
         reference = stack.enter_context(open_source(source, replace(matched, compute=compute), program))
         if not isinstance(candidate, Torch):
             candidate = in_order(candidate, [_names(program), *reference.namings])
+        candidate.tokenizer = candidate.tokenizer or program.metadata.tokenizer
         yield Pair(reference, candidate, program, matched != request, converted)
 
 
@@ -81,7 +86,7 @@ def open_source(model: Any, request: Request, program: Program) -> Runner:
     runtime = _runtime(formats.format_of(model))
     try:
         with refusals():
-            return runtime.as_source(model, request, program.signature)
+            return runtime.as_source(model, request, program.signature._replace(inputs=source_ports(program)))
     except Refused as error:
         raise CannotCheck(f"the source's own runtime cannot load it: {error}") from error
 

@@ -11,7 +11,7 @@ from bridge._runtime.signature import Signature
 from bridge._verify.runner import Arrays, Calls, CannotCheck, Inner, Runner
 from bridge._verify.tf_safety import check_harmless
 from bridge.frontends.request import Request
-from bridge.frontends.tf import keras_models, sources
+from bridge.frontends.tf import keras_models, sources, tables
 from bridge.frontends.tf.graph import Ref
 from bridge.frontends.tf.model import Model
 from bridge.frontends.tf.saved_models import choose_signature, variables_prefix
@@ -55,12 +55,14 @@ class _Session(Runner):
         with tf.Graph().as_default() as self._graph:
             tf.import_graph_def(graph_def, name="")
             self._restores, self._initial = self._restoration(source, model)
+            fills = list(tables.initialisers(self._graph, model.nodes, model.assets))
         self._feeds = [self._tensor(port.name, model.inputs) for port in signature.inputs]
         self._fetches = [self._tensor(name, model.outputs) for name in signature.outputs]
         self._reached = _reached([x.op for x in self._fetches], {x.name for x in self._feeds})
         check_harmless([op.node_def for op in (*self._reached, *_reached(self._restores))], graph_def.library)
         config = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, allow_soft_placement=True)
         self._session = tf.compat.v1.Session(graph=self._graph, config=config)
+        self._session.run(fills)
 
     def _restoration(self, source: Any, model: Model) -> tuple[list[Any], dict[Any, Any]]:
         """The ops that give the variables their first values, and what those ops are fed."""

@@ -10,6 +10,7 @@ from bridge.frontends.tf import protos
 _HARMLESS = (
     *("Var", "ReadVariableOp", "Assign", "Resource", "RestoreV2", "TensorArray", "Assert", "CheckNumerics"),
     *("If", "Case", "While", "StatefulPartitionedCall", "Random", "TruncatedNormal", "CudnnRNN", "Rng"),
+    *("HashTable", "MutableHashTable", "LookupTable"),
 )
 _UNMARKED = ("ReadFile", "MatchingFiles", "ImmutableConst", "PyFuncStateless", "Abort", "Debug")
 

@@ -2,15 +2,15 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from bridge._builder import Block, Constant, Value
 from bridge._builder.graph import scope
 from bridge._builder.programs.program import Program, State, placeholder
 from bridge._errors import BridgeError
-from bridge._runtime.metadata import Metadata
 from bridge.frontends.request import Request
-from bridge.frontends.tf import cuts, sources
+from bridge.frontends.tf import cuts, sources, text
 from bridge.frontends.tf.constants import Constants
 from bridge.frontends.tf.graph import Ref, reachable
 from bridge.frontends.tf.model import Model
@@ -20,7 +20,7 @@ from bridge.frontends.tf.variables import Store, Variable
 
 def read(source: Any, request: Request) -> Program:
     model = sources.load(source, request)
-    cut = cuts.cut(model, request)
+    cut, metadata = text.split(cuts.cut(model, request), model, request)
     # A variable is a constant until it is seen to be written. Then it is state, and we start again.
     state: list[Variable] = []
     while True:
@@ -35,7 +35,9 @@ def read(source: Any, request: Request) -> Program:
                 slots = (State(v.name, Constant(v.initial.tensor), v.initial.shape) for v in state)
                 nodes = {node.name for node, _, _ in cut.graph.plan(range(len(outputs)), checked=False).steps}
                 training = model.training.within(nodes, (variable.name for variable in store.seen))
-                metadata = Metadata(signatures={model.signature: ({}, {})} if model.signature else {})
+                metadata = replace(
+                    metadata, signatures={model.signature: ({}, {})} if model.signature else {}
+                )
                 return training.noted_on(Program(cut.signature, body, tuple(slots), metadata=metadata))
         state = [v for v in {**store.seen, **before} if v in store.written or v in before]
 

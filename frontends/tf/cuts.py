@@ -10,7 +10,7 @@ from bridge._builder import Value
 from bridge._builder.graph import scope
 from bridge._builder.programs.program import placeholder
 from bridge._errors import BridgeError, Unsupported
-from bridge._runtime.signature import Port, Signature
+from bridge._runtime.signature import TEXT, Port, Signature
 from bridge.frontends.request import Problems, Request, check_names
 from bridge.frontends.tf import frames, patterns, protos, writes
 from bridge.frontends.tf.constants import Constants
@@ -149,7 +149,7 @@ def _port(name: str, ref: Ref, nodes: Nodes, model: Model) -> Port:
         raise Unsupported("the graph has no such tensor")
     node = nodes[ref.node]
     if node.op in (*_PLACEHOLDERS, "PlaceholderWithDefault"):
-        return Port(name, protos.dtype(node.attr("dtype") or 0), _declared_dims(node, model))
+        return Port(name, protos.input_dtype(node.attr("dtype") or 0), _declared_dims(node, model))
     if node.op == "DecodeWav":
         sizes = (node.attr(key) for key in ("desired_samples", "desired_channels"))
         samples = Port(name, torch.float32, tuple(size if size > 0 else None for size in sizes))
@@ -159,7 +159,7 @@ def _port(name: str, ref: Ref, nodes: Nodes, model: Model) -> Port:
         return Port(name, x.dtype, dims)
     hints = node.attr("_output_shapes") or ()
     hint = hints[ref.port] if ref.port < len(hints) else None
-    return Port(name, protos.dtype(_dtype_number(ref, nodes)), hint and (None,) * len(hint))
+    return Port(name, protos.input_dtype(_dtype_number(ref, nodes)), hint and (None,) * len(hint))
 
 
 def _declared_dims(node: Node, model: Model) -> tuple[int | None, ...] | None:
@@ -181,7 +181,8 @@ def _computed(ref: Ref, nodes: Nodes, model: Model) -> Value | None:
         arguments: list[Value | None] = []
         for source in sources:
             try:
-                arguments.append(placeholder(_port(source.node, source, nodes, model)))
+                port = _port(source.node, source, nodes, model)
+                arguments.append(None if port.dtype == TEXT else placeholder(port))
             except Unsupported:
                 arguments.append(None)
         translator = Translator(Store({}), Constants(frozen=True))

@@ -9,6 +9,7 @@ from bridge._errors import BridgeError
 from bridge.frontends.tf import protos
 from bridge.frontends.tf.keras_history import Writer, updated
 from bridge.frontends.tf.ops import op
+from bridge.frontends.tf.tables import Assets
 
 _MODELS = ("Sequential", "Functional", "Model")
 _DATA = (
@@ -28,7 +29,7 @@ _POLICIES = (
 # These hold code, or open files that the config names.
 _UNSAFE_LAYERS = (
     *("Lambda", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer", "Layer", "Wrapper"),
-    *("StringLookup", "IntegerLookup", "TextVectorization", "FeatureSpace"),
+    "FeatureSpace",
 )
 _OPERATIONS = ("numpy", "nn", "math", "linalg", "image", "core")  # modules of keras.ops
 _CALLBACK_OPERATIONS = (
@@ -55,7 +56,7 @@ class _NeedsCode(Exception):
 
 def prepared(config: Any, keras: Any, writer: Writer, path: Path | None) -> Any:
     try:
-        return _prepared(config, keras, writer)
+        return _prepared(config, keras, writer, Assets(path and path.parent))
     except _NeedsCode as error:
         package, where = (
             "keras" if writer.numbers >= (3,) else "tf_keras",
@@ -69,9 +70,9 @@ def prepared(config: Any, keras: Any, writer: Writer, path: Path | None) -> Any:
         ) from None
 
 
-def _prepared(part: Any, keras: Any, writer: Writer) -> Any:
+def _prepared(part: Any, keras: Any, writer: Writer, assets: Assets) -> Any:
     if isinstance(part, list):
-        return [_prepared(item, keras, writer) for item in part]
+        return [_prepared(item, keras, writer, assets) for item in part]
     if not isinstance(part, dict):
         return part
     if "class_name" in part:
@@ -84,10 +85,12 @@ def _prepared(part: Any, keras: Any, writer: Writer) -> Any:
             prepared[key] = "zeros"
         elif key == "compile_config" or (key.endswith(("_regularizer", "_constraint")) and _is_object(value)):
             prepared[key] = None
+        elif key == "vocabulary" and isinstance(value, str):
+            prepared[key] = str(assets.path(value))
         else:
             if key.endswith("activation") and isinstance(value, str):
                 _check_activation(value, keras)
-            prepared[key] = _prepared(value, keras, writer)
+            prepared[key] = _prepared(value, keras, writer, assets)
     return prepared
 
 

@@ -6,6 +6,7 @@ import random
 import tempfile
 import zipfile
 from collections import defaultdict
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -14,7 +15,7 @@ import h5py
 
 from bridge._errors import BridgeError, import_with_extras
 from bridge._native_logs import without_native_logs
-from bridge.frontends.tf import keras_configs, keras_models
+from bridge.frontends.tf import keras_configs, keras_models, keras_vocabularies
 from bridge.frontends.tf.keras_history import Writer, restored
 
 _METADATA, _CONFIG, _WEIGHTS = _PARTS = ("metadata.json", "config.json", "model.weights.h5")
@@ -33,7 +34,9 @@ def is_one(source: Path | bytes) -> bool:
 def load(source: Path | bytes) -> Any:
     path = source if isinstance(source, Path) else None
     if path and path.is_dir():
-        source = _zipped({name: (path / name).read_bytes() for name in _PARTS})
+        source = _zipped(
+            {name: (path / name).read_bytes() for name in (*_PARTS, *keras_vocabularies.in_folder(path))}
+        )
     data = source.read_bytes() if isinstance(source, Path) else source
     try:
         return _from_archive(_unzipped(data), path) if data.startswith(b"PK") else _from_h5(data, path)
@@ -46,12 +49,13 @@ def load(source: Path | bytes) -> Any:
 def _loaded(file: Path, keras: Any, writer: Writer) -> Any:
     """Building layers draws seeds and counts names, and the caller's next layers must not notice."""
     seeds, names = random.getstate(), {}
+    vocabularies = keras_vocabularies.read_as_written() if writer.numbers >= (3,) else nullcontext()
     if writer.numbers >= (3,):
         from keras.src.backend.common.global_state import get_global_attribute
 
         names = get_global_attribute("object_name_uids", defaultdict(int), set_to_default=True)
     try:
-        with patch.dict(names), without_native_logs():
+        with patch.dict(names), vocabularies, without_native_logs():
             return restored(keras.models.load_model(file, compile=False, safe_mode=True), keras, writer)
     finally:
         random.setstate(seeds)
@@ -61,9 +65,10 @@ def _unzipped(data: bytes) -> dict[str, bytes]:
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         if missing := [name for name in _PARTS if name not in archive.namelist()]:
             raise BridgeError(f"it is a zip file, and not a Keras model: it lacks {missing}")
-        if sum(archive.getinfo(name).file_size for name in _PARTS) > _LARGEST_EXPANSION * len(data):
+        names = [*_PARTS, *keras_vocabularies.among(archive.namelist())]
+        if sum(archive.getinfo(name).file_size for name in names) > _LARGEST_EXPANSION * len(data):
             raise BridgeError("it unpacks to far more than a model could")
-        return {name: archive.read(name) for name in _PARTS}
+        return {name.replace("\\", "/"): archive.read(name) for name in names}
 
 
 def _zipped(parts: dict[str, bytes]) -> bytes:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bridge._builder.graph.constants import from_numpy
 from bridge._errors import Unsupported
+from bridge._runtime.signature import TEXT
 from bridge.frontends.tf.tensorflow import tf
 
 Attrs = Mapping[str, Any]  # of AttrValue messages
@@ -27,6 +28,10 @@ def dtype(number: int) -> torch.dtype:
         what = "strings" if number == tf.string.as_datatype_enum else f"tensors of TensorFlow's type {number}"
         raise Unsupported(f"torch has no {what}; cut the graph after this node with inputs=")
     return found
+
+
+def input_dtype(number: int) -> torch.dtype:
+    return TEXT if number == tf.string.as_datatype_enum else dtype(number)
 
 
 def dims(shape: Any) -> tuple[int | None, ...] | None:

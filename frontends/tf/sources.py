@@ -1,6 +1,7 @@
 """Tells the kinds of TensorFlow source apart, and reads each into a `Model`."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from bridge._native_logs import without_native_logs
 from bridge.frontends.request import Request
 from bridge.frontends.tf import keras_files, keras_models, keras_process, live, saved_models
 from bridge.frontends.tf.model import Model
+from bridge.frontends.tf.tables import Assets
 from bridge.frontends.tf.tensorflow import quietly, tf
 
 _SAVED_MODEL = rb"\x08\x01|(\xef\xbb\xbf)?\s*(#.*\n\s*)*(saved_model_schema_version|meta_graphs)\b"
@@ -23,7 +25,9 @@ def load(source: Any, request: Request) -> Model:
         if isinstance(source, Path | bytes):
             if keras_files.is_one(source) and _sees_gpu():
                 return keras_process.load(source, request)
-            source = open_file(source, request)
+            folder, source = source.parent if isinstance(source, Path) else None, open_file(source, request)
+            if isinstance(source, tf.compat.v1.GraphDef):
+                return replace(live.load(source, request), assets=Assets(folder))
         if isinstance(source, Model):
             return source
         if request.signature is not None or not keras_models.is_model(source):
