@@ -6,11 +6,13 @@ from bridge.frontends.tf.ops import (  # noqa: F401
     images,
     layers,
     lists,
+    lookups,
     movement,
     quantized,
     recurrent,
     reductions,
     signals,
+    strings,
     variables,
 )
 from bridge.frontends.tf.ops.table import op
