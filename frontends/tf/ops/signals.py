@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from bridge._builder import FFT, T, Value, call
+from bridge._builder import FFT, Constant, T, Value, call
 from bridge._builder.formats.tf_semantics import ranked
 from bridge._builder.graph.constants import literal
 from bridge._builder.graph.sizes import axis_of, largest
@@ -18,6 +18,7 @@ from bridge.frontends.tf.ops.table import op
 
 _LONGEST_WINDOW = 1 << 20
 _MEL_FLOOR = 1e-12
+_PARTS_OF_A_HERTZ = 2**20  # a float32 of 8 or more has no finer ones
 
 
 def conjugate(x: Value) -> Value:
@@ -100,13 +101,19 @@ def Mfcc(
     if not (0 <= low < high and 1 <= dct_coefficient_count <= bands):
         raise Invalid("its frequency limits or its counts are out of range")
     power = ranked(power, 3)
-    bins = _float64(T.arange(power.shape[2]))[:, None]
-    hertz = _float64(T.reshape(rate, [])) * 0.5 / _float64(as_value(power.shape[2] - 1, torch.int64))
-    # Triangles that are evenly spaced in mel, over the bins between the limits.
+    rate, bins = cast(T.reshape(rate, []), torch.int64), T.arange(power.shape[2])[:, None]
+    span = 2 * (power.shape[2] - 1)  # a bin's frequency is its number times the rate, over this
+    # TensorFlow takes the bins between the limits. In whole numbers, no rounding moves those.
+    lowest, highest = (
+        as_value(span, torch.int64) * round(limit * _PARTS_OF_A_HERTZ) for limit in (2 * low, high)
+    )
+    fine = rate * _PARTS_OF_A_HERTZ
+    used = ((bins * 2 - 1) * fine > lowest) & (bins * fine <= highest)
+    # Constants fold in float64. TFLite has none at run time.
+    wide = _float64 if isinstance(bins * rate, Constant) else lambda x: cast(x, power.dtype)
     spacing = (math.log1p(high / 700) - math.log1p(low / 700)) / (bands + 1)
-    position = (T.log1p(bins * hertz / 700.0) - math.log1p(low / 700)) / spacing
-    triangles = T.relu(1.0 - T.abs(position - _float64(T.arange(bands) + 1)))
-    used = (bins >= T.floor(low / hertz + 1.5)) & (bins <= T.floor(high / hertz))
+    position = (T.log1p(wide(bins * rate) / (span * 700)) - math.log1p(low / 700)) / spacing
+    triangles = T.relu(1.0 - T.abs(position - wide(T.arange(bands) + 1)))  # evenly spaced in mel
     energies = T.sqrt(power) @ cast(T.where(used, triangles, 0.0), power.dtype)
     angles = (_float64(T.arange(bands))[:, None] + 0.5) * _float64(T.arange(dct_coefficient_count))
     cosines = T.cos(angles * (math.pi / bands)) * math.sqrt(2 / bands)
