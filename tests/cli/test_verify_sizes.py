@@ -1,6 +1,7 @@
 """The sizes at which `verify` compares."""
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 
@@ -85,3 +86,17 @@ def test_convert_checks_a_new_batch_size_with_its_state(tmp_path):
     source = saved(model, tmp_path / "sum.onnx")
     check = run("convert", source, tmp_path / "out.onnx", "--shape", "x=3,3", "--json")["check"]
     assert check["ok"] and "[3, 3]" in check["notes"][0]
+
+
+def test_a_random_source_is_not_tried_at_ever_larger_sizes(monkeypatch):
+    model = parse("g (float[1, n] x) => (y) { noise = RandomNormalLike(x) y = Add(x, noise) }")
+    lengths, run = set(), onnxruntime.InferenceSession.run
+
+    def watched(session, outputs, feeds):
+        lengths.add(feeds["x"].shape[1])
+        return run(session, outputs, feeds)
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", watched)
+    with pytest.raises(bridge.BridgeError, match="the results are random"):
+        bridge.verify(model, bridge.to_torch(model))
+    assert max(lengths) < 100

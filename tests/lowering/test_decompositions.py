@@ -132,6 +132,26 @@ def test_recurrent_layers():
     check(recurrent_layers, X, dynamic=(0, 1), on_special=assert_same)
 
 
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize(
+    ("mode", "sizes"), [("nearest", [5, 1]), ("bilinear", [3, 4, 2]), ("bicubic", [4, 5])]
+)
+def test_grid_sample(mode, sizes, padding):
+    def sampled(x, grid):
+        return [
+            F.grid_sample(x, grid, mode=mode, padding_mode=padding, align_corners=a) for a in (False, True)
+        ]
+
+    check(sampled, normal(2, 3, *sizes), normal(2, *[3] * len(sizes), len(sizes)) * 2, dynamic=(1, 2))
+
+
+@pytest.mark.parametrize("size", [0, 1, 2, 5])
+def test_det(size):
+    x = normal(3, size, size)
+    x[1, :, :1] = 0  # singular
+    check(T.det, x)
+
+
 def test_the_interpreter_knows_exactly_the_core():
     assert set(interpreter.CALLS) == vocabulary.CORE
 
@@ -140,7 +160,7 @@ def test_every_other_call_has_a_decomposition():
     removed_by_passes = {*vocabulary.TRAINING, torch.complex, torch.real, torch.imag}
     rest = set(vocabulary.RULES) - {*vocabulary.CORE, *DECOMPOSITIONS, *removed_by_passes}
     private = {"opaque", "channels_last"}  # only the pass that records each meets it
-    assert {op.__name__ for op in rest} - private == {"det", "grid_sample"}
+    assert {op.__name__ for op in rest} <= private
 
 
 def test_a_back_end_keeps_what_it_accepts():
@@ -151,7 +171,7 @@ def test_a_back_end_keeps_what_it_accepts():
 
 
 def test_a_call_with_no_decomposition_is_refused_unless_accepted():
-    program = program_for(lambda x: T.det(x[..., :3]), [X])
+    program = program_for(T.det, [X[..., :3]], dynamic=(1, 2))
     assert lowered(program, lambda node: node.op is torch.det).outputs[0].op is torch.det
     with pytest.raises(bridge.BridgeError, match=r"cannot lower det at .* no decomposition"):
         lowered(program)

@@ -11,7 +11,6 @@ from collections import Counter
 import torch
 
 import bridge
-from bridge import onnx_backend
 from bridge._builder import vocabulary
 from bridge._builder.lowering import lowered
 from bridge._builder.programs.lift import to_program
@@ -21,14 +20,11 @@ from tests.lowering import interpreter
 from tests.onnx import suite
 
 SAMPLE = 120
-NOT_LOWERED = "cannot lower (det|grid_sample) .* no decomposition|length of a Fourier transform must be fixed"
+NOT_LOWERED = "length of a Fourier transform must be fixed"
 
 
 def outcome(case):
-    try:
-        prepared = onnx_backend.prepare(case.model)
-        prepared.run(suite._arrays(case.data_sets[0][0]))
-    except bridge.BridgeError:
+    if (prepared := suite.converted(case)) is None:
         return "not converted"
     program = with_real_pairs(for_inference(to_program(prepared.module)))
     ops = {node.op for node in program.body.walk()}

@@ -46,6 +46,16 @@ def _compare(case, expected, actual):
             Runner.assert_similar_outputs([np.asarray(want)], [got], case.rtol, case.atol)
 
 
+def converted(case):
+    """The prepared model after its first run, or None if it is refused."""
+    try:
+        prepared = onnx_backend.prepare(case.model)
+        prepared.run(_arrays(case.data_sets[0][0]))
+    except bridge.BridgeError:
+        return None
+    return prepared
+
+
 def check(case, prepare=onnx_backend.prepare):
     """Raises AssertionError for a wrong value. Returns the prepared model."""
     prepared = prepare(case.model)

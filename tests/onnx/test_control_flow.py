@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 import torch
 
@@ -130,3 +131,15 @@ def test_gradients_reach_the_weights_inside_a_loop():
     assert torch.autograd.gradcheck(
         lambda x, w: torch.func.functional_call(module, {"w": w}, (x, 3)), (x, weight)
     )
+
+
+def test_an_output_of_unknown_rank_exports_to_a_valid_file():
+    body = "b (int64 i, bool go, v) => (bool on, next) { on = Identity(go) next = Reshape(v, flat) }"
+    nodes = f"last = Loop(count, yes, x) <body = {body}> y = Tanh(last)"
+    exported = bridge.to_onnx(
+        bridge.to_torch(parse(f"g (float[2, 3] x, int64 count) => (y) {{ {nodes} }}", yes=True, flat=[-1]))
+    )
+    onnx.checker.check_model(exported, full_check=True)
+    x = normal(2, 3)
+    assert_same(run_onnx(exported, x, np.array(0)), [np.tanh(x)])
+    assert_same(run_onnx(exported, x, np.array(1)), [np.tanh(x.ravel())])

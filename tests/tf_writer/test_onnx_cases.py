@@ -12,21 +12,17 @@ import torch
 from onnx.backend.test.runner import Runner
 
 import bridge
-from bridge import onnx_backend
 from bridge._builder import vocabulary
 from bridge._builder.programs.lift import to_program
 from bridge._exporters.tensorflow.tensors import array_of
 from tests.onnx import suite
 from tests.tf_writer.test_calls import sample
 
-REFUSED = "cannot lower grid_sample .* no decomposition|no kernels for torch.float8_....fnuz"
+REFUSED = "no kernels for torch.float8_....fnuz"
 
 
 def outcome(case):
-    try:
-        prepared = onnx_backend.prepare(case.model)
-        prepared.run(suite._arrays(case.data_sets[0][0]))
-    except bridge.BridgeError:
+    if (prepared := suite.converted(case)) is None:
         return "not converted"
     try:
         model = bridge.to_tensorflow(prepared.module)

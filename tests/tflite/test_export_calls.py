@@ -52,11 +52,33 @@ def test_binary(op, dtype):
         check(lambda a, b: [T.div(a, b, rounding_mode=mode) for mode in ("floor", "trunc")], a, -b)
     elif dtype == np.float32 and on_integers:
         check(lambda a, b: call(op if op in vocabulary.BITWISE else torch.logical_xor, a > 0, b > 2), a, b)
-    elif op in (torch.bitwise_and, torch.bitwise_or) or (op, dtype) == (torch.pow, np.int64):
-        with pytest.raises(bridge.BridgeError, match=f"cannot write {op.__name__} at"):
-            check(lambda a, b: call(op, a, b), a, b)
     else:
         check(lambda a, b: call(op, a, b), a, b)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_bitwise_ops_keep_every_bit(dtype):
+    limits = np.iinfo(dtype)
+    a = np.random.default_rng(0).integers(limits.min, limits.max, 20, dtype)
+    a[:4] = limits.min, limits.max, -1, 0
+    check(lambda a, b: [call(op, a, b) for op in vocabulary.BITWISE], a[:, None], a, atol=0)
+
+
+def test_powers_of_int64():
+    check(
+        T.pow,
+        np.array([3, -2, 7, -1, -1, 0, 0]),
+        np.array([39, 63, 0, 101, 2**40, 0, 70]),
+        dynamic=(),
+        atol=0,
+    )
+
+
+def test_grid_sample():
+    def sampled(x, grid):
+        return F.grid_sample(x, grid, mode="bilinear", padding_mode="reflection", align_corners=False)
+
+    check(sampled, IMAGE, normal(2, 3, 5, 2), dynamic=(2,))
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -175,7 +197,7 @@ def test_failed_assertion_stops_the_runtime(xnnpack):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: T.det(x[..., :3]), "det at .* no TFLite form"),
+        (lambda x: T.det(x[:, 0] @ T.permute(x[:, 0], [1, 0])), "det at .* no TFLite form"),
         (lambda x: cast(x, torch.float64), "do not compute in torch.float64"),
         (lambda x: T.real(FFT.rfft(x, x.shape[0], 0)), "fft_rfft at .* must be fixed"),
         (lambda x: F.interpolate(x[None], [5, 5], mode="area"), "interpolate at .* 'area'"),

@@ -94,7 +94,7 @@ def _written(program: Program, opset: int | None) -> ModelProto:
     ):
         for name, x in zip(names, values, strict=True):
             named = name not in (slot.name for slot in state)  # its default has one row, whatever the batch
-            dims = control.declared_dims(x)
+            dims = x.dims if infos is graph.input else control.declared_dims(x)
             dims = dims and [size_names.get(d, d) if named else d for d in dims]
             infos.append(value_info(name, x.dtype, dims))
     add_initializers(graph, w.tensors, read | set(input_names))

@@ -27,14 +27,14 @@ def _if(w: Writer, condition: Value | Size, then: Block, otherwise: Block) -> An
     return w.op("If", truth(condition), then_branch=first, else_branch=second, outputs=len(then.results))
 
 
-def declared_dims(x: Value) -> Sequence[Any] | None:
-    """A model's output must declare a rank. One whose rank a branch decides declares the first branch's."""
-    if x.dims is None and x.op is torch.clone:
-        return declared_dims(x.args[0])
-    if x.dims is None and x.op is operator.getitem and x.args[0].op is If:
-        dims = declared_dims(x.args[0].args[1].results[x.args[1]])
-        return None if dims is None else [None] * len(dims)
-    return x.dims
+def declared_dims(x: Any) -> Sequence[Any]:
+    """A model's output must declare a rank, and runtimes only warn of another. An unknown one is guessed."""
+    if x.dims is not None:
+        return x.dims
+    if x.op is operator.getitem and x.args[0].op is If:
+        return [None] * len(declared_dims(x.args[0].args[1].results[x.args[1]]))
+    unranked = [source for source in x.inputs if isinstance(source, Value) and source.dims is None]
+    return [None] * (len(declared_dims(unranked[0])) if unranked else 1)
 
 
 @writes(Scan)

@@ -8,19 +8,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bridge._builder import Constant, Dim, T, Value
+from bridge._builder import Constant, Dim, T, Value, call, vocabulary
 from bridge._builder.graph import sizes
-from bridge._builder.graph.constants import number_in
+from bridge._builder.graph.constants import literal, number_in
+from bridge._builder.graph.nodes import Type
 from bridge._builder.lowering import ranks, widened
-from bridge._builder.operations import tensors
+from bridge._builder.operations import indexing, tensors
 from bridge._builder.operations.tensors import cast
 from bridge._builder.recorder.record import computed_in
-from bridge._errors import Unsupported
 from bridge._exporters.tflite.writer import RULES, SIZE, Writer, writes
 
 _WITH_INT64 = {"ADD", "SUB", "MUL", "NEG", "FLOOR_MOD", "MAXIMUM", "MINIMUM", "SELECT_V2"}
 _COMPARISONS = {torch.eq: "EQUAL", torch.ne: "NOT_EQUAL", torch.lt: "LESS", torch.le: "LESS_EQUAL"}
 _COMPARISONS |= {torch.gt: "GREATER", torch.ge: "GREATER_EQUAL"}
+_LOGICAL = {torch.bitwise_and: "LOGICAL_AND", torch.bitwise_or: "LOGICAL_OR"}
 _FLOATS_ONLY = (torch.floor, torch.ceil, torch.round, torch.relu, torch.sign)
 _CLAMPS: dict[Any, str] = {(0, None): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
 BROADCAST_RANK = 4  # some kernels abort the process above it
@@ -32,8 +33,6 @@ def elementwise(w: Writer, type: str, *operands: Value) -> Value:
         return ranks.on_vectors(node.op, *node.args, **node.kwargs)
     if operands[0].dtype != torch.int64 or type in (*_WITH_INT64, *_COMPARISONS.values()):
         return w.op(type, *operands)
-    if type == "POW":
-        raise Unsupported("TFLite's POW does not take int64")
     for x in operands:
         fits = tensors.reduce(torch.amin, T.eq(cast(cast(x, torch.int32), x.dtype), x), range(x.ndim), False)
         tensors.require(fits, f"TFLite's {type} takes only numbers that fit in int32")
@@ -61,7 +60,7 @@ def _fmod(w: Writer, a: Value, b: Value) -> Value:
     return T.where(a < 0, -rest, rest)
 
 
-_SAME_NAME = "add sub mul neg maximum minimum bitwise_xor exp log sqrt rsqrt sin cos tanh"
+_SAME_NAME = "add sub mul neg maximum minimum exp log sqrt rsqrt sin cos tanh"
 _DIRECT = {getattr(torch, name): name.upper() for name in _SAME_NAME.split()} | _COMPARISONS
 _DIRECT |= {torch.where: "SELECT_V2"}
 _DIRECT |= {torch.sigmoid: "LOGISTIC", functional.hardswish: "HARD_SWISH", torch.remainder: "FLOOR_MOD"}
@@ -82,12 +81,26 @@ RULES[torch.bitwise_right_shift] = widened(
 )
 
 
-def _logical(type: str) -> Callable[..., Value | None]:
-    return lambda w, *operands: elementwise(w, type, *operands) if w.node.dtype == torch.bool else None
+RULES[torch.logical_not] = lambda w, x: w.op("LOGICAL_NOT", x)
 
 
-RULES[torch.logical_not] = _logical("LOGICAL_NOT")
-RULES[torch.bitwise_and], RULES[torch.bitwise_or] = _logical("LOGICAL_AND"), _logical("LOGICAL_OR")
+@writes(*vocabulary.BITWISE)
+def _bitwise(w: Writer, a: Value, b: Value) -> Value:
+    op = w.node.op
+    if a.dtype == torch.bool:
+        return T.ne(a, b) if op is torch.bitwise_xor else elementwise(w, _LOGICAL[op], a, b)
+    if a.dtype == torch.int64:  # as pairs of int32
+        pairs = (w.op("BITCAST", x, like=Type(torch.int32, [*x.shape, 2])) for x in (a, b))
+        return w.op("BITCAST", call(op, *pairs))
+    if a.dtype != torch.int32:
+        return computed_in(torch.int32, op, (a, b), {})
+    if op is torch.bitwise_xor:
+        return elementwise(w, "BITWISE_XOR", a, b)
+    # TFLite has only xor. a + b is (a ^ b) + 2 * (a & b), and halving first keeps that from overflowing.
+    differing = T.bitwise_xor(a, b)
+    half_a, half_b, half_differing = (T.bitwise_right_shift(x, 1) for x in (a, b, differing))
+    both = half_a + half_b - half_differing + (a % 2) * (b % 2)
+    return both if op is torch.bitwise_and else T.bitwise_xor(both, differing)
 
 
 @writes(Tensor.to, Tensor.type_as)
@@ -110,7 +123,14 @@ def _atan2(w: Writer, y: Value, x: Value) -> Value:
 @widened
 def _pow(w: Writer, x: Value, exponent: Value) -> Value:
     is_square = number_in(exponent) == 2 and exponent.ndim <= x.ndim
-    return x * x if is_square else elementwise(w, "POW", x, exponent)
+    if is_square or x.dtype != torch.int64:
+        return x * x if is_square else elementwise(w, "POW", x, exponent)
+    # POW has no int64. Past 63, only -1, 0 and 1 have powers that fit, and those repeat.
+    indexing.require_all(exponent >= 0, "an integer's exponent is negative")
+    count, y = cast(T.where(exponent > 63, exponent % 2 + 62, exponent), torch.int32), literal(1)
+    for bit in range(6):
+        y, x = T.where(T.eq(T.bitwise_right_shift(count, bit) % 2, 1), y * x, y), x * x
+    return y
 
 
 @writes(torch.div)
