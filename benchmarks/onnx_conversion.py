@@ -1,6 +1,7 @@
 """How the time and memory of `to_torch` grow with an ONNX file. Each figure comes from a fresh process.
 
 python benchmarks/onnx_conversion.py
+python benchmarks/onnx_conversion.py MODEL [--data FILE.npz]  # the memory of `bridge convert` with its check
 """
 
 import multiprocessing
@@ -52,6 +53,19 @@ def convert(path: Path, tiny: Path) -> tuple[float, int]:
     return time.process_time() - start, peak_bytes() - before
 
 
+def convert_and_check(source: str, *flags: str) -> tuple[int, int]:
+    """The peak memory after the imports, and at the end."""
+    import onnxruntime  # noqa: F401
+
+    import bridge._cli.convert  # noqa: F401
+    from bridge._cli.commands import app
+
+    imports = peak_bytes()
+    with tempfile.TemporaryDirectory() as folder:
+        app(["convert", source, f"{folder}/model.onnx", *flags], standalone_mode=False)
+    return imports, peak_bytes()
+
+
 def apart(function: Callable[..., Any], *args: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *args).result()
@@ -67,6 +81,10 @@ def measure(layers: int, width: int, external: bool = False) -> tuple[float, int
 
 
 def main() -> None:
+    if sys.argv[1:]:
+        (imports, peak), size = apart(convert_and_check, *sys.argv[1:]), Path(sys.argv[1]).stat().st_size
+        print(f"Imports: {imports / MB:.0f} MB. Above those: {(peak - imports) / size:.1f} times the file")
+        return
     print("| Nodes | Seconds | Microseconds a node |\n|---:|---:|---:|")
     for nodes in (1_000, 10_000, 30_000, 100_000):
         seconds, _, _ = measure(nodes // 5, 4)
