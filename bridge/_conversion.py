@@ -166,7 +166,7 @@ def _traced(
     expand: bool,
     trains: bool = False,
 ) -> "onnx.ModelProto":
-    from bridge._exporters.onnx.traced import from_module
+    from bridge._exporters.tracing import from_module
 
     def new_copy() -> nn.Module:
         return with_bridge_layers(module).eval()
