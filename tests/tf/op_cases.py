@@ -23,10 +23,12 @@ class Case(NamedTuple):
 CASES = defaultdict(list)
 # TensorFlow has no gradient for these,
 WITHOUT_GRADIENT = {"PreventGradient", "Snapshot", "DeepCopy", "GuaranteeConst", "DenseBincount"}
-WITHOUT_GRADIENT |= {"RFFT3D", "IRFFT3D", "AudioSpectrogram", "Mfcc"}
-# and its gradient fails on a cropped transform, an ignored index or one without coordinates.
+WITHOUT_GRADIENT |= {"RFFT3D", "IRFFT3D", "AudioSpectrogram", "Mfcc", "Unique", "Bincount"}
+WITHOUT_GRADIENT |= {"AdjustHue", "AdjustSaturation", "NonMaxSuppressionV5", "CombinedNonMaxSuppression"}
+# and its gradient fails on a cropped transform, an ignored index, one without coordinates, or
+# a pool over channels.
 FAILING_GRADIENT = {"RFFT", "IRFFT", "RFFT2D", "IRFFT2D", "GatherNd", "ScatterNd"}
-FAILING_GRADIENT |= {"TensorScatterUpdate", "TensorScatterSub"}
+FAILING_GRADIENT |= {"TensorScatterUpdate", "TensorScatterSub", "MaxPool"}
 
 
 def case(op, function, *inputs, fixed=(), onnx=True, atol=1e-5):

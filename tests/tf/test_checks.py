@@ -91,16 +91,16 @@ def test_a_function_runs_the_checks_that_nothing_waits_for(tmp_path):
 def test_a_check_neither_adds_an_input_nor_blocks_a_conversion():
     def build():
         x = floats(3)
-        inverse = tf.linalg.inv(tf.linalg.diag(x), name="inverse")
+        logarithm = tf.linalg.logm(tf.cast(tf.linalg.diag(x), tf.complex64), name="logarithm")
         with tf.control_dependencies([asserting(floats(name="other"))]):
             y = asserting(x)
-        with tf.control_dependencies([asserting(inverse[0, 0])]):
+        with tf.control_dependencies([asserting(tf.abs(logarithm[0, 0]))]):
             return y, y + 1
 
     graph_def = graph_of(build).as_graph_def()
     with pytest.raises(RuntimeError, match="no debts"):
         bridge.to_torch(graph_def, outputs=["y0"])(NEGATIVE)
-    with pytest.warns(UserWarning, match="lacks the source's checks(.|\n)*MatrixInverse at 'inverse'"):
+    with pytest.warns(UserWarning, match="lacks the source's checks(.|\n)*MatrixLogarithm at 'logarithm'"):
         assert_same(outputs_of(bridge.to_torch(graph_def, outputs=["y1"]), FINE), [FINE * 2 + 1])
 
 

@@ -4,6 +4,7 @@ import torch
 
 import bridge
 from tests.helpers import assert_same, exported_onnx, outputs_of, run_onnx
+from tests.tf import argument_cases, image_cases, sparse_cases  # noqa: F401  (they add to CASES)
 from tests.tf.models import (
     check_calls,
     check_graph,
@@ -40,7 +41,7 @@ def test_op_has_tensorflows_values_and_gradients(name, case):
         gradients = tensorflow_gradients(case.function, case.inputs)
     except LookupError:
         assert name in WITHOUT_GRADIENT
-    except tf.errors.InvalidArgumentError:
+    except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
         assert name in FAILING_GRADIENT
     else:
         assert_same(torch_gradients(module, case.inputs), gradients, max(case.atol, 2e-5))
@@ -124,26 +125,6 @@ def test_the_batch_norm_of_the_oldest_graphs():
     node.attr["variance_epsilon"].f, node.attr["scale_after_normalization"].b = 0.5, True
     module = bridge.to_torch(graph_def, outputs=["norm"])
     check_calls(module, lambda x: (x - V) / np.sqrt(abs(V) + 0.5) * (V + 1) - V, [IMAGE])
-
-
-@pytest.mark.parametrize(
-    ("draw", "mean", "deviation"), [(tf.random.uniform, 0.5, 12**-0.5), (tf.random.normal, 0.0, 1.0)]
-)
-def test_random_numbers_are_fresh_and_rightly_spread(draw, mean, deviation):
-    x = normal(200, 100)
-    module = bridge.to_torch(traced(lambda x: (draw(tf.shape(x)), draw(tf.shape(x))), x))
-    draws = [*outputs_of(module, x), *outputs_of(module, x), run_onnx(exported_onnx(module), x)[0]]
-    for y in draws:
-        assert (y.mean(), y.std()) == pytest.approx((mean, deviation), abs=0.04)
-    assert len({y.tobytes() for y in draws}) == len(draws)
-
-
-def test_dropout_that_keeps_everything_is_exact():
-    def build():
-        x, keep = floats(None, 4), floats(name="keep")
-        return x / keep * tf.floor(keep + tf.random.uniform(tf.shape(x)))
-
-    check_graph(build, [normal(500, 4), np.float32(1)], atol=0)
 
 
 def test_prints_are_dropped():

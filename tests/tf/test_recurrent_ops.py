@@ -1,10 +1,23 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import bridge
-from tests.helpers import count_calls
-from tests.tf.models import check_calls, check_graph, floats, graph_of, ints, normal, tf, traced, v1
+from tests.helpers import count_calls, outputs_of
+from tests.tf.models import (
+    check_calls,
+    check_graph,
+    floats,
+    ints,
+    normal,
+    tf,
+    torch_gradients,
+    traced,
+    v1,
+)
 
 raw = tf.raw_ops
 INPUTS, HIDDEN = 3, 4
@@ -109,10 +122,91 @@ def test_cudnn_matches_the_cpu_function_that_keras_swaps_it_for(kind, backwards,
     assert recurrent_calls(module) == 1
 
 
-def test_cudnn_with_several_layers_is_refused():
-    def build():
-        h = floats(2, 1, HIDDEN, name="h")
-        return raw.CudnnRNN(input=floats(5, 1, INPUTS), input_h=h, input_c=h, params=normal(304)).output
+def torch_layers(mode, layers, bidirectional):
+    """torch's module, and its weights in the vector that cuDNN takes."""
+    kind = {"lstm": torch.nn.LSTM, "gru": torch.nn.GRU}.get(mode) or partial(
+        torch.nn.RNN, nonlinearity=mode[4:]
+    )
+    module = kind(INPUTS, HIDDEN, layers, bidirectional=bidirectional).requires_grad_(False)
+    parts = sorted(module.named_parameters(), key=lambda item: item[0].startswith("bias"))
+    return module, torch.cat([part.flatten() for _, part in parts]).numpy()
 
-    with pytest.raises(bridge.BridgeError, match=r"CudnnRNN at 'CudnnRNN'.*several layers"):
-        bridge.to_torch(graph_of(build), outputs=["y0"])
+
+@pytest.mark.parametrize(
+    ("function", "mode", "layers", "sides"),
+    [
+        (raw.CudnnRNN, "lstm", 3, 1),
+        (raw.CudnnRNNV2, "gru", 2, 2),
+        (raw.CudnnRNNV3, "lstm", 2, 2),
+        (raw.CudnnRNNV3, "gru", 1, 2),
+        (raw.CudnnRNNV3, "rnn_tanh", 2, 2),
+        (raw.CudnnRNN, "rnn_relu", 2, 1),
+    ],
+)
+def test_cudnn_with_several_layers_and_directions_matches_torchs_layers(function, mode, layers, sides):
+    reference, params = torch_layers(mode, layers, sides == 2)
+    has_lengths, count = function is raw.CudnnRNNV3, 3 if mode == "lstm" else 2
+    options = {"rnn_mode": mode, "direction": "bidirectional" if sides == 2 else "unidirectional"}
+
+    def source(x, h, lengths):
+        given = {"sequence_lengths": lengths} if has_lengths else {}
+        return function(input=x, input_h=h, input_c=h * 2, params=params, **options, **given)[:count]
+
+    def expected(x, h, lengths):
+        x, h = torch.tensor(x), torch.tensor(h)
+        packed = pack_padded_sequence(x, lengths if has_lengths else [5] * 3, enforce_sorted=False)
+        y, last = reference(packed, (h, h * 2) if mode == "lstm" else h)
+        return pad_packed_sequence(y)[0], last
+
+    inputs = [normal(5, 3, INPUTS), normal(layers * sides, 3, HIDDEN), ints([2, 5, 4])]
+    module = bridge.to_torch(traced(source, *inputs, dynamic=lambda i, axis: axis in ((0, 1), (1,), (0,))[i]))
+    check_calls(module, expected, inputs)
+    assert recurrent_calls(module) == layers * (mode in ("lstm", "gru"))
+    weights = list(module.parameters())
+    assert len(weights) == layers * sides * (4 if mode == "gru" else 3)
+    assert all(gradient.any() for gradient in torch_gradients(module, inputs, weights))
+
+
+def test_cudnn_takes_canonical_weights_and_batch_major_input():
+    reference, _ = torch_layers("gru", 2, True)
+    parts = {
+        key: [
+            gate.numpy()
+            for name, p in reference.named_parameters()
+            if name[0] == key[0]
+            for gate in p.chunk(3)
+        ]
+        for key in ("weights", "biases")
+    }
+    options = {"rnn_mode": "gru", "direction": "bidirectional"}
+
+    def source(x):
+        params = raw.CudnnRNNCanonicalToParams(
+            num_layers=2, num_units=HIDDEN, input_size=INPUTS, **parts, **options
+        )
+        h = tf.zeros([3, 4, HIDDEN])
+        return raw.CudnnRNNV3(
+            input=x,
+            input_h=h,
+            input_c=h,
+            params=params,
+            sequence_lengths=[5] * 3,
+            time_major=False,
+            **options,
+        )
+
+    x = normal(3, 5, INPUTS)
+    module = bridge.to_torch(traced(lambda x: source(x).output, x))
+    check_calls(module, lambda x: reference(torch.tensor(x).transpose(0, 1))[0].transpose(0, 1), [x])
+    with pytest.raises(bridge.BridgeError, match=r"CudnnRNNV3.*lay out the states"):
+        bridge.to_torch(traced(lambda x: source(x).output_h, x))
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_cudnn_drops_between_layers_if_it_trains(is_training):
+    identity = np.float32([1, 0, 1, 0, 0, 0, 0, 0])  # two layers of one unit
+    x, h = np.ones((1, 4000, 1), np.float32), np.zeros((2, 4000, 1), np.float32)
+    layers = partial(raw.CudnnRNN, input_h=h, input_c=h, params=identity, rnn_mode="rnn_relu", dropout=0.75)
+    module = bridge.to_torch(traced(lambda x: layers(input=x, is_training=is_training).output, x))
+    (y,) = outputs_of(module, x)
+    assert set(y.flat) == ({0, 4} if is_training else {1}) and y.mean() == pytest.approx(1, abs=0.1)

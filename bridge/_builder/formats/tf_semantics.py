@@ -7,7 +7,16 @@ from typing import Any
 import torch
 
 from bridge._builder.graph.nodes import Dim, Value
-from bridge._builder.graph.sizes import axis_of, largest, nonnegative, product, smallest
+from bridge._builder.graph.sizes import (
+    axis_of,
+    ceil_div,
+    from_start,
+    is_negative,
+    largest,
+    nonnegative,
+    product,
+    smallest,
+)
 from bridge._builder.operations import control, indexing, resize, windows
 from bridge._builder.operations.resize import float32
 from bridge._builder.operations.tensors import along, as_value, cast, full, require, squeeze
@@ -45,7 +54,7 @@ def pairs(amounts: Dims) -> windows.Pads:
     return list(zip(amounts[::2], amounts[1::2], strict=True))
 
 
-def window_pads(same: bool, sizes: Dims, kernel: Dims, strides: Ints, dilations: Ints) -> windows.Pads:
+def window_pads(same: bool, sizes: Dims, kernel: Dims, strides: Dims, dilations: Ints) -> windows.Pads:
     """SAME or VALID padding."""
     return windows.same_pads(sizes, kernel, strides, dilations) if same else [(0, 0)] * len(kernel)
 
@@ -62,7 +71,7 @@ def strided_slice(
     x: Value,
     begin: Dims,
     end: Dims,
-    strides: Ints,
+    strides: Dims,
     begin_mask: int = 0,
     end_mask: int = 0,
     ellipsis_mask: int = 0,
@@ -83,7 +92,24 @@ def strided_slice(
             key.append(
                 slice(None if begin_mask >> i & 1 else start, None if end_mask >> i & 1 else stop, step)
             )
+    axes = [i for i, part in enumerate(key) if part is not None]
+    for axis, i in enumerate(axes):
+        if isinstance(key[i], slice) and not isinstance(key[i].step, int):
+            at = axis - len(axes) if ... in key[:i] else axis
+            x, key[i] = indexing.gather(x, at, _stepped(key[i], x.shape[axis_of(at, x.ndim)])), slice(None)
     return x[tuple(key)]
+
+
+def _stepped(part: slice, size: Dim) -> Value:
+    """The indices in a slice whose step is known only at run time."""
+    step, back = part.step, is_negative(part.step)
+    length = largest(step, -step)
+    require_natural(length - 1, "a slice's step is zero")
+    start, stop = (
+        whole - back if bound is None else smallest(largest(from_start(bound, size), -back), size - back)
+        for bound, whole in ((part.start, size * back), (part.stop, size * (1 - back)))
+    )
+    return T.arange(largest(ceil_div((stop - start) * (1 - 2 * back), largest(length, 1)), 0)) * step + start
 
 
 def sized_slice(x: Value, begin: Dims, size: Dims) -> Value:
@@ -161,8 +187,14 @@ def segment_reduce(x: Value, ids: Value, count: Dim, reduce: str, empty: float) 
     return T.reshape(y[:count], [count, *table.shape[1:]])
 
 
-def space_to_batch(x: Value, block: Ints, pads: windows.Pads) -> Value:
-    n = len(block)
+def _positive(block: Dims) -> Dims:
+    for size in block:
+        require_natural(size - 1, "a block is empty")
+    return [largest(size, 1) for size in block]
+
+
+def space_to_batch(x: Value, block: Dims, pads: windows.Pads) -> Value:
+    n, block = len(block), _positive(block)
     x = windows.pad(x, [*pads, *[(0, 0)] * (x.ndim - n - 1)])
     batch, rest = x.shape[0], x.shape[n + 1 :]
     counts = [size // b for size, b in zip(x.shape[1:], block, strict=False)]
@@ -171,7 +203,8 @@ def space_to_batch(x: Value, block: Ints, pads: windows.Pads) -> Value:
     return T.reshape(x, [batch * product(block), *counts, *rest])
 
 
-def batch_to_space(x: Value, block: Ints, crops: windows.Pads) -> Value:
+def batch_to_space(x: Value, block: Dims, crops: windows.Pads) -> Value:
+    block = _positive(block)
     n, batch = len(block), x.shape[0] // product(block)
     sizes, rest = [size * b for size, b in zip(x.shape[1:], block, strict=False)], x.shape[n + 1 :]
     x = T.reshape(x, [*block, batch, *x.shape[1:]])

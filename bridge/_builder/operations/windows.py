@@ -10,7 +10,7 @@ from bridge._builder.graph.nodes import Dim, Size, Value
 from bridge._builder.graph.sizes import ceil_div, largest, nonnegative, product, smallest
 from bridge._builder.operations.indexing import gather
 from bridge._builder.operations.quantization import picked
-from bridge._builder.operations.tensors import along, extreme, full, reduce
+from bridge._builder.operations.tensors import along, cast, extreme, full, reduce
 from bridge._builder.recorder.record import F, T, call
 from bridge._errors import Invalid, Unsupported
 from bridge._runtime import small_inputs
@@ -68,7 +68,11 @@ def _padded_indices(size: Dim, before: Dim, after: Dim, mode: str) -> Value:
 
 
 def same_pads(
-    sizes: Sequence[Dim], kernel: Sequence[Dim], strides: Ints, dilations: Ints, extra_first: bool = False
+    sizes: Sequence[Dim],
+    kernel: Sequence[Dim],
+    strides: Sequence[Dim],
+    dilations: Ints,
+    extra_first: bool = False,
 ) -> Pads:
     """The padding that makes each output size ceil(size / stride)."""
     pads = []
@@ -146,13 +150,13 @@ def overhung_pads(sizes: Sequence[Dim], kernel: Ints, strides: Ints, pads: Pads,
 
 
 def window_counts(
-    sizes: Sequence[Dim], kernel: Ints, strides: Ints, pads: Pads, dilations: Ints
+    sizes: Sequence[Dim], kernel: Sequence[Dim], strides: Sequence[Dim], pads: Pads, dilations: Ints
 ) -> list[Dim]:
     axes = zip(sizes, kernel, strides, pads, dilations, strict=True)
     return [largest((size + (a + b + s - d * (k - 1) - 1)) // s, 0) for size, k, s, (a, b), d in axes]
 
 
-def windows(x: Value, kernel: Ints, strides: Ints, dilations: Ints) -> Value:
+def windows(x: Value, kernel: Sequence[Dim], strides: Sequence[Dim], dilations: Ints) -> Value:
     """[N, C, *sizes] as [N, C, *window counts, elements of a window], for what torch's pools lack."""
     if x.ndim != len(kernel) + 2:
         raise Invalid(f"a window of {len(kernel)} axes does not fit {x}")
@@ -210,6 +214,17 @@ def max_pool(x: Value, kernel: Ints, strides: Ints, pads: Pads, dilations: Ints)
     if x.dtype.is_floating_point and len(kernel) <= 3:
         return call(_by_rank(vocabulary.MAX_POOLS, len(kernel)), x, kernel, strides, padding, dilations)
     return reduce(torch.amax, windows(x, kernel, strides, dilations), [-1], False)
+
+
+def first_maxima(
+    x: Value, y: Value, positions: Value, kernel: Ints, strides: Ints, pads: Pads, dilations: Ints
+) -> Value:
+    """Of the `positions` of the elements of `x`, that of the first in each window which equals its `y`."""
+    values, positions = (
+        windows(pad(t, pads, value=fill), kernel, strides, dilations) for t, fill in ((x, 0), (positions, -1))
+    )
+    first = T.argmax(cast(T.eq(values, y[..., None]) & (positions >= 0), torch.int32), -1, True)
+    return T.gather(positions, -1, first)[..., 0]
 
 
 def average_pool(

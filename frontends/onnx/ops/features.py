@@ -6,44 +6,19 @@ import torch
 
 from bridge._builder import T, Value
 from bridge._builder.graph.constants import literal
-from bridge._builder.graph.sizes import largest, product
+from bridge._builder.graph.sizes import largest
 from bridge._builder.operations.indexing import gather, unwrapped
-from bridge._builder.operations.tensors import as_value, cast, full, move_axis
+from bridge._builder.operations.sorting import unique
+from bridge._builder.operations.tensors import cast, full
 from bridge.frontends.onnx.ops.table import op, op_in
 from bridge.frontends.registry import Floats, Ints
-
-
-def _sorting(keys: Value) -> Value:
-    return T.sort(keys, dim=0, descending=False, stable=True)[1]
-
-
-def _inverse(order: Value) -> Value:
-    return T.scatter(order, 0, order, T.arange(order.shape[0]))
 
 
 @op
 def Unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> tuple[Value, ...]:
     """With an `axis`, the other axes must have fixed sizes."""
-    items = T.reshape(x, [-1]) if axis is None else move_axis(x, axis, 0)
-    count = items.shape[0]
-    rows, order = T.reshape(items, [count, product(items.shape[1:])]), T.arange(count)
-    for column in reversed(range(rows.shape[1])):
-        order = gather(order, 0, _sorting(gather(rows[:, column], 0, order)))
-    this, previous = (gather(rows, 0, gather(order, 0, T.relu(T.arange(count) - back))) for back in (0, 1))
-    differs = T.ne(this, previous) & (T.eq(this, this) | T.eq(previous, previous))  # NaNs are one value
-    is_first = (T.sum(cast(differs, torch.int64), [1]) > 0) | T.eq(T.arange(count), 0)
-    starts = T.nonzero(is_first)[:, 0]
-    counts = T.cat([starts, as_value(count, torch.int64)[None]])[1:] - starts
-    firsts = gather(order, 0, starts)
-    groups = gather(T.cumsum(cast(is_first, torch.int64), 0) - 1, 0, _inverse(order))
-    if not sorted:
-        seen = _sorting(firsts)
-        firsts, counts, groups = (
-            gather(firsts, 0, seen),
-            gather(counts, 0, seen),
-            gather(_inverse(seen), 0, groups),
-        )
-    return gather(items, 0, firsts) if axis is None else gather(x, axis, firsts), firsts, groups, counts
+    x = T.reshape(x, [-1]) if axis is None else x
+    return unique(x, axis or 0, by_value=bool(sorted), nans_are_equal=True)
 
 
 @op

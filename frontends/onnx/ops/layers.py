@@ -170,12 +170,7 @@ def MaxPool(
         return (y,)
     order = [0, 1, *(reversed if storage_order else list)(range(2, x.ndim))]
     positions = T.permute(T.reshape(T.arange(product(x.shape)), [x.shape[axis] for axis in order]), order)
-    values, positions = (
-        windows.windows(windows.pad(t, padding, value=fill), kernel_shape, strides, dilations)
-        for t, fill in ((x, 0), (positions, -1))
-    )
-    first = T.argmax(cast(T.eq(values, y[..., None]) & (positions >= 0), torch.int32), -1, True)
-    return y, T.gather(positions, -1, first)[..., 0]
+    return y, windows.first_maxima(x, y, positions, kernel_shape, strides, padding, dilations)
 
 
 @op

@@ -11,6 +11,7 @@ from bridge._builder import Dim, F, T, Value
 from bridge._builder.graph.constants import as_weight, literal
 from bridge._builder.graph.sizes import largest, product
 from bridge._builder.operations import control, windows
+from bridge._builder.operations.boxes import suppress
 from bridge._builder.operations.indexing import checked, gather, gather_nd
 from bridge._builder.operations.tensors import along, cast, full, move_axis, to_sizes
 from bridge._errors import Invalid, Unsupported
@@ -178,33 +179,12 @@ def NonMaxSuppression(
     """A loop over the boxes that it keeps, which `torch.compile` leaves to Python."""
     if (boxes.ndim, scores.ndim) != (3, 3):
         raise Invalid(f"boxes and scores must have rank 3, and are {boxes} and {scores}")
-    # One more box, never a candidate, lets there be no others.
-    shape = [*scores.shape[:2], scores.shape[2] + 1]
-    real = (
-        full(scores.shape, True, torch.bool)
-        if score_threshold is None
-        else scores > T.reshape(score_threshold, [])
-    )
-    candidates, scores = (T.reshape(F.pad(x, [0, 1]), shape) for x in (real, scores))
-    boxes = F.pad(boxes, [0, 0, 0, 1])[:, None]
-    a, b = boxes[..., :2], boxes[..., 2:]
-    low, high = (a - b / 2.0, a + b / 2.0) if center_point_box else (T.minimum(a, b), T.maximum(a, b))
-    area, rows = T.prod(high - low, -1), T.arange(shape[0])[:, None] * shape[2]
+    if center_point_box:
+        centres, sizes = boxes[..., :2], boxes[..., 2:]
+        boxes = T.cat([centres - sizes / 2.0, centres + sizes / 2.0], -1)
     limit = T.reshape(literal(0) if most is None else most, [])
     threshold = 0.0 if iou_threshold is None else T.reshape(iou_threshold, [])
-    order = T.sort(scores, dim=2, descending=True, stable=True)[1]
-
-    def pick(step: Value, left: Value) -> list[Value]:
-        """The best box that is left in each image and class, and what it leaves."""
-        ranked = cast(T.gather(left, 2, order), torch.int32)
-        best = T.gather(order, 2, T.argmax(ranked, 2, True))
-        best_low, best_high = (gather(T.reshape(x, [-1, 2]), 0, rows[..., None] + best) for x in (low, high))
-        shared = T.prod(T.relu(T.minimum(high, best_high) - T.maximum(low, best_low)), -1)
-        overlaps = shared / (area + T.prod(best_high - best_low, -1) - shared) > threshold
-        left = T.reshape(left & ~overlaps & T.ne(T.arange(shape[2]), best), shape)
-        again = (T.sum(cast(left, torch.int64), [0, 1, 2]) > 0) & (step + 1 < limit)
-        return [again, step + 1, left, T.reshape(T.where(T.amax(ranked, [2], True) > 0, best, -1), shape[:2])]
-
-    picks = move_axis(control.loop(pick, limit > 0, [literal(0), candidates])[2], 0, -1)
+    lowest = None if score_threshold is None else T.reshape(score_threshold, [])
+    picks, _ = suppress(boxes[:, None], scores, limit, lambda overlap: overlap > threshold, lowest)
     found = T.nonzero(picks >= 0)
     return T.cat([found[:, :2], gather_nd(picks, found)[:, None]], 1)

@@ -17,11 +17,11 @@ from bridge._builder.operations.indexing import require_all
 from bridge._builder.operations.tensors import as_value, cast, from_sizes, full
 from bridge._builder.recorder.record import rerouted
 from bridge._builder.recorder.shape_values import items_of
-from bridge._errors import Unsupported
 from bridge._runtime import gradients
-from bridge.frontends.registry import Floats, Sizes
+from bridge.frontends.registry import Floats
 from bridge.frontends.tf import protos
 from bridge.frontends.tf.graph import Node
+from bridge.frontends.tf.ops.signals import conjugate
 from bridge.frontends.tf.ops.table import op
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
@@ -180,9 +180,7 @@ op.add("RealDiv", Div)
 
 @op
 def SquaredDifference(a: Value, b: Value) -> Value:
-    if a.dtype.is_complex:
-        raise Unsupported("it is not supported on complex numbers")
-    return (a - b) * (a - b)
+    return (a - b) * conjugate(a - b)
 
 
 @op
@@ -234,15 +232,3 @@ op.add("SelectV2", lambda condition, a, b: T.where(condition, a, b))
 def Bucketize(x: Value, *, boundaries: Floats) -> Value:
     wide = torch.float64 if x.dtype != torch.float32 else x.dtype
     return T.sum(cast(~(cast(x, wide)[..., None] < literal(boundaries, wide)), torch.int32), [-1])
-
-
-@op
-def RandomUniform(shape: Sizes, *, dtype: int) -> Value:
-    # With TensorFlow's coarser grid, the floor(1 + u) of a dropout that keeps everything is never 2.
-    grid = 1 / torch.finfo(protos.dtype(dtype)).eps
-    return T.floor(T.rand_like(full(shape, 0, protos.dtype(dtype))) * grid) / grid
-
-
-@op
-def RandomStandardNormal(shape: Sizes, *, dtype: int) -> Value:
-    return T.randn_like(full(shape, 0, protos.dtype(dtype)))

@@ -1,15 +1,19 @@
-"""Resizing."""
+"""Resizing and cropping."""
 
 from collections.abc import Callable
+from typing import Literal
 
 import torch
 
-from bridge._builder import T, Value, call
+from bridge._builder import Dim, T, Value, call
 from bridge._builder.formats import tf_semantics
+from bridge._builder.graph.sizes import largest
 from bridge._builder.operations import indexing
+from bridge._builder.operations.gradients import may_have_gradient, stop_gradient
 from bridge._builder.operations.resize import float32
-from bridge._builder.operations.tensors import cast
+from bridge._builder.operations.tensors import along, as_value, cast
 from bridge._errors import Invalid
+from bridge._runtime import gradients
 from bridge.frontends.registry import Sizes
 from bridge.frontends.tf.ops.table import op
 
@@ -54,3 +58,46 @@ op.add_all(
     },
     _resize,
 )
+
+
+def _crop_coordinates(start: Value, stop: Value, count: Dim, size: Dim) -> Value:
+    """[boxes, count]. The ends are fractions of the distance between the first and the last pixel."""
+    tf_semantics.require_natural(count - 1, "a crop is empty")
+    steps = cast(T.arange(largest(count, 1)), start.dtype)
+    spaced = start * (size - 1) + steps * ((stop - start) * (size - 1) / largest(count - 1, 1))
+    return T.where(as_value(count, torch.int64) > 1, spaced, (start + stop) * 0.5 * (size - 1))
+
+
+@op
+def CropAndResize(
+    x: Value,
+    boxes: Value,
+    images: Value,
+    size: Sizes,
+    *,
+    method: Literal["bilinear", "nearest"],
+    extrapolation_value: float,
+) -> Value:
+    x, boxes = cast(tf_semantics.ranked(x, 4), boxes.dtype), tf_semantics.ranked(boxes, 2)
+    images, (height, width) = along(indexing.checked(images, x.shape[0]), 0, 3), x.shape[1:3]
+    rows, columns = (
+        _crop_coordinates(boxes[:, i, None], boxes[:, i + 2, None], size[i], x.shape[i + 1]) for i in (0, 1)
+    )
+    has_row, has_column = ((at >= 0.0) & (at <= n - 1) for at, n in ((rows, height), (columns, width)))
+    rows, columns = T.where(has_row, rows, 0.0)[:, :, None], T.where(has_column, columns, 0.0)[:, None]
+
+    def pixels(x: Value, row: Value, column: Value) -> Value:
+        at = (images * height + cast(row, torch.int64)) * width + cast(column, torch.int64)
+        return indexing.gather(T.reshape(x, [x.shape[0] * height * width, x.shape[3]]), 0, at)
+
+    def mixed(at: Value, value_at: Callable[[Value], Value]) -> Value:
+        low = value_at(T.floor(at))
+        return low + (value_at(T.ceil(at)) - low) * (at - T.floor(at))[..., None]
+
+    def bilinear(x: Value) -> Value:
+        return mixed(rows, lambda row: mixed(columns, lambda column: pixels(x, row, column)))
+
+    y = bilinear(x) if method == "bilinear" else pixels(x, T.floor(rows + 0.5), T.floor(columns + 0.5))
+    if method == "nearest" and may_have_gradient(boxes):  # TensorFlow gives them the bilinear gradient
+        y = call(gradients.with_slope, y, bilinear(stop_gradient(x)), as_value(1.0, x.dtype))
+    return T.where((has_row[:, :, None] & has_column[:, None])[..., None], y, extrapolation_value)

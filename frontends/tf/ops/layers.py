@@ -12,10 +12,12 @@ from bridge._builder.graph.constants import as_stored, as_weight, literal, numbe
 from bridge._builder.graph.sizes import largest, product, with_rank
 from bridge._builder.operations import tensors, windows
 from bridge._builder.operations.gradients import stop_gradient
-from bridge._builder.operations.tensors import along, cast, move_axis, reduce
+from bridge._builder.operations.indexing import require_all
+from bridge._builder.operations.tensors import along, cast, extreme, from_sizes, move_axis, reduce
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.registry import Ints, Sizes
 from bridge.frontends.tf import protos
+from bridge.frontends.tf.ops.axes import constants
 from bridge.frontends.tf.ops.signals import conjugate
 from bridge.frontends.tf.ops.table import op
 from bridge.frontends.tf.patterns import BATCH_NORMALIZATION, LAYER_NORMALIZATION, NET_PADDING
@@ -162,17 +164,34 @@ def Conv2DBackpropInput(
 op.add("Conv3DBackpropInputV2", Conv2DBackpropInput)
 
 
+def _max_pool_of_any_window(x: Value, ksize: Sizes, strides: Sizes, padding: str, layout: _Layout) -> Value:
+    """For sizes that are known only at run time."""
+    given = from_sizes([*ksize, *strides])
+    is_spatial = literal([letter in "HW" for letter in layout.data_format] * 2)
+    require_all(T.where(is_spatial, given > 0, T.eq(given, 1)), "a window is empty, or not spatial")
+    kernel, steps = ([largest(n, 1) for n in layout.spatial(ns, None)] for ns in (ksize, strides))
+    x, window = layout.to_torch(x), (kernel, steps, [1, 1])
+    x = windows.pad(x, layout.pads(padding, (), x.shape[2:], *window), value=extreme(x.dtype, highest=False))
+    values = windows.windows(x, *window)
+    return layout.from_torch(T.gather(values, 4, T.argmax(values, 4, True))[..., 0])
+
+
 def _pool(kind: Literal["max", "mean"]) -> Callable[..., Value]:
     def run(
         x: Value,
-        ksize: Ints,
-        strides: Ints,
+        ksize: Sizes,
+        strides: Sizes,
         *,
         padding: Padding,
         data_format: Format,
         explicit_paddings: Ints = (),
     ) -> Value:
         layout = _Layout(data_format, len(data_format))
+        if constants([*ksize, *strides]) is None:
+            return _max_pool_of_any_window(x, ksize, strides, padding, layout)
+        if kind == "max" and data_format == "NHWC" and ksize == strides == [1, 1, 1, ksize[-1]] != [1] * 4:
+            x, count = ranked(x, 4), largest(ksize[-1], 1)
+            return T.amax(T.reshape(x, [*x.shape[:3], x.shape[3] // count, count]), [4])
         x, kernel, strides = layout.to_torch(x), layout.spatial(ksize), layout.spatial(strides)
         ones = [1] * len(kernel)
         pads = layout.pads(padding, explicit_paddings, x.shape[2:], kernel, strides, ones)
@@ -183,6 +202,20 @@ def _pool(kind: Literal["max", "mean"]) -> Callable[..., Value]:
 
 op.add_all(dict.fromkeys(("MaxPool", "MaxPoolV2", "MaxPool3D"), "max"), _pool)
 op.add_all(dict.fromkeys(("AvgPool", "AvgPool3D"), "mean"), _pool)
+
+
+@op
+def MaxPoolWithArgmax(
+    x: Value, *, ksize: Ints, strides: Ints, Targmax: int, padding: Padding, include_batch_in_index: bool
+) -> Sequence[Value]:
+    layout, x = _Layout("NHWC", 4), ranked(x, 4)
+    counted = x.shape if include_batch_in_index else x.shape[1:]
+    positions = layout.to_torch(T.broadcast_to(T.reshape(T.arange(product(counted)), counted), x.shape))
+    x, kernel, strides = layout.to_torch(x), layout.spatial(ksize), layout.spatial(strides)
+    window = kernel, strides, layout.pads(padding, (), x.shape[2:], kernel, strides, [1, 1]), [1, 1]
+    y = windows.pool(x, "max", *window, overhang=False)
+    found = cast(windows.first_maxima(x, y, positions, *window), protos.dtype(Targmax))
+    return layout.from_torch(y), layout.from_torch(found)
 
 
 @op

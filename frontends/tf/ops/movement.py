@@ -1,11 +1,11 @@
 """Shapes, and ops that move elements without changing them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import torch
 
-from bridge._builder import Dim, T, Value
+from bridge._builder import Constant, T, Value
 from bridge._builder.formats import tf_semantics
 from bridge._builder.formats.tf_semantics import pairs, ranked, require_natural
 from bridge._builder.graph.constants import literal
@@ -14,9 +14,9 @@ from bridge._builder.operations import indexing, tensors, windows
 from bridge._builder.operations.gradients import stop_gradient
 from bridge._builder.operations.indexing import require_all, unwrapped
 from bridge._builder.operations.tensors import as_value, cast, from_sizes, full, to_sizes
-from bridge._errors import Unsupported
 from bridge.frontends.registry import Ints, SizeArg, Sizes
 from bridge.frontends.tf import protos
+from bridge.frontends.tf.ops.axes import constants, named, named_once, on_axis, permuted
 from bridge.frontends.tf.ops.table import op
 
 Policy = Literal["", "DEFAULT", "ERROR", "IGNORE"]  # for indices that are out of range
@@ -80,8 +80,8 @@ def Reshape(x: Value, shape: Sizes) -> Value:
 
 
 @op
-def ExpandDims(x: Value, axis: int) -> Value:
-    return T.unsqueeze(x, axis)
+def ExpandDims(x: Value, axis: SizeArg) -> Sequence[Value]:
+    return on_axis(axis, x, lambda axis: [T.unsqueeze(x, axis)], more=1)
 
 
 @op
@@ -90,8 +90,8 @@ def Squeeze(x: Value, *, squeeze_dims: Ints) -> Value:
 
 
 @op
-def Transpose(x: Value, order: Ints) -> Value:
-    return T.permute(x, [axis_of(axis, len(order)) for axis in order])
+def Transpose(x: Value, order: Sizes) -> Value:
+    return permuted(x, order)
 
 
 @op
@@ -103,13 +103,13 @@ def InvertPermutation(order: Value) -> Value:
 
 
 @op
-def ConcatV2(x: Value, *rest: Value) -> Value:
-    return Concat(*to_sizes(rest[-1]), x, *rest[:-1])  # type: ignore[arg-type]
+def ConcatV2(x: Value, *rest: Value) -> Sequence[Value]:
+    return Concat(to_sizes(rest[-1])[0], x, *rest[:-1])
 
 
 @op
-def Concat(axis: int, *xs: Value) -> Value:
-    return T.cat(xs, int(axis))
+def Concat(axis: SizeArg, x: Value, *xs: Value) -> Sequence[Value]:
+    return on_axis(axis, x, lambda axis: [T.cat([x, *xs], axis)])
 
 
 @op
@@ -126,13 +126,13 @@ def Unpack(x: Value, *, num: int, axis: int) -> list[Value]:
 
 
 @op
-def Split(axis: int, x: Value, *, num_split: int) -> list[Value]:
-    return indexing.chunk(x, axis_of(axis, x.ndim), num_split)
+def Split(axis: SizeArg, x: Value, *, num_split: int) -> Sequence[Value]:
+    return on_axis(axis, x, lambda axis: indexing.chunk(x, axis_of(axis, x.ndim), num_split))
 
 
 @op
-def SplitV(x: Value, sizes: Sizes, axis: int, *, num_split: int) -> list[Value]:
-    return tf_semantics.split_sizes(x, sizes, axis)
+def SplitV(x: Value, sizes: Sizes, axis: SizeArg, *, num_split: int) -> Sequence[Value]:
+    return on_axis(axis, x, lambda axis: tf_semantics.split_sizes(x, sizes, axis))
 
 
 @op
@@ -145,7 +145,7 @@ def StridedSlice(
     x: Value,
     begin: Sizes,
     end: Sizes,
-    strides: Ints,
+    strides: Sizes,
     *,
     begin_mask: int,
     end_mask: int,
@@ -159,7 +159,7 @@ def StridedSlice(
 
 @op
 def TensorStridedSliceUpdate(
-    x: Value, begin: Sizes, end: Sizes, strides: Ints, updates: Value, **masks: int
+    x: Value, begin: Sizes, end: Sizes, strides: Sizes, updates: Value, **masks: int
 ) -> Value:
     positions = T.reshape(T.arange(product(x.shape)), x.shape)
     chosen = tf_semantics.strided_slice(positions, begin, end, strides, **masks)
@@ -203,13 +203,19 @@ def MirrorPad(x: Value, paddings: Sizes, *, mode: Literal["REFLECT", "SYMMETRIC"
 
 
 @op
-def ReverseV2(x: Value, axes: Ints) -> Value:
-    return T.flip(x, sorted(axis_of(axis, x.ndim) for axis in axes))
+def ReverseV2(x: Value, axes: Sizes) -> Value:
+    if (known := constants(axes)) is None:
+        return Reverse(x, named_once(axes, x.ndim))
+    return T.flip(x, sorted(axis_of(axis, x.ndim) for axis in known))
 
 
 @op
-def Reverse(x: Value, chosen: Ints) -> Value:
-    return T.flip(x, [axis for axis, flag in enumerate(chosen) if flag])
+def Reverse(x: Value, chosen: Value) -> Value:
+    if isinstance(chosen, Constant):
+        return T.flip(x, [axis for axis, flag in enumerate(chosen.tensor.tolist()) if flag])
+    for axis in range(x.ndim):
+        x = T.where(chosen[axis], T.flip(x, [axis]), x)
+    return x
 
 
 @op
@@ -218,16 +224,21 @@ def ReverseSequence(x: Value, lengths: Value, *, seq_dim: int, batch_dim: int) -
 
 
 @op
-def Roll(x: Value, shifts: Sizes, axes: Ints) -> Value:
-    for shift, axis in zip(shifts, axes, strict=True):
+def Roll(x: Value, shifts: Sizes, axes: Sizes) -> Value:
+    if (known := constants(axes)) is None:
+        known, shifts = (
+            [*range(x.ndim)],
+            to_sizes(T.sum(named(axes, x.ndim) * from_sizes(shifts)[:, None], [0])),
+        )
+    for shift, axis in zip(shifts, known, strict=True):
         size = x.shape[axis_of(axis, x.ndim)]
         x = indexing.gather(x, axis, (T.arange(size) - shift) % largest(size, 1))
     return x
 
 
 @op
-def GatherV2(x: Value, indices: Value, axis: int = 0, *, batch_dims: int = 0) -> Value:
-    return tf_semantics.gather(x, indices, axis, batch_dims)
+def GatherV2(x: Value, indices: Value, axis: SizeArg = 0, *, batch_dims: int = 0) -> Sequence[Value]:
+    return on_axis(axis, x, lambda axis: [tf_semantics.gather(x, indices, axis, batch_dims)])
 
 
 op.add("Gather", GatherV2)
@@ -269,18 +280,6 @@ def ScatterNd(indices: Value, updates: Value, shape: Sizes, *, bad_indices_polic
 
 
 @op
-def SparseToDense(
-    indices: Value, shape: Sizes, values: Value, default: Value, *, validate_indices: bool
-) -> Value:
-    indices = unwrapped(indices if indices.ndim == 2 else T.reshape(indices, [-1, 1]))
-    if validate_indices:
-        flat = indexing.flat_position([indices[:, axis] for axis in range(len(shape))], shape)
-        require_all(flat[:-1] < flat[1:], "sparse indices are out of order, or repeated")
-    values = T.broadcast_to(values, indices.shape[:1])
-    return indexing.scatter_nd(full(shape, default, values.dtype), indices, values)
-
-
-@op
 def DynamicPartition(x: Value, partitions: Value, *, num_partitions: int) -> list[Value]:
     rows, flat = (
         T.reshape(x, [product(partitions.shape), *x.shape[partitions.ndim :]]),
@@ -305,69 +304,23 @@ op.add("Where", lambda x: T.nonzero(x))
 
 
 @op
+def Bitcast(x: Value, *, type: int) -> Value:
+    """Between types of one width."""
+    return tensors.reinterpreted(x, protos.dtype(type))
+
+
+@op
 def OneHot(indices: Value, depth: SizeArg, on: Value, off: Value, *, axis: int) -> Value:
     return indexing.one_hot(indices, depth, stop_gradient(on), stop_gradient(off), axis)
 
 
-def _above_diagonal(rows: Dim, columns: Dim) -> Value:
-    return T.arange(columns) - T.arange(rows)[:, None]
-
-
 @op
-def MatrixBandPart(x: Value, lower: Value, upper: Value) -> Value:
-    offsets = cast(_above_diagonal(x.shape[axis_of(-2, x.ndim)], x.shape[-1]), lower.dtype)
-    return T.where(((lower < 0) | (-offsets <= lower)) & ((upper < 0) | (offsets <= upper)), x, 0)
-
-
-def _main_diagonal_only(k: Ints) -> None:
-    if any(k):
-        raise Unsupported("only the main diagonal is supported")
-
-
-@op
-def MatrixDiagV3(
-    x: Value,
-    k: Ints = (),
-    rows: SizeArg = -1,
-    columns: SizeArg = -1,
-    padding: Value | float = 0,
-    *,
-    align: str = "",
-) -> Value:
-    _main_diagonal_only(k)
-    size = x.shape[axis_of(-1, x.ndim)]
-    rows, columns = largest(rows, size), largest(columns, size)
-    return T.where(
-        T.eq(_above_diagonal(rows, columns), 0), windows.pad(x, [(0, rows - size)])[..., None], padding
-    )
-
-
-@op
-def MatrixDiagPartV3(x: Value, k: Ints = (), padding: Value | float = 0, *, align: str = "") -> Value:
-    _main_diagonal_only(k)
-    rows, columns = x.shape[axis_of(-2, x.ndim)], x.shape[-1]
-    flat = T.reshape(x, [*x.shape[:-2], rows * columns])
-    return indexing.gather(flat, -1, T.arange(smallest(rows, columns)) * (columns + 1))
-
-
-@op
-def MatrixSetDiagV3(x: Value, diagonal: Value, k: Ints = (), *, align: str = "") -> Value:
-    _main_diagonal_only(k)
-    rows, columns = x.shape[axis_of(-2, x.ndim)], x.shape[-1]
-    return MatrixDiagV3(diagonal, k, rows, columns, x)
-
-
-for _function in (MatrixDiagV3, MatrixDiagPartV3, MatrixSetDiagV3):
-    op.add_all({_function.__name__[:-2] + version: _function for version in ("", "V2")}, lambda same: same)
-
-
-@op
-def SpaceToBatchND(x: Value, block: Ints, paddings: Sizes) -> Value:
+def SpaceToBatchND(x: Value, block: Sizes, paddings: Sizes) -> Value:
     return tf_semantics.space_to_batch(x, block, pairs(paddings))
 
 
 @op
-def BatchToSpaceND(x: Value, block: Ints, crops: Sizes) -> Value:
+def BatchToSpaceND(x: Value, block: Sizes, crops: Sizes) -> Value:
     return tf_semantics.batch_to_space(x, block, pairs(crops))
 
 

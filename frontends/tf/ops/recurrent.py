@@ -1,7 +1,7 @@
-"""The ops that hold a whole LSTM or GRU: block cells, and cuDNN's layers."""
+"""The ops that hold a whole LSTM or GRU: the block cells and layers."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from bridge._builder import F, T, Value
 from bridge._builder.formats.tf_semantics import ranked
@@ -9,7 +9,6 @@ from bridge._builder.graph.constants import as_weight
 from bridge._builder.operations import control, recurrent
 from bridge._builder.operations.indexing import chunk, split
 from bridge._builder.operations.tensors import to_sizes
-from bridge._errors import Unsupported
 from bridge.frontends.tf.graph import Node
 from bridge.frontends.tf.ops.table import op
 from bridge.frontends.tf.patterns import LAST_CELL_STATE
@@ -17,7 +16,7 @@ from bridge.frontends.tf.patterns import LAST_CELL_STATE
 _CELL, _OUTPUT = 1, 6  # among a block op's outputs: i, c, f, o, candidate, tanh(c), h
 
 
-def _layer_name(node: Node) -> str:
+def layer_name(node: Node) -> str:
     return node.name.rpartition("/")[0] or "lstm"
 
 
@@ -32,7 +31,7 @@ class _Block:
         i, f, g, o = chunk(recurrent.reorder_gates(as_weight(ranked(b, 1)), order, "ifgo"), 0, 4)
         self.bias = T.cat([i, f + (node.attr("forget_bias") or 0.0), g, o])
         self.peephole = T.cat(list(map(as_weight, peepholes))) if node.attr("use_peephole") else None
-        self.clip, self.name = max(node.attr("cell_clip"), 0.0), _layer_name(node)
+        self.clip, self.name = max(node.attr("cell_clip"), 0.0), layer_name(node)
 
     def run(self, x: Value, c: Value, h: Value, lengths: Value | None) -> tuple[Value, Value]:
         """Every step's output, and the last cell state."""
@@ -130,7 +129,7 @@ def GRUBlockCell(
     bias = T.cat([as_weight(b_gates), as_weight(b_candidate)])
     y, _ = recurrent.gru(
         ranked(x, 2)[None],
-        _layer_name(_node),
+        layer_name(_node),
         w_ih=[w_ih],
         w_hh=[w_hh],
         bias_ih=[bias],
@@ -138,44 +137,3 @@ def GRUBlockCell(
         reset_after=False,
     )
     return None, None, None, y[0]
-
-
-@op
-def CudnnRNN(
-    x: Value,
-    h: Value,
-    c: Value,
-    params: Value,
-    lengths: Value | None = None,
-    *,
-    rnn_mode: Literal["lstm", "gru"],
-    input_mode: Literal["linear_input"],
-    direction: Literal["unidirectional", "bidirectional"],
-    dropout: float,
-    is_training: bool,
-    num_proj: Literal[0] = 0,
-    time_major: bool = True,
-    _node: Node,
-) -> Sequence[Value | None]:
-    def by_time(t: Value) -> Value:
-        return T.permute(t, [0, 1, 2] if time_major else [1, 0, 2])
-
-    is_lstm = rnn_mode == "lstm"
-    x, states = by_time(x), [by_time(state) for state in ((h, c) if is_lstm else (h,))]
-    if direction == "bidirectional" or states[0].shape[0] != 1:
-        raise Unsupported("how cuDNN packs several layers or directions is not documented; one is supported")
-    hidden, gates = states[0].shape[2], 4 if is_lstm else 3
-    rows = gates * hidden
-    w_ih, w_hh, b_ih, b_hh = split(
-        as_weight(ranked(params, 1)), 0, [rows * x.shape[2], rows * hidden, rows, rows]
-    )
-    shared = {"w_ih": [T.reshape(w_ih, [rows, x.shape[2]])], "w_hh": [T.reshape(w_hh, [rows, hidden])]}
-    arguments: dict[str, Any] = {**shared, "h0": states[0], "lengths": lengths}
-    if is_lstm:
-        results: Any = recurrent.lstm(x, _layer_name(_node), bias=[b_ih + b_hh], c0=states[1], **arguments)
-    else:
-        results = recurrent.gru(x, _layer_name(_node), bias_ih=[b_ih], bias_hh=[b_hh], **arguments)
-    return list(map(by_time, results))
-
-
-op.add_all(dict.fromkeys(("CudnnRNNV2", "CudnnRNNV3"), CudnnRNN), lambda same: same)

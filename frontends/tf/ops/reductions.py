@@ -1,64 +1,65 @@
-"""Ops that work along axes: reductions, softmax, cumulative sums, segments and top-k."""
+"""Ops that work along axes: reductions, softmax, cumulative sums and top-k."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from bridge._builder import T, Value, call
-from bridge._builder.formats import tf_semantics
 from bridge._builder.graph.sizes import largest
 from bridge._builder.operations import indexing
-from bridge._builder.operations.tensors import cast, full, reduce, to_sizes
+from bridge._builder.operations.gradients import stop_gradient
+from bridge._builder.operations.tensors import cast, reduce
 from bridge._runtime import gradients
-from bridge.frontends.registry import Ints, SizeArg
+from bridge.frontends.registry import Ints, SizeArg, Sizes
 from bridge.frontends.tf import protos
+from bridge.frontends.tf.ops.axes import on_axis, reduced
 from bridge.frontends.tf.ops.table import op
 
 
-def _reduction(function: Any) -> Callable[..., Value]:
-    def run(x: Value, axes: Ints, *, keep_dims: bool) -> Value:
-        return reduce(function, x, axes, keep_dims) if axes else x
-
-    return run
-
-
-_REDUCTIONS = {"Sum": torch.sum, "Prod": torch.prod, "Max": torch.amax, "Min": torch.amin}
-op.add_all(_REDUCTIONS | {"Any": torch.amax, "All": torch.amin}, _reduction)
-
-
-@op
-def Mean(x: Value, axes: Ints, *, keep_dims: bool) -> Value:
+def _mean(x: Value, axes: Ints, keep_dims: bool) -> Value:
     # `tf.nn.moments` stops the mean's gradient in the variance, where that is zero anyway.
     if x.op is torch.mul and (centred := x.args[0]) == x.args[1] and centred.op is torch.sub:
         data, stopped = centred.args
         if stopped.op is torch.detach and stopped.args[0] == (mean := reduce(torch.mean, data, axes, True)):
             x = (data - mean) * (data - mean)
-    return reduce(torch.mean, x, axes, keep_dims) if axes else x
+    return reduce(torch.mean, x, axes, keep_dims)
 
 
-@op
-def EuclideanNorm(x: Value, axes: Ints, *, keep_dims: bool) -> Value:
+def _norm(x: Value, axes: Ints, keep_dims: bool) -> Value:
     squares = reduce(torch.sum, T.abs(x) * T.abs(x), axes, keep_dims)
     is_zero = T.eq(squares, 0)  # and so is the gradient there
     return cast(T.where(is_zero, 0, T.sqrt(T.where(is_zero, 1, squares))), x.dtype)
 
 
+def _reduction(build: Callable[..., Value]) -> Callable[..., Value]:
+    def run(x: Value, axes: Sizes, *, keep_dims: bool) -> Value:
+        return reduced(x, axes, keep_dims, build)
+
+    return run
+
+
+_REDUCTIONS = {"Sum": torch.sum, "Prod": torch.prod, "Max": torch.amax, "Min": torch.amin}
+_REDUCTIONS |= {"Any": torch.amax, "All": torch.amin}
+op.add_all({name: partial(reduce, function) for name, function in _REDUCTIONS.items()}, _reduction)
+op.add_all({"Mean": _mean, "EuclideanNorm": _norm}, _reduction)
 op.add("L2Loss", lambda x: reduce(torch.sum, x * x, range(x.ndim), False) / 2.0)
 op.add_all({"Softmax": T.softmax, "LogSoftmax": T.log_softmax}, lambda function: lambda x: function(x, -1))
 
 
 def _arg_extreme(find: Callable[..., Value]) -> Callable[..., Value]:
-    def run(x: Value, axis: int, *, output_type: int) -> Value:
+    def run(x: Value, axis: SizeArg, *, output_type: int) -> Value:
         x = cast(x, torch.int32) if x.dtype == torch.bool else x
-        return cast(indexing.arg_extreme(find, x, axis, False), protos.dtype(output_type))
+        (y,) = on_axis(axis, x, lambda axis: [indexing.arg_extreme(find, x, axis, False)])
+        return cast(y, protos.dtype(output_type))
 
     return run
 
 
 def _cumulative(function: Any) -> Callable[..., Value]:
-    def run(x: Value, axis: int, *, exclusive: bool, reverse: bool) -> Value:
-        return indexing.cumulate(function, x, axis, exclusive, reverse)
+    def run(x: Value, axis: SizeArg, *, exclusive: bool, reverse: bool) -> Sequence[Value]:
+        return on_axis(axis, x, lambda axis: [indexing.cumulate(function, x, axis, exclusive, reverse)])
 
     return run
 
@@ -77,10 +78,22 @@ op.add("TopK", TopKV2)
 
 
 @op
-def SoftmaxCrossEntropyWithLogits(logits: Value, labels: Value) -> Value:
+def InTopKV2(scores: Value, targets: Value, k: SizeArg) -> Value:
+    is_target = T.eq(T.arange(scores.shape[1]), cast(targets, torch.int64)[:, None])
+    own, odd = T.sum(T.where(is_target, scores, 0.0), [1], True), T.isnan(scores) | T.isinf(scores)
+    found, better, spoilt = (T.sum(cast(x, torch.int64), [1]) for x in (is_target, scores > own, odd))
+    return (found > 0) & (better < k) & T.eq(spoilt, 0)
+
+
+op.add("InTopK", InTopKV2)
+
+
+@op
+def SoftmaxCrossEntropyWithLogits(logits: Value, labels: Value) -> Sequence[Value]:
     # TensorFlow's gradient is softmax - labels, also where a row of labels does not add up to one.
     loss = -T.sum(labels * T.log_softmax(logits, -1), [-1])
-    return call(gradients.with_slope, loss, T.logsumexp(logits, [-1]), 1.0 - T.sum(labels, [-1]))
+    loss = call(gradients.with_slope, loss, T.logsumexp(logits, [-1]), 1.0 - T.sum(labels, [-1]))
+    return loss, T.softmax(logits, -1) - stop_gradient(labels)
 
 
 @op
@@ -98,47 +111,3 @@ def _searchsorted(before: Callable[..., Value]) -> Callable[..., Value]:
 
 
 op.add_all({"LowerBound": T.lt, "UpperBound": T.le}, _searchsorted)
-
-
-def _segments(how: str, x: Value, ids: Value, count: SizeArg) -> Value:
-    limits: Any = torch.finfo(x.dtype) if x.dtype.is_floating_point else torch.iinfo(x.dtype)
-    empty = {"sum": 0, "prod": 1, "amax": limits.min, "amin": limits.max}[how]
-    return tf_semantics.segment_reduce(x, ids, largest(count, 0), how, empty)
-
-
-def _unsorted(how: str) -> Callable[..., Value]:
-    def run(x: Value, ids: Value, count: SizeArg) -> Value:
-        return _segments(how, x, ids, count)
-
-    return run
-
-
-def _sorted(how: str) -> Callable[..., Value]:
-    def run(x: Value, ids: Value) -> Value:
-        indexing.require_all(ids[:-1] <= indexing.unwrapped(ids)[1:], "segment ids are not sorted")
-        count = to_sizes(T.amax(T.cat([ids, full([1], -1, ids.dtype)]), [0]))[0] + 1
-        members = _segments("sum", full([x.shape[0], *[1] * (x.ndim - 1)], 1, torch.int64), ids, count)
-        y = _segments("sum" if how == "mean" else how, x, ids, count)
-        if how == "mean":
-            divisor = cast(T.maximum(members, 1), x.dtype)
-            return T.div(y, divisor, rounding_mode=None if x.dtype.is_floating_point else "trunc")
-        return T.where(members > 0, y, int(how == "prod"))
-
-    return run
-
-
-_SEGMENTS = {"Sum": "sum", "Prod": "prod", "Max": "amax", "Min": "amin"}
-op.add_all({f"UnsortedSegment{name}": how for name, how in _SEGMENTS.items()}, _unsorted)
-op.add_all({f"Segment{name}": how for name, how in (_SEGMENTS | {"Mean": "mean"}).items()}, _sorted)
-
-
-@op
-def DenseBincount(x: Value, size: SizeArg, weights: Value, *, binary_output: bool) -> Value:
-    """Of a vector, or of each row. Empty weights count 1 each."""
-    rows = x[None] if x.ndim == 1 else x
-    count, is_weighted = rows.shape[0], 0 not in weights.shape and not binary_output
-    shares = T.reshape(weights, rows.shape) if is_weighted else full(rows.shape, 1, weights.dtype)
-    starts = T.arange(count)[:, None] * size
-    ids = T.where(indexing.unwrapped(rows) < size, cast(rows, torch.int64) + starts, -1)
-    y = T.reshape(_segments("sum", shares, ids, count * size), [*x.shape[:-1], size])
-    return T.minimum(y, 1) if binary_output else y

@@ -13,7 +13,8 @@ from bridge._builder.graph.sizes import axis_of, largest
 from bridge._builder.operations import indexing
 from bridge._builder.operations.tensors import as_value, cast
 from bridge._errors import Invalid
-from bridge.frontends.registry import Ints, Sizes
+from bridge.frontends.registry import Sizes
+from bridge.frontends.tf.ops.axes import permuted
 from bridge.frontends.tf.ops.table import op
 
 _LONGEST_WINDOW = 1 << 20
@@ -37,8 +38,8 @@ op.add("Conj", conjugate)
 
 
 @op
-def ConjugateTranspose(x: Value, order: Ints) -> Value:
-    return conjugate(T.permute(x, [axis_of(axis, len(order)) for axis in order]))
+def ConjugateTranspose(x: Value, order: Sizes) -> Value:
+    return conjugate(permuted(x, order))
 
 
 def _complex_fft(function: Callable[..., Value], axes: int) -> Callable[[Value], Value]:

@@ -7,7 +7,7 @@ from bridge._builder import T, Value
 from bridge._builder.formats import tf_semantics
 from bridge._builder.operations.tensors import from_sizes
 from bridge._errors import Unsupported
-from bridge.frontends.registry import Ints, Sizes
+from bridge.frontends.registry import Sizes
 from bridge.frontends.tf import protos
 from bridge.frontends.tf.graph import Node
 from bridge.frontends.tf.ops.movement import GatherNd, Policy, TensorStridedSliceUpdate, scatter
@@ -73,7 +73,7 @@ def StridedSliceAssign(
     variable: Variable,
     begin: Sizes,
     end: Sizes,
-    strides: Ints,
+    strides: Sizes,
     updates: Value,
     *,
     _store: Store,
