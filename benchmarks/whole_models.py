@@ -113,7 +113,7 @@ def row(folder: Path, case: dict[str, Any], options: argparse.Namespace) -> Row:
     runs = {"source": theirs} | {name: partial(module, *tensors) for name, module in modules.items()}
     times = best_seconds(runs, options.seconds)
     ratios = {name: times["source"] / times[name] for name in modules}
-    (version,) = native._versions.values()
+    (version,) = native._functions.kept.values()
     plan = version.function.plan
     cells = [
         f"{times['source'] * 1e6:,.1f}",

@@ -24,8 +24,7 @@ from bridge._builder.graph.nodes import Block, Constant, Type
 from bridge._builder.operations.indexing import gather
 from bridge._builder.programs.emit import to_module
 from bridge._builder.programs.program import Program, State, placeholder
-from bridge._native import machine
-from bridge._native import module as native_module
+from bridge._native import families, machine
 from bridge._runtime.signature import Port, Signature
 from tests.helpers import assert_same, run_onnx
 from tests.onnx_models import normal, parse
@@ -225,12 +224,12 @@ def test_the_machine_code_is_cached_and_damage_costs_only_time(tmp_path, monkeyp
 
 
 def test_it_keeps_a_bounded_number_of_signatures_which_share_their_weights(monkeypatch):
-    monkeypatch.setattr(native_module, "MOST_SIGNATURES", 2)
+    monkeypatch.setattr(families, "MOST_FUNCTIONS", 2)
     table = normal(100, 32)
     fast = bridge.compile(bridge.to_torch(parse(LOOKUP, table=table)))
     for count in (1, 2, 3, 1):
-        assert_same([fast(torch.arange(count)).numpy()], [table[:count]])
-    first, second = (version.function.plan.listing.constants[0] for version in fast._versions.values())
+        assert_same([fast.compile_for(torch.arange(count))(torch.arange(count)).numpy()], [table[:count]])
+    first, second = (x.function.plan.listing.constants[0] for x in fast._functions.kept.values())
     assert first is second
     assert first.numel() == table.nbytes
 

@@ -12,13 +12,14 @@ Whatever is constant is a plain int, so code for fixed sizes never meets one.
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from bridge._errors import Unsupported
 
 Factors = tuple[int, ...]  # the numbers of unknowns, in order
+LARGEST = 2**31 - 2  # of an input's size; models write the next number for a slice that runs to the end
 
 
 class NeedsFixedSize(Unsupported):
@@ -33,8 +34,8 @@ class Unknown:
     args: tuple["Int", ...]
     example: int
     usual: int
-    lowest: float
-    highest: float
+    lowest: int
+    highest: int
 
 
 class Unknowns:
@@ -44,17 +45,19 @@ class Unknowns:
         self.all: list[Unknown] = []
         self.nonnegative: dict[Extent, None] = {}
         self.zero: dict[Extent, None] = {}
-        self._derived: dict[tuple[Any, Int, Int], Extent] = {}
+        self._derived: dict[tuple[Any, ...], Extent] = {}
 
     def given(self, example: int, usual: int) -> "Extent":
         """A size of at least 1. These come before all others."""
-        return self._added(Unknown(None, (), example, usual, 1, math.inf))
+        return self._added(Unknown(None, (), example, usual, 1, LARGEST))
 
-    def derived(self, op: Any, a: "Int", b: "Int", lowest: float, highest: float) -> "Extent":
-        if (op, a, b) not in self._derived:
-            values = op(example(a), example(b)), op(usual(a), usual(b))
-            self._derived[op, a, b] = self._added(Unknown(op, (a, b), *values, lowest, highest))
-        return self._derived[op, a, b]
+    def derived(
+        self, op: Any, args: Sequence["Int"], lowest: int = -(2**63), highest: int = 2**63
+    ) -> "Extent":
+        if (key := (op, *args)) not in self._derived:
+            values = op(*map(example, args)), op(*map(usual, args))
+            self._derived[key] = self._added(Unknown(op, tuple(args), *values, lowest, highest))
+        return self._derived[key]
 
     def _added(self, unknown: Unknown) -> "Extent":
         self.all.append(unknown)
@@ -151,9 +154,9 @@ class Extent:
         if low >= 0 and high < least:
             return rest if op is operator.mod else whole
         if op is operator.mod:
-            return self.unknowns.derived(op, rest, b, 0, most - 1)
-        limits = (0 if most == math.inf else low // most) if low >= 0 else low, max(high, 0)
-        return whole + self.unknowns.derived(op, rest, b, *limits)
+            return self.unknowns.derived(op, (rest, b), 0, most - 1)
+        ends = [end // divisor for end in (low, high) for divisor in (max(least, 1), most)]
+        return whole + self.unknowns.derived(op, (rest, b), min(ends), max(ends))
 
 
 Int = int | Extent
@@ -184,15 +187,15 @@ def usual(x: Int) -> int:
     return value if value * example(x) > 0 else example(x) or 1
 
 
-def bounds(x: Int) -> tuple[float, float]:
+def bounds(x: Int) -> tuple[int, int]:
     """The least and the most that it can be, as far as is provable."""
     if not isinstance(x, Extent):
         return x, x
-    lowest = highest = 0.0
+    lowest = highest = 0
     for factors, coefficient in x.terms:
-        ends: list[float] = [coefficient]
+        ends = [coefficient]
         for unknown in map(x.unknowns.all.__getitem__, factors):
-            ends = [a and b and a * b for a in ends for b in (unknown.lowest, unknown.highest)]
+            ends = [a * b for a in ends for b in (unknown.lowest, unknown.highest)]
         lowest, highest = lowest + min(ends), highest + max(ends)
     return lowest, highest
 
@@ -238,18 +241,9 @@ def _extreme(op: Any, a: Int, b: Int) -> Int:
     low, high = bounds(difference := a - b)
     if not isinstance(difference, Extent) or low >= 0 or high <= 0:
         return a if (low >= 0) == (op is max) else b
-    return difference.unknowns.derived(op, a, b, *map(op, bounds(a), bounds(b)))
+    return difference.unknowns.derived(op, (a, b), *map(op, bounds(a), bounds(b)))
 
 
 def magnitude(x: Int) -> int:
     """Of a stride, for choosing an order of axes."""
     return abs(usual(x))
-
-
-def needed_by(unknowns: Unknowns, numbers: Iterable[Int]) -> Mapping[int, Unknown]:
-    """The unknowns in the numbers, each after those that it is derived from."""
-    found = {i for x in numbers for factors, _ in _terms(x) for i in factors}
-    for i in reversed(range(len(unknowns.all))):
-        if i in found:
-            found.update(j for x in unknowns.all[i].args for factors, _ in _terms(x) for j in factors)
-    return {i: unknowns.all[i] for i in sorted(found)}

@@ -1,136 +1,111 @@
 """A plan's machine code, ready to call from Python."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from bridge._native import machine, memory, tensors
+from bridge._native.calls import Sizes, checker
+from bridge._native.extents import Extent
 from bridge._native.plan import Plan
 from bridge._native.scheduling.main_function import POLL
+from bridge._native.scheduling.rules import BY_VALUES
 from bridge._native.target import Target
 from bridge._native.tensors import View
-from bridge._runtime.state import State
 
-_LONG_CYCLES = 50_000  # a shorter call would wait longer for the interpreter's lock than it runs
+# So many calls of one set of dynamic sizes about pay for a function of their own.
+_PATIENCE, _PATIENCE_IN_TORCH = 10_000, 100
 # Inductor's own, which spare the dispatcher. With torch.empty, a small model's call would take twice as long.
-_guards: Any = torch._C._dynamo.guards
-_is_tracing, _dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
-
-_SHORTCUT = """
-def make(owner, idle, accepts, packed, {bound}):
-    def shortcut(args):
-        if not (len(args) == {count} and accepts(*args){unchanged}) or is_recorded():
-            return None
-        try:
-            space = idle.pop()
-        except IndexError:
-            return None
-        {allocations}
-        failed = enter(*space.head, {addresses})
-        idle.append(space)
-        return None if failed else {results}
-    shortcut.owner = owner  # of the machine code
-    return shortcut
-"""
+guards: Any = torch._C._dynamo.guards
 
 
 class NativeFunction:
     """Any number of threads may call it at once."""
 
     def __init__(self, plan: Plan, target: Target) -> None:
-        self._model, self._code = machine.load(plan.listing.ir, target, "model")
+        self.address, self._code = machine.load(plan.listing.ir, target, "model")
         self.plan = plan._replace(listing=plan.listing._replace(ir=""))
-        self._idle = [_Workspace(self.plan, self._model)]
+        self.sizes_of, self.is_dynamic = checker(self.plan), bool(plan.unknowns.all)
+        self._fixed = None if self.is_dynamic else self.sizes_of(*plan.shapes[: plan.inputs])
+        self.patience = _PATIENCE_IN_TORCH if any(BY_VALUES in x for x in plan.torch_calls) else _PATIENCE
+        self.idle: list[Workspace] = []
+
+    def sizes(self, params: Sequence[Tensor]) -> Sizes | None:
+        """None if the function does not take the inputs' dynamic sizes."""
+        return self._fixed or self.sizes_of(*[x.shape for x in params[: self.plan.inputs]])
+
+    def takes(self, params: Sequence[Tensor]) -> bool:
+        return self.sizes(params) is not None
 
     def __call__(self, params: Sequence[Tensor]) -> list[Tensor] | None:
-        """Each param is contiguous, and of the program's type. None if an assertion or an index fails."""
+        """Each param is contiguous, and has the program's dtype, rank and fixed sizes.
+
+        None if a dynamic size, an assertion or an index fails its check.
+        """
+        sizes = self.sizes(params)
+        if sizes is None or sizes.state != [x.shape for x in params[self.plan.inputs :]]:
+            return None
         try:
-            space = self._idle.pop()
+            space = self.idle.pop()
         except IndexError:
-            space = _Workspace(self.plan, self._model)
-        results = [_guards._empty_strided_cpu(*layout) for layout in self.plan.written]
+            space = Workspace(self.plan)
+        space.fit(sizes)
+        results = [guards._empty_strided_cpu(*layout) for layout in sizes.written]
         space.python = {number: params[i] for i, number in self.plan.python_params.items()}
-        failed = machine.entry_point()(*space.head, *(x.data_ptr() for x in (*params, *results)))
+        addresses = [x.data_ptr() for x in (*params, *results)]
+        failed = machine.entry_point()(self.address, sizes.unlocks, *space.head, *addresses, *sizes.given)
         for i, number in () if failed else self.plan.python_results.items():
             results.insert(i, space.python[number].clone())
         space.python = {}
-        self._idle.append(space)
+        self.idle.append(space)
         return None if failed else results
 
-    def shortcut(self, inputs: Sequence[Tensor], kept: Sequence[State], packed: Callable[..., Any]) -> Any:
-        """The same call again, on inputs like these and while the state is in place, written without loops.
 
-        It takes a tuple of inputs, and gives None where it does not apply. torch's guard compares each
-        input's class, sizes, strides, dtype and device.
-        """
-        if self.plan.python_params or self.plan.python_results:
-            return lambda args: None
-        guard = _guards.TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        make = _shortcut_maker(len(inputs), len(kept), len(self.plan.written), packed is only)
-        states = (part for holder in kept for part in (holder, holder.value, holder.value.data_ptr()))
-        return make(self, self._idle, guard.check, packed, *states, *self.plan.written)
-
-
-@cache
-def _shortcut_maker(inputs: int, states: int, results: int, is_single: bool) -> Callable[..., Any]:
-    ys = [f"y{i}" for i in range(results)]
-    addresses = [f"args[{i}].data_ptr()" for i in range(inputs)] + [f"address{i}" for i in range(states)]
-    source = _SHORTCUT.format(
-        bound=", ".join(
-            [*(f"holder{i}, state{i}, address{i}" for i in range(states)), *(f"{y}_type" for y in ys)]
-        ),
-        count=inputs,
-        unchanged="".join(f" and holder{i}.value is state{i}" for i in range(states)),
-        allocations="; ".join(f"{y} = empty(*{y}_type)" for y in ys),
-        addresses=", ".join([*addresses, *(f"{y}.data_ptr()" for y in ys)]),
-        results="y0" if is_single else f"packed([{', '.join(ys)}])",
-    )
-    names = {"enter": machine.entry_point(), "empty": _guards._empty_strided_cpu}
-    names["is_recorded"] = is_recorded
-    exec(source, names)  # it holds no name from the model
-    return names["make"]
-
-
-def is_recorded() -> bool:
-    """Whether a tracer, a dispatch mode or forward-mode autograd must see each of a model's calls."""
-    return bool(_is_tracing() or _dispatch_modes() or forward_ad._current_level >= 0)
-
-
-def only(results: Sequence[Tensor]) -> Tensor:
-    return results[0]
-
-
-class _Workspace:
+class Workspace:
     """What one call at a time needs: an arena, and the values that stay in Python."""
 
-    def __init__(self, plan: Plan, model: int) -> None:
+    def __init__(self, plan: Plan) -> None:
         self.python: dict[int, Any] = {}
-        self._offsets = plan.listing.offsets
-        with torch.inference_mode(False):
-            self._arena = memory.aligned_bytes(plan.listing.arena)
-            self._steps = [
-                (step.function.forward, [*map(self._placed, step.inputs)], [*map(self._placed, step.results)])
-                for step in plan.steps
-            ]
-        table = (block.data_ptr() for block in (*plan.listing.constants, self._arena))
-        self.head = model, int(plan.listing.cycles > _LONG_CYCLES), self._step, *table
+        self._plan, self._room = plan, -1
+        self._places: dict[int, list[list[Any]]] = {}  # each step's inputs and results, at the latest sizes
+        self._sizes: Any = None
 
-    def _placed(self, x: View | int) -> Any:
-        if isinstance(x, int):
+    def fit(self, sizes: Sizes) -> None:
+        """Before a call. The arena only grows."""
+        if sizes is self._sizes:
+            return
+        self._sizes, self._places = sizes, {}
+        if sizes.arena > self._room:
+            self._room = max(sizes.arena, self._room * 5 // 4)
+            with torch.inference_mode(False):
+                self._arena = memory.aligned_bytes(self._room)
+            self.head = self._step, *(x.data_ptr() for x in (*self._plan.listing.constants, self._arena))
+
+    def _placed(self, x: View | Extent | int) -> Any:
+        """A tensor, a size, or the number of a value in Python."""
+        if not isinstance(x, View):
             return x
-        content = self._arena[self._offsets[x.buffer] :][: tensors.numel(x) * x.dtype.itemsize]
-        return content.view(x.dtype).view(x.shape)
+        start = self._sizes.of(self._plan.listing.offsets[x.buffer])
+        content = self._arena[start : start + self._sizes.of(tensors.numel(x)) * x.dtype.itemsize]
+        return content.view(x.dtype).view([self._sizes.of(size) for size in x.shape])
+
+    def _value(self, place: Any) -> Any:
+        if isinstance(place, Extent):
+            return self._sizes.of(place)
+        return self.python[place] if isinstance(place, int) else place
 
     def _step(self, number: int) -> None:
         if number == POLL:  # Python runs its signal handlers on the way in
             return
-        function, inputs, results = self._steps[number]
+        step = self._plan.steps[number]
+        if number not in self._places:
+            with torch.inference_mode(False):
+                self._places[number] = [[*map(self._placed, side)] for side in (step.inputs, step.results)]
+        inputs, results = self._places[number]
         with torch.no_grad(), torch._C._DisableAutocast():
-            values = function(*(self.python[x] if isinstance(x, int) else x for x in inputs))
+            values = step.function.forward(*map(self._value, inputs))
             for place, value in zip(results, values, strict=True):
                 if isinstance(place, int):  # it may be a view of the arena
                     self.python[place] = value.clone() if isinstance(value, Tensor) else value

@@ -4,13 +4,15 @@ import hashlib
 import mmap
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import reduce
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 
+from bridge._native.extents import Int, is_fixed, largest, usual
 from bridge._native.tensors import Buffer
 
 ALIGNMENT = 64
@@ -27,20 +29,39 @@ class Lifetime(NamedTuple):
 
 
 class Layout(NamedTuple):
-    offsets: dict[Buffer, int]
-    size: int
+    offsets: dict[Buffer, Int]
+    size: Int
 
 
 def arena_layout(lifetimes: Mapping[Buffer, Lifetime]) -> Layout:
+    """Buffers of fixed sizes come first. The others take turns in slots, each as large as its largest."""
+    offsets, size = _fixed_layout(
+        {buffer: life for buffer, life in lifetimes.items() if is_fixed(buffer.size)}
+    )
+    slots: list[list[Buffer]] = []
+    busy: list[int] = []  # a bit for each step
+    for buffer in sorted((x for x in lifetimes if x not in offsets), key=lambda x: -usual(x.size)):
+        steps = (2 << lifetimes[buffer].last) - (1 << lifetimes[buffer].first)
+        if (slot := next((i for i, taken in enumerate(busy) if not taken & steps), len(busy))) == len(busy):
+            slots, busy = [*slots, []], [*busy, 0]
+        slots[slot].append(buffer)
+        busy[slot] |= steps
+    for buffers in slots:
+        offsets |= dict.fromkeys(buffers, size)
+        size += _aligned(reduce(largest, dict.fromkeys(buffer.size for buffer in buffers)))
+    return Layout(offsets, size)
+
+
+def _fixed_layout(lifetimes: Mapping[Buffer, Lifetime]) -> Layout:
     """No one order of placing the buffers is always the best."""
 
-    def area(buffer: Buffer) -> int:
+    def area(buffer: Buffer) -> Int:
         return buffer.size * (lifetimes[buffer].last - lifetimes[buffer].first + 1)
 
     layouts, enough = [], peak(lifetimes) * 1.05
     for rank in (lambda buffer: buffer.size, area, lambda buffer: lifetimes[buffer].last):
         layouts.append(_lowest_gaps(sorted(lifetimes, key=rank, reverse=True), lifetimes))
-        if layouts[-1].size <= enough:
+        if usual(layouts[-1].size) <= enough:
             break
     return min(layouts, key=lambda layout: layout.size)
 
@@ -59,9 +80,9 @@ def _lowest_gaps(buffers: list[Buffer], lifetimes: Mapping[Buffer, Lifetime]) ->
 
 
 def peak(lifetimes: Mapping[Buffer, Lifetime]) -> int:
-    """The most bytes that are live at once, which no arena could be smaller than."""
-    changes = [(first, _aligned(buffer.size)) for buffer, (first, _) in lifetimes.items()]
-    changes += [(last + 1, -_aligned(buffer.size)) for buffer, (_, last) in lifetimes.items()]
+    """The most bytes that are live at once at the usual sizes, which no arena could be smaller than."""
+    changes = [(first, _aligned(usual(buffer.size))) for buffer, (first, _) in lifetimes.items()]
+    changes += [(last + 1, -_aligned(usual(buffer.size))) for buffer, (_, last) in lifetimes.items()]
     return max(accumulate(size for _, size in sorted(changes)), default=0)
 
 
@@ -97,5 +118,5 @@ def aligned_bytes(size: int) -> torch.Tensor:
     return block[-block.data_ptr() % _HUGE_PAGE :][:size]
 
 
-def _aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+def _aligned(size: Any) -> Any:
+    return (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT

@@ -1,8 +1,8 @@
-"""The module that `bridge.compile` returns. It has one native function for each signature of its calls."""
+"""The module that `bridge.compile` returns. It checks each call, and finds a native function for it."""
 
 import copy
 import pkgutil
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -10,14 +10,15 @@ from torch import Tensor, nn
 
 from bridge._errors import BridgeError
 from bridge._exporters.examples import as_call
-from bridge._native import target, versions
-from bridge._native.function import is_recorded
-from bridge._native.versions import Version, tensors_in
+from bridge._native import shortcuts, target
+from bridge._native.families import Functions
+from bridge._native.function import NativeFunction
+from bridge._native.shortcuts import Shortcut, is_recorded
+from bridge._native.versions import signature_of, tensors_in
 from bridge._passes.hooks import copied, is_hooked, settled
 from bridge._runtime.module import ConvertedModule
 from bridge._runtime.state import State
 
-MOST_SIGNATURES = 32
 _NO_TRAINING = "a compiled module is for inference; train the module that it was compiled from"
 _Args = tuple[Any, ...]
 
@@ -26,22 +27,23 @@ class Compiled(nn.Module):
     """It keeps a private copy of the module, from which it compiles, and which runs what it cannot."""
 
     model: Any
-    _versions: dict[Hashable, Version]  # shared by every stream
-    _shortcuts: dict[Hashable, Callable[[_Args], Any]]
-    _latest: Callable[[_Args], Any]
+    _functions: Functions
+    _shortcuts: dict[NativeFunction, Shortcut]
+    _latest: Shortcut
+    _own_state: list[Tensor]  # which nothing else holds, so that a function may write it
     _states: list[State]
     _kept: list[State]
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         own = copied(settled(module) if is_hooked(module) else module)
-        self._adopt(own.requires_grad_(False).eval(), {})
+        self._adopt(own.requires_grad_(False).eval(), Functions())
 
-    def _adopt(self, model: nn.Module, compiled: dict[Hashable, Version]) -> None:
+    def _adopt(self, model: nn.Module, functions: Functions) -> None:
         states = [part for part in model.modules() if isinstance(part, State)]
         self.state, self.training = nn.ModuleList(states).eval(), False  # where `reset_state` finds them
-        vars(self).update(model=model, _versions=compiled, _shortcuts={}, _latest=lambda args: None)
-        vars(self).update(_states=states, _kept=[state for state in states if state.kept])
+        vars(self).update(model=model, _functions=functions, _shortcuts={}, _latest=lambda args: None)
+        vars(self).update(_states=states, _kept=[state for state in states if state.kept], _own_state=[])
         self._device = next((x.device for x in (*model.buffers(), *model.parameters())), torch.device("cpu"))
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
@@ -52,23 +54,26 @@ class Compiled(nn.Module):
 
     def forward(self, /, *args: Any, **named: Any) -> Any:
         args, named, count = self._normalised(args, named)
-        key = versions.signature_of(args[:count], named)
-        if not named and (shortcut := self._shortcuts.get(key)) and (results := shortcut(args)) is not None:
-            vars(self)["_latest"] = shortcut
-            return results
-        given = tensors_in((args[:count], named))
+        for shortcut in () if named else list(self._shortcuts.values()):
+            if (results := shortcut(args)) is not None:
+                vars(self)["_latest"] = shortcut
+                return results
+        signature, given = signature_of(args[:count], named), tensors_in((args[:count], named))
         if torch.is_grad_enabled() and any(x.requires_grad for x in (*given, *tensors_in(args[count:]))):
             raise BridgeError(f"an input needs gradients, and {_NO_TRAINING}. Call it under torch.no_grad()")
-        version = self._version_for(key, args[:count], named) if self._can_read(args, named) else None
+        call, functions = (args[:count], named), self._functions
+        version = functions.for_call(self.model, signature, call) if self._can_read(args, named) else None
         # A failed check leaves the state as it was, and the module then raises its own error.
         if (
             version
             and version.function
-            and (results := self._natively(version, given, args[count:])) is not None
+            and (results := self._natively(version.function, given, args[count:])) is not None
         ):
             if not named and all(map(_is_ready, args)):
-                shortcut = version.function.shortcut(args, self._kept, version.packed)
-                self._shortcuts[key] = vars(self)["_latest"] = shortcut
+                alive = {x.function for x in list(functions.kept.values())}
+                made = shortcuts.shortcut(version.function, args, self._kept, version.packed, functions.fixed)
+                others = {key: shortcut for key, shortcut in self._shortcuts.items() if key in alive}
+                vars(self).update(_latest=made, _shortcuts=others | {version.function: made})
             return version.packed(results)
         with torch.no_grad():
             return self.model(*args, **named)
@@ -76,7 +81,8 @@ class Compiled(nn.Module):
     def compile_for(self, example_inputs: Any) -> Self:
         args, named, count = self._normalised(*as_call(example_inputs))
         if self._can_read(args, named):
-            self._version_for(versions.signature_of(args[:count], named), args[:count], named)
+            call = args[:count], named
+            self._functions.for_call(self.model, signature_of(*call), call, is_own=True)
         return self
 
     def _normalised(self, args: _Args, named: dict[str, Any]) -> tuple[_Args, dict[str, Any], int]:
@@ -94,25 +100,18 @@ class Compiled(nn.Module):
         is_plain = all(type(x) in (Tensor, nn.Parameter) and x.is_cpu for x in tensors_in((args, named)))
         return is_plain and not is_recorded()
 
-    def _version_for(self, key: Hashable, args: _Args, named: dict[str, Any]) -> Version:
-        if (version := self._versions.get(key)) is None:
-            version = self._versions[key] = versions.compiled(self.model, args, named)
-        for table in (self._versions, self._shortcuts):
-            for oldest in list(table)[:-MOST_SIGNATURES]:
-                table.pop(oldest, None)
-        return version
-
-    def _natively(self, version: Any, inputs: list[Tensor], explicit: Sequence[Any]) -> list[Tensor] | None:
-        holders, shapes = self._states if explicit else self._kept, version.state_shapes
+    def _natively(self, function: Any, inputs: list[Tensor], explicit: Sequence[Any]) -> list[Tensor] | None:
+        holders, shapes = self._states if explicit else self._kept, function.sizes(inputs).state
         given = zip(holders, shapes, explicit or [None] * len(holders), strict=True)
-        state = [holder.forward(shape, x) for holder, shape, x in given]
-        types = zip(state, holders, shapes, strict=True)
-        if any((x.shape, x.dtype) != (shape, holder.initial.dtype) for x, holder, shape in types):
+        with torch.no_grad():
+            state = [holder.forward(shape, x) for holder, shape, x in given]
+        if any(x.dtype != holder.initial.dtype for x, holder in zip(state, holders, strict=True)):
             return None
-        state = [x.clone(memory_format=torch.contiguous_format) for x in state]
-        params = [x.detach().resolve_conj().resolve_neg().contiguous() for x in (*inputs, *state)]
-        if (results := version.function(params)) is not None:
-            for holder, value in zip(self._kept, params[len(inputs) :], strict=False):
+        if list(map(id, state)) != list(map(id, self._own_state)):  # or the other shortcuts would lapse
+            state = [_plain(x.clone(memory_format=torch.contiguous_format)) for x in state]
+        if (results := function([*map(_plain, inputs), *state])) is not None and self._kept:
+            vars(self)["_own_state"] = state
+            for holder, value in zip(self._kept, state, strict=True):
                 holder.value, holder.fresh = value, False
         return results
 
@@ -125,14 +124,16 @@ class Compiled(nn.Module):
         return self.train(requires_grad)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
-        self._adopt(copied(self.model)._apply(fn), {})  # a copy, since other streams share the weights
+        self._adopt(
+            copied(self.model)._apply(fn), Functions()
+        )  # a copy, since other streams share the weights
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Another stream: its own state, and the same weights and machine code."""
         nn.Module.__init__(stream := object.__new__(type(self)))
         vars(stream).update(copy.deepcopy(self._hooks(), memo))
-        stream._adopt(copied(self.model, shares_tensors=True), self._versions)
+        stream._adopt(copied(self.model, shares_tensors=True), self._functions)
         for holder in stream._kept:
             holder.value = holder.value.clone()
         return stream
@@ -150,8 +151,16 @@ class Compiled(nn.Module):
     def __repr__(self) -> str:
         if self._device.type != "cpu":
             return f"Compiled: on {self._device} the module runs in torch, with the Triton kernels on a GPU"
-        title = f"Compiled for {target.host().cpu}{'' if self._versions else ', at the first call'}"
-        return "\n".join([title, *map(str, list(self._versions.values()))])
+        lines = [*map(str, list(self._functions.kept.values()))]
+        if count := self._functions.calls_in_torch:
+            lines.append(f"  in torch: {count} calls of sizes that were too small or too rare to compile for")
+        return "\n".join(
+            [f"Compiled for {target.host().cpu}{'' if lines else ', at the first call'}", *lines]
+        )
+
+
+def _plain(x: Tensor) -> Tensor:
+    return x.detach().resolve_conj().resolve_neg().contiguous()
 
 
 def _is_ready(x: Any) -> bool:

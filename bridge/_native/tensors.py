@@ -248,11 +248,6 @@ def new(shape: Sequence[Int], dtype: torch.dtype, order: Sequence[int] | None = 
     return dense(Buffer(math.prod(shape) * dtype.itemsize), dtype, shape, order)
 
 
-def ramp(size: int, axis: int, rank: int, dtype: type = np.int64) -> View:
-    """Each position along an axis, to broadcast against a tensor of that rank."""
-    return constant(np.arange(size, dtype=dtype).reshape(size, *[1] * (rank - 1 - axis % rank)))
-
-
 def constant(values: np.ndarray) -> View:
     flat = np.require(values, requirements="C").reshape(-1)
     return dense(Buffer(flat.nbytes, flat), _torch_dtype(flat.dtype), values.shape)

@@ -1,10 +1,13 @@
 """Holds a compiled module against the eager one, and sees that the native function gave its results."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 
 import bridge
 from bridge._builder.graph.constants import from_source
+from bridge._native import versions
 from tests.calls import module_of
 from tests.native.machines import machine_for
 
@@ -64,6 +67,35 @@ def check_module(module, *calls, seed=0, in_torch=(), tolerance=TOLERANCE):
             results, plan = natively(fast, inputs, made, in_torch)
             assert_matches(results, listed(module(*inputs)), tolerance)
     return plan
+
+
+def check_sizes(module, dims, example, *others, seed=0, in_torch=(), tolerance=TOLERANCE):
+    """One function with these `dims`, compiled at the example. Returns which of the others it took.
+
+    Where the module fails, it may give only what a function for those sizes alone gives.
+    """
+
+    def compiled(inputs, dims=None):
+        return versions.compiled(module, versions.signature_of(inputs, {}), (inputs, {}), dims).function
+
+    def outcome(function, *inputs):
+        with suppress(RuntimeError, IndexError, ValueError, ZeroDivisionError):
+            return function(*inputs)
+
+    calls, taken = [[torch.as_tensor(x).contiguous() for x in call] for call in (example, *others)], []
+    with machine_for(seed), torch.no_grad():
+        if outcome(module, *calls[0]) is None:
+            pytest.skip("the module refuses the example")
+        function = compiled(calls[0], dims)
+        assert in_torch is None or {name for name, _ in function.plan.torch_calls} == set(in_torch)
+        for inputs in calls:
+            taken.append(function.takes(inputs))
+            if taken[-1] and (expected := outcome(module, *inputs)) is not None:
+                assert_matches(function(inputs), listed(expected), tolerance)
+            elif (actual := outcome(function, inputs)) is not None:
+                assert_matches(actual, compiled(inputs)(inputs), tolerance)
+    assert taken[0]
+    return taken[1:]
 
 
 def check(function, *inputs, **options):

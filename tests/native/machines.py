@@ -16,7 +16,7 @@ import torch
 from llvmlite import binding
 
 from bridge._errors import BridgeError
-from bridge._native import function, machine, memory, target
+from bridge._native import families, function, machine, memory, shortcuts, target
 
 CPUS = ("host", "avx2", "neon+dotprod", "avx512", "avxvnni", "sse4", "neon")
 LAYOUTS = ("packed", "guard after", "guard before")
@@ -80,15 +80,22 @@ def _fenced_tensor(after, shape, dtype):
 def _guard_buffers(patch, after):
     """Each buffer of the arena, and each constant."""
 
-    class Arena(int):
-        fence: _Fenced
-
     def arena_layout(lifetimes):
-        fence = _Fenced(after)
-        offsets = {buffer: fence.place(buffer.size) for buffer in lifetimes}
-        size = Arena(fence.size)
-        size.fence = fence
+        offsets, size = {}, mmap.PAGESIZE
+        for buffer in lifetimes:
+            room = (buffer.size + mmap.PAGESIZE - 1) // mmap.PAGESIZE * mmap.PAGESIZE
+            offsets[buffer] = size + (room - buffer.size) * after
+            size += room + mmap.PAGESIZE
         return offsets, size
+
+    def fit(self, sizes, fit=function.Workspace.fit):
+        fence = _Fenced(after)
+        for buffer, offset in self._plan.listing.offsets.items():
+            assert fence.place(sizes.of(buffer.size)) == sizes.of(offset)
+        self._room, self._sizes = -1, None
+        with pytest.MonkeyPatch.context() as inner:
+            inner.setattr(memory, "aligned_bytes", lambda _: fence.block())
+            fit(self, sizes)
 
     class Constants:
         def __init__(self):
@@ -105,7 +112,7 @@ def _guard_buffers(patch, after):
             return block
 
     patch.setattr(memory, "arena_layout", arena_layout)
-    patch.setattr(memory, "aligned_bytes", lambda size: size.fence.block())
+    patch.setattr(function.Workspace, "fit", fit)
     patch.setattr(memory, "Constants", Constants)
 
 
@@ -123,9 +130,10 @@ def _guard_arguments(patch, after, calls):
     allocator = SimpleNamespace(
         _empty_strided_cpu=lambda shape, _, dtype: _fenced_tensor(after, shape, dtype)
     )
-    patch.setattr(function, "_guards", allocator)
+    patch.setattr(function, "guards", allocator)
     patch.setattr(function.NativeFunction, "__call__", guarded)
-    patch.setattr(function.NativeFunction, "shortcut", lambda *_: lambda args: None)
+    patch.setattr(shortcuts, "shortcut", lambda *_: lambda args: None)
+    patch.setattr(families, "RARE_CALLS", 0)
 
 
 @contextmanager

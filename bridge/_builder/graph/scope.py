@@ -28,25 +28,25 @@ label: ContextVar[str] = ContextVar("bridge_label", default="")
 
 
 def program_scope() -> AbstractContextManager[Scope]:
-    return _setting(current, Scope(None))
+    return setting(current, Scope(None))
 
 
 def nested_scope() -> AbstractContextManager[Scope]:
-    return _setting(current, Scope(current.get()))
+    return setting(current, Scope(current.get()))
 
 
 def reopened(scope: Scope) -> AbstractContextManager[Scope]:
     """Lets a writer spell a node of a finished block in other ops."""
-    return _setting(current, scope)
+    return setting(current, scope)
 
 
 def labelled(name: str) -> AbstractContextManager[str]:
     """Nodes made in this block are named after `name`, in generated code and in errors."""
-    return _setting(label, name)
+    return setting(label, name)
 
 
 @contextmanager
-def _setting(variable: ContextVar[_V], value: _V) -> Iterator[_V]:
+def setting(variable: ContextVar[_V], value: _V) -> Iterator[_V]:
     token = variable.set(value)
     try:
         yield value

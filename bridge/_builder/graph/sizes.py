@@ -2,8 +2,9 @@
 
 import operator
 from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
 from functools import reduce
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -22,11 +23,28 @@ OPS = (
 )
 
 
+class Solver(Protocol):
+    """A back end that checks each call's sizes may know more of them. None is no answer."""
+
+    def computed(self, op: Any, a: Dim, b: Dim) -> Dim | None: ...
+
+    def common(self, dims: Sequence[Dim], broadcasts: bool) -> Dim | None: ...
+
+    def folded(self, op: Any, args: Sequence[Any]) -> Any: ...
+
+    def typed(self, typed: Any, *call: Any) -> Any: ...
+
+
+solver: ContextVar[Solver | None] = ContextVar("bridge_solver", default=None)
+
+
 def compute(op: Any, a: Dim, b: Dim) -> Dim:
     if op in (operator.floordiv, operator.mod) and b == 0:
         raise Invalid("it divides a size by zero")
     if isinstance(a, int) and isinstance(b, int):
         return op(a, b)
+    if (helper := solver.get()) and (solved := helper.computed(op, a, b)) is not None:
+        return solved
     if isinstance(a, int) and op in (operator.add, operator.mul, torch.sym_max, torch.sym_min):
         a, b = b, a
     if (simpler := _simplify(op, a, b)) is not None:
@@ -129,7 +147,12 @@ def agree(*dims: Dim, what: str = "sizes") -> Dim:
     known = {dim for dim in dims if isinstance(dim, int)}
     if len(known) > 1:
         raise Invalid(f"{what} must be equal, and are {' and '.join(map(str, sorted(known)))}")
-    return known.pop() if known else dims[0]
+    solved = _solved(dims, broadcasts=False)
+    return known.pop() if known else dims[0] if solved is None else solved
+
+
+def _solved(dims: Sequence[Dim], broadcasts: bool) -> Dim | None:
+    return helper.common(dims, broadcasts) if (helper := solver.get()) else None
 
 
 def with_rank(shape: Sequence[Dim], rank: int) -> list[Dim]:
@@ -142,6 +165,8 @@ def broadcast(*shapes: Sequence[Dim]) -> list[Dim | None]:
     result: list[Dim | None] = []
     for dims in zip(*(with_rank(shape, rank) for shape in shapes), strict=True):
         others = list(dict.fromkeys(dim for dim in dims if dim != 1)) or [1]
+        if (solved := _solved(others, broadcasts=True)) is not None:
+            others = [solved]
         best = agree(*others, what="sizes that broadcast")
         # Either of two dynamic sizes may turn out to be 1.
         result.append(best if isinstance(best, int) or len(others) == 1 else None)

@@ -71,7 +71,7 @@ class Program:
 
 def placeholder(port: Port) -> Value:
     """Inputs never share a size: files give one name to sizes that differ."""
-    dims = None if port.dims is None else [dim if isinstance(dim, int) else None for dim in port.dims]
+    dims = None if port.dims is None else [None if isinstance(dim, str) else dim for dim in port.dims]
     with scope.labelled(port.name):
         return Value(Type(port.dtype, dims))
 
@@ -96,7 +96,7 @@ class Rewriter:
         return map_nodes(argument, self._new_node)
 
     def _new_node(self, node: Node) -> Any:
-        if node in self.replaced or isinstance(node, Constant):
+        if node in self.replaced or node.scope is None:
             return self.replaced.get(node, node)
         return self._visit(node)  # a size that was dead code until a rule asked for it
 

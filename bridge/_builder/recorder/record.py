@@ -88,6 +88,10 @@ def _evaluate(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if isinstance(folded, Constant) and any(plain(x) is not x for x in nodes_in(args)):
             folded.plain = plain(call(op, *map_nodes(args, plain), **kwargs))
         return folded
+    if solver := sizes.solver.get():
+        if (folded := solver.folded(op, args)) is not None:
+            return folded
+        typed = solver.typed(typed, op, args, kwargs)
     result = add_node(op, args, kwargs, typed)
     return shape_values.propagate(result) if isinstance(result, Value) else result
 

@@ -62,7 +62,7 @@ def merged(axes: Sequence[Axis]) -> list[Axis]:
 
 def lanes_for(count: Int) -> int:
     """An extent must be bounded, as a remainder is."""
-    return 1 << (int(bounds(count)[1]) - 1).bit_length()
+    return 1 << (bounds(count)[1] - 1).bit_length()
 
 
 def access_cycles(stride: Int, count: int) -> float:

@@ -9,15 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from bridge._builder.graph.nodes import Block, Constant, Node, Results, map_nodes
+from bridge._builder.graph.nodes import Block, Constant, Node, Results, Value, map_nodes
 from bridge._builder.programs.emit import to_function
 from bridge._builder.vocabulary import CONVS
 from bridge._native import tensors
+from bridge._native.extents import Extent
 from bridge._native.scheduling import elementwise, indexing, layers, quantization  # noqa: F401  (their rules)
 from bridge._native.scheduling.fusion import shared_values
 from bridge._native.scheduling.movement import Padded, written
-from bridge._native.scheduling.rules import RULES, native, why_not_held, why_not_native
+from bridge._native.scheduling.rules import RULES, Call, native, why_not_held, why_not_native
 from bridge._native.scheduling.schedule import Schedule
+from bridge._native.sizing import Known, shape_of
 from bridge._native.target import Target
 from bridge._native.tensors import Formula, Tensor, View
 from bridge._runtime.control_flow import If, Scan, While
@@ -30,7 +32,7 @@ class TorchStep(NamedTuple):
     """Calls that run in torch. A value is in the arena, or else it stays in Python under its number."""
 
     function: fx.GraphModule
-    inputs: Sequence[View | int]
+    inputs: Sequence[View | Extent | int]
     results: Sequence[View | int]
 
 
@@ -43,6 +45,8 @@ class Walker(Schedule):
         self.torch_calls: Counter[tuple[str, str]] = Counter()  # by name and reason
 
     def tensor(self, node: Node) -> Any:
+        if isinstance(node, Known):
+            return node.extent
         if node not in self.values:
             assert isinstance(node, Constant)
             self.values[node] = tensors.constant(node.tensor.detach().numpy())
@@ -81,11 +85,12 @@ class Walker(Schedule):
         if _is_part(node):
             return self.values[node.args[0]][node.args[1]]
         self.native_calls += 1
+        call = Call(node.op, node.dtype, shape_of(node)) if isinstance(node, Value) else node
         pending = self.values.get(node.args[0]) if node.op in CONVS else None
         if isinstance(pending, Padded) and pending.value == 0:
-            return RULES[node.op](self, node, pending, *map_nodes(node.args[1:], self.tensor))
+            return RULES[node.op](self, call, pending, *map_nodes(node.args[1:], self.tensor))
         options = {} if node.op in (Scan, While) else map_nodes(node.kwargs, self.tensor)
-        return RULES[node.op](self, node, *map_nodes(node.args, self.tensor), **options)
+        return RULES[node.op](self, call, *map_nodes(node.args, self.tensor), **options)
 
     def _in_torch(
         self,
@@ -106,9 +111,9 @@ class Walker(Schedule):
         self.steps.append(TorchStep(to_function(inputs, nodes, results), given, made))
         self.torch_calls.update((node.op_name, reasons[node]) for node in nodes if not _is_part(node))
 
-    def _for_torch(self, node: Node) -> View | int:
+    def _for_torch(self, node: Node) -> View | Extent | int:
         """Contiguous, as most calls get it in an eager module."""
-        if isinstance(x := self.tensor(node), int):
+        if isinstance(x := self.tensor(node), int | Extent):
             return x
         in_arena = isinstance(x, View) and x.buffer.data is None and x.buffer.argument is None
         is_ready = in_arena and x == tensors.dense(x.buffer, x.dtype, x.shape)
@@ -186,4 +191,4 @@ def _while(
 
 
 def _new_like(x: Any) -> View:
-    return tensors.new(x.shape, x.dtype)
+    return tensors.new(shape_of(x), x.dtype)

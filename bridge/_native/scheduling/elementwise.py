@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 
 from bridge._builder.graph.nodes import Node, Value
@@ -90,7 +89,7 @@ def _argmax(s: Schedule, node: Call, x: Tensor, dim: int, _: bool) -> Tensor:
     x, size = s.held(x), x.shape[dim]
     is_largest = s.apply(torch.eq, x, s.reduced(torch.maximum, x, [dim]))
     is_chosen = s.apply(torch.bitwise_or, is_largest, s.apply(torch.ne, x, x))
-    ramp = tensors.ramp(size, dim, len(x.shape), np.int32 if size < 2**31 else np.int64)
+    ramp = s.ramp(size, dim, len(x.shape), torch.int32 if size < 2**31 else torch.int64)
     first = s.reduced(torch.minimum, s.apply(torch.where, is_chosen, ramp, size), [dim])
     return s.reshaped(s.cast(first, torch.int64), node.shape)
 

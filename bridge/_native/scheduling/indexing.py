@@ -9,10 +9,12 @@ import torch
 
 from bridge._builder.graph.nodes import Value
 from bridge._native import tensors
+from bridge._native.extents import Int, is_fixed, largest, smallest
 from bridge._native.scheduling.movement import joined
 from bridge._native.scheduling.rules import EMPTY, INVALID, NO_EMITTER, Call, native
 from bridge._native.scheduling.schedule import Schedule
-from bridge._native.tensors import TAKE, Formula, Tensor, View, sliced
+from bridge._native.sizing import shape_of
+from bridge._native.tensors import TAKE, Formula, Span, Tensor, View, sliced
 from bridge._runtime.quantization import dequantize
 
 _MOST_RUNS = 4  # of evenly spaced constant indices that are copied as slices
@@ -23,7 +25,7 @@ def _unless_positions(x: Value, key: Sequence[Any], *_: Any) -> str | None:
     indices = [part for part in key if isinstance(part, Value)]
     if any(index.dtype != torch.int64 for index in indices):
         return NO_EMITTER
-    return EMPTY if indices and not all(part.static_numel for part in (x, *indices)) else None
+    return EMPTY if indices and any(0 in part.shape for part in (x, *indices)) else None
 
 
 def _unless_along(
@@ -31,14 +33,14 @@ def _unless_along(
 ) -> str | None:
     if not x.ndim or reduce not in _COMBINED_BY or index.dtype != torch.int64:
         return NO_EMITTER
-    fits = src is None or (src.ndim == index.ndim and all(map(operator.le, index.shape, src.shape)))
+    fits = src is None or (src.ndim == index.ndim and all(map(operator.le, shape_of(index), shape_of(src))))
     return None if fits else INVALID
 
 
 @native(operator.getitem, unless=_unless_positions, takes_empty=True)
 def _getitem(s: Schedule, node: Call, x: Tensor, key: Sequence[Any]) -> Tensor:
-    ranges = {axis: range(x.shape[axis])[part] for axis, part in enumerate(key) if isinstance(part, slice)}
-    x, first = sliced(x, ranges), len(ranges)
+    slices = [part for part in key if isinstance(part, slice)]
+    x, first = sliced(x, dict(enumerate(map(_span, slices, x.shape, node.shape)))), len(slices)
     if not (
         indices := [_checked(s, key[axis], x.shape[axis], wraps=True) for axis in range(first, len(key))]
     ):
@@ -46,6 +48,11 @@ def _getitem(s: Schedule, node: Call, x: Tensor, key: Sequence[Any]) -> Tensor:
     if tensors.is_call(x, dequantize):  # a table of int8 rows
         return Formula(dequantize, [_taken(s, s.held(part), first, indices) for part in x.operands], x.dtype)
     return _taken(s, s.held(x), first, indices)
+
+
+def _span(part: slice, size: Int, count: Int) -> Span:
+    start = part.start or 0
+    return Span(smallest(start, size) if start >= 0 else largest(start + size, 0), count, part.step or 1)
 
 
 @native(torch.gather, unless=_unless_along)
@@ -63,21 +70,24 @@ def _index_put(s: Schedule, node: Call, x: Tensor, indices: Sequence[Tensor], va
 def _scatter(
     s: Schedule, node: Call, x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str | None = None
 ) -> Tensor:
-    values = sliced(src, dict(enumerate(map(range, index.shape))))
+    values = sliced(src, {axis: Span(0, size) for axis, size in enumerate(index.shape)})
     return _put(s, x, _along(s, x, dim, index), values, _COMBINED_BY[reduce])
 
 
 def _along(s: Schedule, x: Tensor, dim: int, index: Tensor) -> list[Tensor]:
     """A gather's or a scatter's index for every axis."""
-    indices: list[Tensor] = [tensors.ramp(size, axis, len(x.shape)) for axis, size in enumerate(index.shape)]
-    indices[dim] = index
-    return [_checked(s, part, size, wraps=False) for part, size in zip(indices, x.shape, strict=True)]
+    rank, dim = len(x.shape), dim % len(x.shape)
+    if not all(axis == dim or size <= x.shape[axis] for axis, size in enumerate(index.shape)):
+        s.require(tensors.filled(False, torch.bool))
+    checked = _checked(s, index, x.shape[dim], wraps=False)
+    return [checked if axis == dim else s.ramp(size, axis, rank) for axis, size in enumerate(index.shape)]
 
 
-def _checked(s: Schedule, index: Tensor, size: int, wraps: bool) -> Tensor:
+def _checked(s: Schedule, index: Tensor, size: Int, wraps: bool) -> Tensor:
     """Within the axis, or else the function stops here. If it `wraps`, -1 is the last."""
-    if tensors.is_constant(index) and -size * wraps <= index.array().min() <= index.array().max() < size:
-        return tensors.constant(np.asarray(index.array() % size))
+    values = index.array() if tensors.is_constant(index) and is_fixed(size) else None
+    if values is not None and -size * wraps <= values.min() <= values.max() < size:
+        return tensors.constant(np.asarray(values % size))
     index = s.held(index)
     if wraps:
         index = s.apply(torch.where, s.apply(torch.lt, index, 0), s.apply(torch.add, index, size), index)
@@ -88,10 +98,12 @@ def _checked(s: Schedule, index: Tensor, size: int, wraps: bool) -> Tensor:
 def _offsets(s: Schedule, x: View, first: int, indices: Sequence[Any]) -> View:
     """How many elements of memory the checked indices move by."""
     axes = list(zip(indices, x.strides[first:], strict=False))
-    known = sum(index.array() * stride for index, stride in axes if tensors.is_constant(index))
-    total: Tensor = tensors.constant(np.asarray(known, np.int64))
-    for index, stride in axes:
-        if not tensors.is_constant(index):
+    known = {i for i, (index, stride) in enumerate(axes) if tensors.is_constant(index) and is_fixed(stride)}
+    total: Tensor = tensors.constant(
+        np.asarray(sum(axes[i][0].array() * axes[i][1] for i in known), np.int64)
+    )
+    for i, (index, stride) in enumerate(axes):
+        if i not in known:
             total = s.apply(torch.add, total, s.apply(torch.mul, index, stride))
     return total if isinstance(total, View) else s.copy(total, range(len(total.shape)))
 
@@ -118,7 +130,7 @@ def _put(s: Schedule, x: Tensor, indices: Sequence[Tensor], values: Tensor, comb
         s.write([(place, s.apply(combine, place, value) if combine else value)])
 
     place, count = _as_view(y, 0, len(indices), offsets), tensors.numel(offsets)
-    if place is not None and np.unique(offsets.array()).size == count:
+    if place is not None and offsets.is_constant and np.unique(offsets.array()).size == count:
         write(place, values)
         return y
     rows = s.held(s.reshaped(values, [count, *y.shape[len(indices) :]]))
@@ -131,7 +143,7 @@ def _put(s: Schedule, x: Tensor, indices: Sequence[Tensor], values: Tensor, comb
     return y
 
 
-def _spread(x: View, first: int, count: int, shape: Sequence[int], strides: Sequence[int]) -> View:
+def _spread(x: View, first: int, count: int, shape: Sequence[Int], strides: Sequence[Int]) -> View:
     """`x` with new axes in place of the `count` that are indexed."""
     return x._replace(
         shape=(*x.shape[:first], *shape, *x.shape[first + count :]),
@@ -141,9 +153,9 @@ def _spread(x: View, first: int, count: int, shape: Sequence[int], strides: Sequ
 
 def _as_view(x: View, first: int, count: int, offsets: View) -> Any:
     """None unless the offsets are constant, and evenly spaced along each of their axes."""
-    if not (offsets.is_constant or x.number is not None):
-        return None
-    table = offsets.array() if offsets.is_constant else np.zeros(offsets.shape, np.int64)
+    if not offsets.is_constant:
+        return None if x.number is None else _spread(x, first, count, offsets.shape, [0] * len(offsets.shape))
+    table = offsets.array()
     steps = [np.diff(table, axis=axis) for axis in range(table.ndim)]
     if any(step.size and step.min() != step.max() for step in steps):
         return None

@@ -15,6 +15,7 @@ from bridge._native.scheduling.movement import Padded, written
 from bridge._native.scheduling.rules import INVALID, NO_EMITTER, Call, native, unless_float32
 from bridge._native.scheduling.schedule import Schedule
 from bridge._native.scheduling.windows import Ints, Windows, laid_out, product_of
+from bridge._native.sizing import shape_of
 from bridge._native.tensors import Formula, SummedAxis, Tensor, View
 from bridge._runtime.integer import integer_conv, integer_matmul
 
@@ -77,7 +78,9 @@ def _unless_sound(positive: Ints, padding: Ints) -> str | None:
 
 
 def _unless_conv(w: Value, stride: Ints, padding: Ints, dilation: Ints, groups: int) -> str | None:
-    return _unless_sound([*stride, *dilation, groups], padding) or (INVALID if w.shape[0] % groups else None)
+    return _unless_sound([*stride, *dilation, groups], padding) or (
+        INVALID if shape_of(w)[0] % groups else None
+    )
 
 
 @native(*CONVS, unless=lambda x, w, bias, *window: unless_float32(x) or _unless_conv(w, *window))

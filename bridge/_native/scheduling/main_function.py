@@ -1,11 +1,12 @@
 """The model's own function, which calls the kernels in order and holds all control flow.
 
 It is `i32 model(ptr table, ptr host, ptr context, ptr team)`. The table holds the addresses of the weights,
-the small constants, the arena, and then each argument. It returns 0, or else stops at once with `FAILED` or
-with what `host(context, step)` returned. Without a team it runs alone. It names no address and calls no
-library.
+the small constants, the arena and each argument, and then the `given` sizes. It returns 0, or else stops at
+once with `FAILED` or with what `host(context, step)` returned. Without a team it runs alone. It names no
+address and calls no library.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ import torch
 from bridge._native import memory
 from bridge._native.emitters import sharing
 from bridge._native.emitters.functions import Function, Kernel, Pointer
-from bridge._native.extents import Int, bounds, usual
+from bridge._native.extents import Extent, Int, Unknowns, bounds, usual
 from bridge._native.tensors import Buffer, View
 
 FAILED = 1  # an assertion or an index
@@ -29,8 +30,9 @@ _ATTRIBUTES = 'nounwind noinline "min-legal-vector-width"="512" "prefer-vector-w
 class Listing(NamedTuple):
     ir: str
     constants: Sequence[torch.Tensor]  # the table's first entries
-    arena: int  # its size
-    offsets: dict[Buffer, int]  # in the arena
+    given: Sequence[int]  # the unknowns that are its last
+    arena: Int  # its size
+    offsets: dict[Buffer, Int]  # in the arena
     peak: int  # the most bytes that are live at once
     kernels: int
     cycles: float
@@ -70,6 +72,9 @@ class MainFunction:
     def scalar(self, x: View) -> str:
         """The register of a bool or an integer."""
         return self.code.lane(self.code.load(self.pointer(x), 0, 1, 1))
+
+    def store(self, x: Extent, y: View) -> None:
+        self.code.store(self.code.splat(self.code.integer(x), 1, y.dtype), self.pointer(y), 1, 1)
 
     def require(self, condition: str, status: object = FAILED) -> None:
         good, bad = self.code.label(), self.code.label()
@@ -141,11 +146,46 @@ class MainFunction:
             f"load ptr, ptr {self.code.emit(f'getelementptr ptr, ptr %table, i64 {index}')}"
         )
 
-    def finished(self) -> Listing:
+    def _prologue(self, unknowns: Unknowns, entry: int) -> list[int]:
+        """Computes each extent that the function uses. Returns the unknowns that it reads from `entry` on."""
+        code, given, names = self.code, list[int](), list[str]()
+
+        def computed(x: Int) -> str:
+            total = "0"
+            for factors, coefficient in x.terms if isinstance(x, Extent) else [((), x)]:
+                term = str(coefficient)
+                for factor in factors:
+                    term = code.emit(f"mul i64 {term}, {names[factor]}")
+                total = code.emit(f"add i64 {total}, {term}")
+            return total
+
+        for i, unknown in enumerate(unknowns.all):
+            if unknown.op in (min, max):
+                a, b = map(computed, unknown.args)
+                is_first = code.emit(f"icmp {'slt' if unknown.op is min else 'sgt'} i64 {a}, {b}")
+                names.append(code.emit(f"select i1 {is_first}, i64 {a}, i64 {b}"))
+            elif unknown.op in (operator.floordiv, operator.mod):  # by a positive number, rounding down
+                a, b = map(computed, unknown.args)
+                sign = code.emit(f"ashr i64 {a}, 63")
+                down = code.emit(f"udiv i64 {code.emit(f'xor i64 {a}, {sign}')}, {b}")
+                names.append(code.emit(f"xor i64 {down}, {sign}"))
+                if unknown.op is operator.mod:
+                    names[-1] = code.emit(f"sub i64 {a}, {code.emit(f'mul i64 {names[-1]}, {b}')}")
+            else:
+                names.append(code.emit(f"ptrtoint ptr {self._entry(entry + len(given))} to i64"))
+                given.append(i)
+        for x, name in code.extents.items():
+            code.lines.append(f"{name} = add i64 {computed(x)}, 0")
+        return given
+
+    def finished(self, unknowns: Unknowns, arguments: int) -> Listing:
         offsets, arena = memory.arena_layout(self._lifetimes)
         lines = list(self.code.lines)
         for line, buffer in self._unplaced:
             lines[line] += self.code.parameter(offsets[buffer])
+        del self.code.lines[1:]
+        given = self._prologue(unknowns, _ARGUMENTS + arguments)
+        lines[:1] = self.code.lines
         ir = [
             *sorted(self.code.declarations),
             *(f"define internal void @{name}{text}" for text, name in self._kernels.items()),
@@ -156,4 +196,4 @@ class MainFunction:
         ]
         blocks = [constants.block() for constants in self._constants]
         peak = memory.peak(self._lifetimes)
-        return Listing("\n".join(ir), blocks, arena, offsets, peak, len(self._kernels), self.cycles)
+        return Listing("\n".join(ir), blocks, given, arena, offsets, peak, len(self._kernels), self.cycles)

@@ -1,11 +1,13 @@
 """The table of the calls that run natively."""
 
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from bridge._builder.graph.nodes import Block, Node, Results, Value, nodes_in
+from bridge._native.sizing import Known, is_known
+from bridge._native.tensors import Shape
 from bridge._vectors.lanes import ELEMENTS
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
@@ -15,14 +17,15 @@ RULES: dict[Any, Callable[..., Any]] = {}
 _OBJECTIONS: dict[Any, Callable[..., str | None]] = {}
 _TAKING_EMPTY: set[Any] = set()
 NO_EMITTER, EMPTY, INVALID = "it has no emitter", "it has an empty tensor", "torch refuses its arguments"
+BY_VALUES = "its sizes depend on values"
 
 
-class Call(Protocol):
-    """A node that reaches its rule, and so has static sizes."""
+class Call(NamedTuple):
+    """A value that reaches its rule."""
 
     op: Any
     dtype: torch.dtype
-    shape: tuple[int, ...]
+    shape: Shape
 
 
 def native(
@@ -45,8 +48,8 @@ def unless_float32(x: Value, *_: Any, **__: Any) -> str | None:
 
 def why_not_held(node: Node) -> str | None:
     """Why a value cannot be in the arena."""
-    if not isinstance(node, Value) or node.static_numel is None:
-        return "its sizes depend on values"
+    if not isinstance(node, Value) or node.dims is None or not is_known(*node.dims):
+        return BY_VALUES
     return None if node.dtype in ELEMENTS else f"it has {str(node.dtype).removeprefix('torch.')} values"
 
 
@@ -55,7 +58,7 @@ def why_not_typed(node: Node) -> str | None:
     values = _values_of(node)
     if reason := next(filter(None, map(why_not_held, values)), None):
         return reason
-    has_empty = any(isinstance(x, Value) and x.static_numel == 0 for x in values)
+    has_empty = any(isinstance(x, Value) and 0 in x.shape for x in values)
     return EMPTY if has_empty and node.op not in _TAKING_EMPTY else None
 
 
@@ -70,4 +73,4 @@ def why_not_native(node: Node) -> str | None:
 def _values_of(node: Node) -> list[Node]:
     operands = nodes_in(tuple(x for x in (*node.args, *node.kwargs.values()) if not isinstance(x, Block)))
     results = node.values if isinstance(node, Results) else () if type(node) is Node else (node,)
-    return [*operands, *results]
+    return [*(x for x in operands if not isinstance(x, Known)), *results]

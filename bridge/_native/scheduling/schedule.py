@@ -4,15 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeGuard
 
-import numpy as np
 import torch
 
 from bridge._builder.vocabulary import COMPARISONS
 from bridge._native import tensors
 from bridge._native.emitters.elements import views_read
-from bridge._native.emitters.maps import map_kernel, reduction_kernel
+from bridge._native.emitters.maps import map_kernel, ramp_kernel, reduction_kernel
 from bridge._native.emitters.products import product_kernel
 from bridge._native.emitters.tiling import tiling_of
+from bridge._native.extents import Extent, Int, magnitude, usual
 from bridge._native.scheduling.main_function import MainFunction
 from bridge._native.target import Target
 from bridge._native.tensors import (
@@ -40,29 +40,43 @@ class Schedule:
     def apply(self, op: Any, *operands: Any, dtype: torch.dtype | None = None) -> Tensor:
         """An op on each element. A number takes the dtype of the last tensor among the operands."""
         given = [x for x in operands if isinstance(x, View | Formula)]
-        shape = given[0].shape if len(given) == 1 else np.broadcast_shapes(*(x.shape for x in given))
+        shape = given[0].shape if len(given) == 1 else tensors.common_shape(*(x.shape for x in given))
         whole = [
             self.broadcast(x, shape)
             if isinstance(x, View | Formula)
-            else tensors.filled(x, given[-1].dtype, shape)
+            else self.filled(x, given[-1].dtype, shape)
             for x in operands
         ]
         y = Formula(op, whole, dtype or (torch.bool if op in COMPARISONS else given[-1].dtype))
         return self.held(y) if len(y.below) > _LONGEST_FORMULA else y
 
+    def filled(self, number: Any, dtype: torch.dtype, shape: Sequence[Int] = ()) -> View:
+        if not isinstance(number, Extent):
+            return tensors.filled(number, dtype, shape)
+        self.main.store(number, y := tensors.new((), dtype))
+        return tensors.broadcast(y, shape)
+
+    def ramp(self, size: Int, axis: int = 0, rank: int = 1, dtype: torch.dtype = torch.int64) -> View:
+        """Each position along an axis, to broadcast against a tensor of that rank."""
+        if isinstance(size, Extent):
+            self.main.call(ramp_kernel(self.target, y := tensors.new([size], dtype)))
+        else:
+            y = tensors.constant(torch.arange(size, dtype=dtype, device="cpu").numpy())
+        return tensors.reshaped(y, [size, *[1] * (rank - 1 - axis % rank)])
+
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         return x if x.dtype == dtype else self.apply(torch.Tensor.to, x, dtype=dtype)
 
-    def broadcast(self, x: Tensor, shape: Sequence[int]) -> Tensor:
-        return tensors.broadcast(self.shared(x) if math.prod(shape) > numel(x) else x, shape)
+    def broadcast(self, x: Tensor, shape: Sequence[Int]) -> Tensor:
+        return tensors.broadcast(self.shared(x) if usual(math.prod(shape)) > usual(numel(x)) else x, shape)
 
-    def reshaped(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+    def reshaped(self, x: Tensor, shape: Sequence[Int]) -> Tensor:
         if (y := tensors.reshaped(x, shape)) is not None:
             return y
         if is_evenly_dequantised(x):
             return Formula(dequantize, [self.reshaped(part, shape) for part in x.operands], x.dtype)
         if tensors.is_constant(x):
-            return tensors.constant(x.array().reshape(shape))
+            return tensors.reshaped(tensors.constant(x.array().reshape(-1)), shape)
         return tensors.reshaped(self.copy(x, range(len(x.shape))), shape)
 
     def shared(self, x: Tensor) -> Tensor:
@@ -93,7 +107,9 @@ class Schedule:
         else:
             lanes, guide = (), max(tensors.views_in(x), key=_weight_as_a_guide)
         strides = guide.strides
-        by_stride = iter(sorted((axis for axis in axes if strides[axis]), key=lambda i: -abs(strides[i])))
+        by_stride = iter(
+            sorted((axis for axis in axes if strides[axis]), key=lambda i: -magnitude(strides[i]))
+        )
         return [*(next(by_stride) if strides[axis] else axis for axis in axes), *lanes]
 
     def write(self, writes: Sequence[Write]) -> None:
@@ -118,7 +134,7 @@ class Schedule:
         if x is product and result.strides == tensors.new(x.shape, x.dtype, self.order_of(x)).strides:
             return True
         together = tiling_of(self.target, product, [result, *views_read(x)])
-        return together.cycles <= tiling_of(self.target, product).cycles * 1.1 + 2 * numel(x) + 50
+        return together.cycles <= tiling_of(self.target, product).cycles * 1.1 + 2 * usual(numel(x)) + 50
 
     def assign(self, writes: Sequence[Write]) -> None:
         """As if every value were read before any is written, as a loop's next step and new state need."""
@@ -148,12 +164,22 @@ class Schedule:
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
         if not numel(x):
             return tensors.filled(_identity(op, x.dtype), x.dtype, shape)
-        terms = math.prod(x.shape[axis] for axis in axes)
-        if op is torch.add and x.dtype == torch.float32 and terms > _LONGEST_FLOAT_SUM:
-            return self.cast(self.reduced(op, self.cast(x, torch.float64), axes), x.dtype)
         x = self.held(x) if products_in(x) else x
-        y, identity = tensors.new(shape, x.dtype, self.order_of(x)), _identity(op, x.dtype)
-        self.main.call(reduction_kernel(self.target, tensors.broadcast(y, x.shape), x, op, identity))
+        y = tensors.new(shape, x.dtype, self.order_of(x))
+
+        def reduce(y: View, x: Tensor) -> None:
+            result = tensors.broadcast(y, x.shape)
+            self.main.call(reduction_kernel(self.target, result, x, op, _identity(op, x.dtype)))
+
+        def in_float64() -> None:
+            reduce(wide := tensors.new(shape, torch.float64, self.order_of(x)), self.cast(x, torch.float64))
+            self.write([(y, self.cast(wide, x.dtype))])
+
+        terms = (
+            math.prod(x.shape[axis] for axis in axes) if (op, x.dtype) == (torch.add, torch.float32) else 0
+        )
+        self.main.code.if_positive(terms - _LONGEST_FLOAT_SUM, in_float64)
+        self.main.code.if_positive(_LONGEST_FLOAT_SUM + 1 - terms, lambda: reduce(y, x))
         return y
 
     def require(self, condition: Tensor) -> None:
@@ -171,7 +197,7 @@ def is_evenly_dequantised(x: Tensor) -> TypeGuard[Formula]:
 
 
 def _weight_as_a_guide(view: View) -> tuple[int, bool]:
-    distinct = math.prod(size for size, stride in zip(view.shape, view.strides, strict=True) if stride)
+    distinct = math.prod(usual(size) for size, stride in zip(view.shape, view.strides, strict=True) if stride)
     return distinct, view.buffer.data is None
 
 

@@ -1,19 +1,21 @@
 """A convolution as a product of two views, and the layout of its input."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from bridge._native import tensors
 from bridge._native.emitters.tiling import tiling_of
+from bridge._native.extents import Int, usual
 from bridge._native.scheduling.movement import Padded, filled_in
 from bridge._native.scheduling.schedule import Schedule
 from bridge._native.tensors import PRODUCT, Formula, SummedAxis, Tensor, View
 
-Ints = Sequence[int]
+Ints = Sequence[Any]
 _COPY_CYCLES, _TRANSPOSE_CYCLES = 0.2, 1.5  # for each element
 
 
@@ -27,13 +29,14 @@ class Windows(NamedTuple):
     groups: int = 1
 
     @property
-    def counts(self) -> list[int]:
+    def counts(self) -> list[Int]:
         axes = zip(self.x.shape[2:], self.weight_shape[2:], self.stride, self.dilation, strict=True)
         return [(size - spacing * (kernel - 1) - 1) // step + 1 for size, kernel, step, spacing in axes]
 
     @property
     def rows(self) -> int:
-        return self.x.shape[0] * math.prod(self.counts)
+        """At the usual sizes."""
+        return usual(self.x.shape[0] * math.prod(self.counts))
 
     @property
     def channels_last(self) -> list[int]:
@@ -48,7 +51,7 @@ class Windows(NamedTuple):
         places = zip(counts, range(2, len(source.shape)), self.stride, strict=True)
         a = [(batch, 0, 1), (self.groups, 1, weights.shape[1]), (each, 0, 0), *places]
         b = [(batch, 0, 0), (self.groups, 0, each), (each, 0, 1), *((count, 0, 0) for count in counts)]
-        steps = np.multiply(source.strides[1:], [1, *self.dilation]).tolist()
+        steps = map(operator.mul, source.strides[1:], [1, *self.dilation])
         summed = list(map(SummedAxis, weights.shape[1:], steps, weights.strides[1:]))
         return product_of(tensors.restrided(source, a), tensors.restrided(weights, b), summed, dtype)
 
@@ -78,13 +81,13 @@ def laid_out(s: Schedule, x: Padded, orders: Sequence[Ints], product: Callable[[
     natural = s.order_of(x.inner)
 
     def innermost(order: Ints) -> list[int]:
-        return [axis for axis in order if x.inner.shape[axis] > 1][-1:]
+        return [axis for axis in order if x.inner.shape[axis] != 1][-1:]
 
     choices = {}
     if isinstance(x.inner, View) and x.shape == x.inner.shape:
         choices[x.inner] = 0.0
     for order in (natural, *orders):
         each = _COPY_CYCLES if innermost(order) == innermost(natural) else _TRANSPOSE_CYCLES
-        choices[tensors.new(x.shape, x.inner.dtype, order)] = 20 + each * math.prod(x.shape)
+        choices[tensors.new(x.shape, x.inner.dtype, order)] = 20 + each * usual(math.prod(x.shape))
     y = min(choices, key=lambda y: choices[y] + tiling_of(s.target, product(y)).cycles)
     return y if y is x.inner else filled_in(s, x, y)
