@@ -1,6 +1,7 @@
 """Calls taken apart into simpler ones, for the back ends that lack them."""
 
 from bridge._builder.lowering import (  # noqa: F401  (they register decompositions)
+    determinants,
     elementwise,
     gradients,
     integers,
@@ -10,6 +11,7 @@ from bridge._builder.lowering import (  # noqa: F401  (they register decompositi
     quantization,
     recurrent_loops,
     reductions,
+    sampling,
     slopes,
     spectral,
 )
