@@ -1,9 +1,11 @@
 """The `GraphModule` that a conversion returns."""
 
 import copy
+import itertools
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from types import FunctionType
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +20,7 @@ from bridge._runtime.signature import Port, Signature
 from bridge._runtime.tokenizer import is_text
 
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
+_serials = itertools.count()
 
 
 class StoredGraph(fx.GraphModule):
@@ -90,7 +93,11 @@ class ConvertedModule(StoredGraph):
 
     def recompile(self) -> Any:
         code = super().recompile()
-        del type(self).__call__  # fx's wrapper costs time, and cannot pass on an input named `self`
+        # fx's wrapper costs time, and cannot pass on an input named `self`. Each module gets code of its own,
+        # by which Dynamo counts recompiles and remembers sizes.
+        shared = ConvertedModule.__call__.__code__
+        own = shared.replace(co_name=f"call_{next(_serials)}")
+        type(self).__call__ = FunctionType(own, globals())  # type: ignore[method-assign]
         return code
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
