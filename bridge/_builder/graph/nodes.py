@@ -161,6 +161,7 @@ class Constant(Value):
     origin: Node | None = None  # the call on weights that this was folded from, of any kind
     plain: "Constant | None" = None  # its form in the first release, if that differs: see `constants.plain`
     varies = False  # it is made from a variable, so even a comparison with it must follow training
+    is_held = False  # a module stores it as it is, and computes what is folded from it
 
     def __init__(self, tensor: Tensor, name: str = "", kind: Kind = Kind.LITERAL) -> None:
         super().__init__(Type(tensor.dtype, tensor.shape))
