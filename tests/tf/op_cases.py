@@ -26,9 +26,9 @@ WITHOUT_GRADIENT = {"PreventGradient", "Snapshot", "DeepCopy", "GuaranteeConst",
 WITHOUT_GRADIENT |= {"RFFT3D", "IRFFT3D", "AudioSpectrogram", "Mfcc", "Unique", "Bincount"}
 WITHOUT_GRADIENT |= {"AdjustHue", "AdjustSaturation", "NonMaxSuppressionV5", "CombinedNonMaxSuppression"}
 # and its gradient fails on a cropped transform, an ignored index, one without coordinates, or
-# a pool over channels.
+# a pool over channels, or a diagonal outside its matrix.
 FAILING_GRADIENT = {"RFFT", "IRFFT", "RFFT2D", "IRFFT2D", "GatherNd", "ScatterNd"}
-FAILING_GRADIENT |= {"TensorScatterUpdate", "TensorScatterSub", "MaxPool"}
+FAILING_GRADIENT |= {"TensorScatterUpdate", "TensorScatterSub", "MaxPool", "MatrixDiagV3"}
 
 
 def case(op, function, *inputs, fixed=(), onnx=True, atol=1e-5):
