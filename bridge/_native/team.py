@@ -96,7 +96,7 @@ run:
   %to = add i64 %from, %units
   %first = udiv i64 %from, %pieces
   %end = udiv i64 %to, %pieces
-  call void %task(ptr %arguments, i64 %first, i64 %end)
+  call void %task(ptr %arguments, i64 %first, i64 %end, ptr null)
   atomicrmw sub ptr {_AT["pending"]}, i64 1 seq_cst
   br label %visit
 leave:
@@ -227,7 +227,7 @@ done:
   ret void
 }}
 
-; Runs `task(arguments, first, end)` over all the units. Other threads' calls count against the most threads.
+; Runs `task(arguments, first, end, team)` over all the units. Other calls count against the most threads.
 define internal void @share(ptr %team, ptr %task, ptr %arguments, i64 %units, i64 %cycles) {{
 start:
   %threads_at = getelementptr i64, ptr %team, i64 1
@@ -247,7 +247,7 @@ claim:
   %is_free = icmp eq i64 %was_busy, 0
   br i1 %is_free, label %post, label %alone
 alone:
-  call void %task(ptr %arguments, i64 0, i64 %units)
+  call void %task(ptr %arguments, i64 0, i64 %units, ptr %team)
   ret void
 post:
   %long_enough = udiv i64 %cycles, {_PIECE_CYCLES}

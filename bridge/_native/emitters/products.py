@@ -15,8 +15,9 @@ from bridge._native.emitters.functions import Axis, Carried, Kernel, Pointer, Po
 from bridge._native.emitters.sharing import Index, Shareable, steps_over
 from bridge._native.emitters.tiling import A, B, Tiling, is_packed, summed_axes, tiling_of
 from bridge._native.extents import Extent, Int, magnitude, smallest, usual
+from bridge._native.memory import ALIGNMENT
 from bridge._native.target import Target
-from bridge._native.tensors import Formula, Tensor, View, constant
+from bridge._native.tensors import Formula, Tensor, View, constant, numel
 from bridge._vectors.lanes import Lanes, fma
 
 _RESULT = 2  # its place among the kernel's views
@@ -49,6 +50,8 @@ def _walk(code: Shareable, tile: "_Tile", start: Pointers) -> None:
     terms = math.prod(usual(axis.size) for axis in tile.summed)
     row_bytes = min(terms, magnitude(rows.strides[A]) or terms) * start[A].dtype.itemsize
     room = max(_BLOCK_BYTES // row_bytes, _LEAST_BLOCK_ROWS)
+    if terms * usual(columns.size) * start[B].dtype.itemsize <= 2 * _BLOCK_BYTES:
+        room = tiling.height  # all panels stay in the cache, and whole rows of results are written in turn
     tiles, panels = steps_over(rows.size, tiling.height), steps_over(columns.size, tiling.width)
     blocks = 1 if panels == 1 else steps_over(tiles, room // tiling.height)
     each = steps_over(tiles, blocks) if isinstance(blocks, int) else smallest(tiles, room // tiling.height)
@@ -162,6 +165,8 @@ class _Tile:
             self._write(at, height, width)
 
     def _write(self, at: Pointers, height: int, width: Int) -> None:
+        if height == self.tiling.height and usual(numel(self.x)) * self.x.dtype.itemsize > 4 * _BLOCK_BYTES:
+            self._prefetch(at)
         sums, vectors = self._sums(at[:_RESULT], height, width), len(self.starts)
         each = len(sums) // height
         rows = [sums[row * each : (row + 1) * each] for row in range(height)]
@@ -178,6 +183,15 @@ class _Tile:
             self._finish(at[:-1], [self.code.run(at[-1].plus(start), lanes) for start in self.starts], width)
 
         self.code.nest([Axis(height, (*self.rows.strides, vectors * lanes))], [*at, self.spill], finish)
+
+    def _prefetch(self, at: Pointers) -> None:
+        """What the epilogue reads and writes comes from memory while the tile sums."""
+        self.code.declare("llvm.prefetch.p0", "void", ["ptr", "i32", "i32", "i32"])
+        for pointer, down, across in list(zip(at, self.rows.strides, self.columns.strides, strict=True))[_RESULT:]:
+            starts = range(0, self.tiling.width, ALIGNMENT // pointer.dtype.itemsize) if down and across == 1 else ()
+            for row, start in itertools.product(range(self.tiling.height), starts):
+                address = self.code.address(pointer.plus(row * down + start))
+                self.code.lines.append(f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 3, i32 1)")
 
     def _finish(self, at: Pointers, sums: Sequence[Lanes], width: Int) -> None:
         """One row of the tile."""

@@ -11,7 +11,8 @@ Index = int | str  # of a loop: 0, or its counter's register
 _ENOUGH_UNITS = 128
 _FRACTION = 256  # of a cycle, to which the time of one operation is known
 
-# Runs `task(arguments, first, end)` over all of the units, on a team if there is one and the job is long.
+# Runs `task(arguments, first, end, team)` over all of the units, on the team if the job is long. A task gets
+# the team only if it runs alone.
 TOGETHER = f"""
 define internal void @together(ptr %team, ptr %task, ptr %arguments, i64 %units, i64 %cycles) #0 {{
   %is_long = icmp sge i64 %cycles, {LEAST_SHARED_CYCLES}
@@ -23,7 +24,7 @@ shared:
   tail call void %share(ptr %team, ptr %task, ptr %arguments, i64 %units, i64 %cycles)
   ret void
 alone:
-  tail call void %task(ptr %arguments, i64 0, i64 %units)
+  tail call void %task(ptr %arguments, i64 0, i64 %units, ptr %team)
   ret void
 }}"""
 
@@ -50,7 +51,7 @@ class Shareable(Function):
             for i, (name, type) in enumerate(names)
         ]
         lines = "\n".join([self.lines[0], *loads, *self.lines[1:]])
-        return f"(ptr %given, i64 %first, i64 %end) #0 {{\n{lines}\nret void\n}}"
+        return f"(ptr %given, i64 %first, i64 %end, ptr %team) #0 {{\n{lines}\nret void\n}}"
 
     def loops(self, counts: Sequence[Int], body: Callable[[Sequence[Index]], None]) -> None:
         """The kernel's outermost loops, each of at least one step."""

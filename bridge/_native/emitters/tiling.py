@@ -14,6 +14,7 @@ from bridge._native.tensors import Formula, SummedAxis, View
 A, B = 0, 1  # the places of a product's operands among a kernel's views
 _LATENCY = 4  # cycles of a multiply-add, of which two start in each
 _MOST_DOTS = 8
+_CACHED_SPAN, _SCATTER_COST = 2**17, 1.15  # elements; a panel that is spread over more collides in the cache
 # A dynamic axis needs more tiles for what is left over, and may turn out to be too short to fill one.
 _MOST_DYNAMIC_ROWS, _MOST_DYNAMIC_VECTORS = 8, 2
 _DYNAMIC_ROWS_COST, _DYNAMIC_COLUMNS_COST = 1.05, 1.2
@@ -64,6 +65,9 @@ def _best(
     results = math.prod(usual(axis.size) for axis in axes)
     in_pairs = is_integer and target.dot.depth == 2  # a multiply and then an add
 
+    span = 0 if packed else terms * magnitude(summed[-1].strides[B])
+    scatter = _SCATTER_COST if span > _CACHED_SPAN else 1
+
     def tiled(each: float, columns: Axis, width: int, rows: Axis, height: int, in_lanes: bool) -> Tiling:
         """`each` is the cycles of one tile."""
         cycles = each * results
@@ -92,7 +96,7 @@ def _best(
                     max(height * vectors * (0.75 if in_pairs else 0.5), loads, min(_LATENCY, 32 / terms))
                     + loads / 8
                 )
-                each = terms * step + height * vectors * finish(columns, count) + 8
+                each = terms * step * scatter + height * vectors * finish(columns, count) + 8
                 yield tiled(each, columns, min(size, vectors * target.lanes), rows, height, False)
 
     def dots(columns: Axis) -> Iterator[Tiling]:
