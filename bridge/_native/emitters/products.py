@@ -84,10 +84,9 @@ def _walk(code: Shareable, tile: "_Tile", start: Pointers) -> None:
 def _block(
     code: Shareable, axis: Axis, size: int, index: Index, at: Pointers, body: Callable[[Pointers, Int], None]
 ) -> None:
-    """The last block of a fixed axis starts early, so that all are whole."""
+    """A dynamic axis may be shorter than one block, so its blocks cannot overlap."""
     if isinstance(axis.size, int) and axis.size % size:
-        start = code.extreme("smin", code.emit(f"mul nsw i64 {index}, {size}"), str(axis.size - size))
-        body(code.moved(at, axis.strides, start), size)
+        body(code.overlapping(at, axis, size, index), size)
     else:
         code.chunk(axis, size, index, at, body)
 

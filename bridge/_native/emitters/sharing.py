@@ -97,6 +97,11 @@ class Shareable(Function):
             pointers = self.moved(pointers, axis.strides, index)
         return pointers
 
+    def overlapping(self, at: Pointers, axis: Axis, size: int, index: Index) -> Pointers:
+        """Where a block starts. The last starts early, so that all are whole."""
+        start = self.emit(f"mul nsw i64 {index}, {size}")
+        return self.moved(at, axis.strides, self.extreme("smin", start, self.integer(axis.size - size)))
+
     def chunk(
         self, axis: Axis, size: int, index: Index, at: Pointers, body: Callable[[Pointers, Int], None]
     ) -> None:
