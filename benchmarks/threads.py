@@ -1,4 +1,4 @@
-"""What a second thread gains under `bridge.compile`: on a quiet machine, beside a busy process, and as streams."""
+"""What a second thread gains under `bridge.compile`: alone, beside a busy process, and as streams."""
 
 import argparse
 import copy
@@ -95,7 +95,7 @@ def main() -> None:
     parser.add_argument("patterns", nargs="*", default=["*"])
     parser.add_argument("--seconds", type=float, default=1.5, help="for each cell")
     options = parser.parse_args()
-    print("| Model | µs on one thread | Two threads | Beside a busy process | Two streams |\n|---|--:|--:|--:|--:|")
+    print("| Model | µs on one | Two threads | Beside a busy process | Two streams |\n|---|--:|--:|--:|--:|")
     for name, (make, shape) in CASES.items():
         if not any(fnmatch.fnmatch(name, pattern) for pattern in options.patterns):
             continue

@@ -186,8 +186,14 @@ class _Tile:
     def _prefetch(self, at: Pointers) -> None:
         """What the epilogue reads and writes comes from memory while the tile sums."""
         self.code.declare("llvm.prefetch.p0", "void", ["ptr", "i32", "i32", "i32"])
-        for pointer, down, across in list(zip(at, self.rows.strides, self.columns.strides, strict=True))[_RESULT:]:
-            starts = range(0, self.tiling.width, ALIGNMENT // pointer.dtype.itemsize) if down and across == 1 else ()
+        for pointer, down, across in list(zip(at, self.rows.strides, self.columns.strides, strict=True))[
+            _RESULT:
+        ]:
+            starts = (
+                range(0, self.tiling.width, ALIGNMENT // pointer.dtype.itemsize)
+                if down and across == 1
+                else ()
+            )
             for row, start in itertools.product(range(self.tiling.height), starts):
                 address = self.code.address(pointer.plus(row * down + start))
                 self.code.lines.append(f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 3, i32 1)")

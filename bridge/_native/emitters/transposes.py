@@ -10,7 +10,7 @@ from bridge._native.target import Target
 from bridge._native.tensors import TAKE, Shape, Tensor, View, numel, parts
 from bridge._vectors.lanes import Lanes
 
-TURN_CYCLES = 0.4  # for each element
+TURN_CYCLES = 0.5  # for each element
 _LEAST_ELEMENTS = 1024  # fewer are not worth the time to compile
 _LEAST_SIDE = 8
 
@@ -26,7 +26,7 @@ def transposing_kernel(target: Target, result: View, x: Tensor) -> Kernel | None
     across = next((axis for axis in axes if all(axis.strides[i] == 1 for i in turned)), None)
     if not turned or across is None or along.strides[0] != 1 or any(v.buffer is result.buffer for v in read):
         return None
-    least = min(target.lanes, *(int(bounds(axis.size)[0]) for axis in (along, across)))
+    least = min(target.lanes, *(int(max(bounds(axis.size)[0], 1)) for axis in (along, across)))
     if least < min(_LEAST_SIDE, target.lanes) or any(views[i].dtype.itemsize != 4 for i in turned):
         return None
     side, outer = 1 << least.bit_length() - 1, [axis for axis in axes if axis is not across]
@@ -49,9 +49,13 @@ def transposing_kernel(target: Target, result: View, x: Tensor) -> Kernel | None
             rows = [code.run(at[i].plus(row * along.strides[i]), side) for row in range(side)]
             for row, lanes in enumerate(_transposed(rows)):
                 code.store(lanes, scratch.plus(row * side), 1, side)
-        code.nest([Axis(side, replaced(across.strides, side))], [blocks.get(i, p) for i, p in enumerate(at)], write)
+        code.nest(
+            [Axis(side, replaced(across.strides, side))], [blocks.get(i, p) for i, p in enumerate(at)], write
+        )
 
-    code.loops([*(axis.size for axis in outer), *(steps_over(axis.size, side) for axis in (across, along))], block)
+    code.loops(
+        [*(axis.size for axis in outer), *(steps_over(axis.size, side) for axis in (across, along))], block
+    )
     return Kernel(code, views, cycles)
 
 

@@ -1,4 +1,4 @@
-"""Loops that need nothing of one another run side by side: the directions of a layer, and groups of its rows."""
+"""Independent loops run side by side: the directions of a layer, and the halves of its batch."""
 
 from collections.abc import Callable, Container, Sequence
 from typing import Any
@@ -27,7 +27,9 @@ _LAYERS: dict[Any, Any] = {recurrent_ops.lstm: LstmCall, recurrent_ops.gru: GruC
 _ROW_AXES = {"x": 1, "h0": 1, "c0": 1, "lengths": 0, "mask": 1, "x_noise": 3, "h_noise": 2}
 _LEAST_ROWS = 4  # in a group; fewer would wait for the weights, which is a loss on one thread
 _LEAST_LAYER_WORK = 8_000_000  # multiply-adds
-_MOST_STEP_WORK = 2_000_000  # a longer step does as well by sharing each kernel, which any number of threads can
+_MOST_STEP_WORK = (
+    2_000_000  # a longer step does as well by sharing each kernel, which any number of threads can
+)
 _MOST_STEP_CYCLES = 200_000  # likewise
 
 
@@ -117,7 +119,9 @@ def _side_by_side(s: Schedule, count: Int, steps: Sequence[Step]) -> None:
 
         if number < len(steps):
             is_mine = task.code.emit(f"icmp eq i64 {index}, {number}")
-            task.code.branch(is_mine, lambda: task.code.repeat(length, step), lambda: strand(index, number + 1))
+            task.code.branch(
+                is_mine, lambda: task.code.repeat(length, step), lambda: strand(index, number + 1)
+            )
 
     task.code.loops([len(steps)], lambda indices: strand(*indices))
     s.main, before, most = main, main.cycles, int(CYCLES_BETWEEN_POLLS / (task.cycles + 1)) + 1
@@ -140,7 +144,7 @@ def _side_by_side(s: Schedule, count: Int, steps: Sequence[Step]) -> None:
 
 
 class _Task(MainFunction):
-    """Calls kernels as the main function does, but is one itself, with a pointer to each buffer that it uses."""
+    """Calls kernels as the main function does, but is one itself, with a pointer for each buffer."""
 
     code: Shareable
 

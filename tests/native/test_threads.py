@@ -1,0 +1,197 @@
+"""Helpers take part in long calls, and change no result."""
+
+import copy
+import os
+import random
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import bridge
+from bridge._builder import F, T
+from bridge._builder.graph.constants import literal
+from bridge._builder.operations import control, indexing
+from bridge._native.function import NativeFunction
+from tests.calls import module_of
+from tests.native import test_tiles
+from tests.native.checks import check_module, check_refused, check_together, stored, whole
+from tests.native.machines import seeds
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, and forks")
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.fixture
+def shared(monkeypatch):
+    """Native calls have three threads. torch has one, since more are slow on a busy machine."""
+    monkeypatch.setattr(NativeFunction, "__call__", threads(3)(NativeFunction.__call__))
+    with threads(1):
+        yield
+
+
+class Flat(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x, *state):
+        y, last = self.layer(x, state if len(state) > 1 else state[0] if state else None)
+        return y, *(last if isinstance(last, tuple) else [last])
+
+
+@pytest.fixture(scope="module")
+def product():
+    """A compiled product of a few milliseconds, its input, and its exact result."""
+    x, w = whole(1001, 256), whole(500, 256)
+    return (
+        bridge.compile(module_of(lambda x: F.linear(x, stored(w)), [x]), [x]),
+        x,
+        (x.double() @ w.double().T).float(),
+    )
+
+
+def threads_of_this_process():
+    return len(list(Path("/proc/self/task").iterdir()))
+
+
+def in_a_child(function):
+    if not (child := os.fork()):
+        try:
+            signal.alarm(60)
+            function()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@seeds(3)
+def test_pieces_cover_every_kind_of_kernel(seed, shared):
+    r = random.Random(seed)
+    m, k, n = (r.randrange(90, 200) for _ in range(3))
+    image, tall = whole(2, 5, m // 3, n // 3), whole(r.randrange(700, 900), 400)
+    cases = [
+        test_tiles.case(r, F.linear, whole(3, m, k), whole(n, k), whole(n)),
+        test_tiles.case(r, F.linear, tall, whole(300 + n, 400)),
+        test_tiles.case(r, T.matmul, whole(3, m, k), whole(3, k, n)),
+        test_tiles.case(
+            r, lambda x, w: F.conv2d(x, w, None, [1, 1], [1, 1], [1, 1], 1), image, whole(40, 5, 3, 3)
+        ),
+        (lambda x: [x * x, T.sum(x, [0]), T.amax(x, [1]), T.permute(x, [1, 0]) + 1.0], tall),
+    ]
+    check_together(cases, seed=(0, 1, 5)[seed % 3], tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("layer", "rows", "state"),
+    [
+        (lambda: nn.LSTM(8, 48, num_layers=2, bidirectional=True), 2, []),
+        (lambda: nn.LSTM(8, 48), 9, [1, 1]),
+        (lambda: nn.GRU(8, 48), 8, [1]),
+    ],
+)
+def test_directions_and_rows_side_by_side(layer, rows, state, shared):
+    """So many steps take more than one stretch."""
+    inputs = [torch.randn(4500, rows, 8), *(torch.randn(n, rows, 48) for n in state)]
+    check_module(Flat(layer()).eval(), inputs)
+
+
+def test_a_check_that_fails_in_a_strand_fails_the_call(shared):
+    def two_scans(x, picks):
+        def step(total, row, pick):
+            return [total + indexing.gather(row, 0, pick)]
+
+        start = literal(torch.zeros(3))
+        return [control.scan(step, [start], [x, rows])[0] for rows in (picks[:, 0], picks[:, 1])]
+
+    x, picks = whole(20_000, 5), torch.randint(5, (20_000, 2, 3))
+    bad = [picks.index_put(tuple(torch.tensor([[19_000], [i], [1]])), torch.tensor(5)) for i in (0, 1)]
+    check_refused(module_of(two_scans, [x, picks]), [x, picks], *([x, each] for each in bad))
+
+
+@on_linux
+@threads(3)
+def test_the_count_of_threads_is_honoured_at_each_call_and_after_a_fork(product):
+    fast, x, expected = product
+    assert fast(x).equal(expected)
+
+    def count():
+        for most in (1, 2, 4):
+            torch.set_num_threads(most)
+            before = threads_of_this_process()
+            y = fast(x)
+            assert threads_of_this_process() - before == most // 2
+            assert (y.numpy() == expected.numpy()).all()
+
+    in_a_child(count)
+
+
+@on_linux
+@threads(3)
+def test_a_fork_in_the_middle_of_another_threads_call(product):
+    (fast, x, expected), is_over = product, threading.Event()
+
+    def keep_calling():
+        while not is_over.is_set():
+            fast(x)
+
+    def call():
+        assert (fast(x).numpy() == expected.numpy()).all()
+        assert threads_of_this_process() == 3
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(keep_calling)
+        try:
+            for _ in range(5):
+                time.sleep(0.003)
+                in_a_child(call)
+        finally:
+            is_over.set()
+
+
+@threads(3)
+def test_streams_contend_for_the_helpers(product):
+    fast, x, expected = product
+
+    def stream(scale):
+        own, given, wanted = copy.deepcopy(fast), x * scale, expected.numpy() * scale
+        return all((own(given).numpy() == wanted).all() for _ in range(20))
+
+    with ThreadPoolExecutor(2) as pool:
+        assert all(pool.map(stream, [1, 2]))
+
+
+@on_linux
+@threads(2)
+def test_an_interrupt_stops_loops_that_run_side_by_side():
+    def two_scans(x):
+        steps, w = T.broadcast_to(x[:1, :1], [2**31 - 1, 1]), stored(torch.eye(64))
+        return [control.scan(lambda h, row: [F.linear(h, w) + row], [x * n], [steps])[0] for n in (2.0, 3.0)]
+
+    fast = bridge.compile(module_of(two_scans, [x := torch.zeros(1, 64)]), [x])
+    timer = threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT])
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            timer.start()
+            fast(x)
+    finally:
+        timer.join()
+        signal.signal(signal.SIGINT, handler)
