@@ -1,8 +1,10 @@
-"""`torch.compile(model, backend="bridge")`: recurrences move onto bridge's ops, and Inductor does the rest.
+"""`torch.compile(model, backend="bridge")`: recurrences move onto bridge's ops.
 
-torch imports this, through an entry point, only when the backend is chosen.
+Inference on a CPU then becomes native code, and Inductor compiles any other graph. torch imports this,
+through an entry point, only when the backend is chosen.
 """
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,9 +13,12 @@ import torch._inductor
 from torch import fx
 
 from bridge._compile.cells import fuse_cells
-from bridge._compile.layers import replace_layers
+from bridge._compile.inference import natively, why_not_native
+from bridge._compile.layers import keep_lengths_dynamic, replace_layers
+from bridge._errors import BridgeError
 
 torch._dynamo.config.allow_rnn = True
+keep_lengths_dynamic()
 
 
 def backend(
@@ -22,10 +27,17 @@ def backend(
     mode: str | None = None,
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    from torch._inductor.compile_fx import compile_fx
-
+    reason = why_not_native(graph)
     fuse_cells(graph)
     replace_layers(graph)
     graph.recompile()
+    if reason is None:
+        try:
+            return natively(graph, example_inputs)
+        except BridgeError as error:
+            reason = str(error)
+    logging.getLogger("bridge").info("Inductor compiles a graph, because %s", reason)
+    from torch._inductor.compile_fx import compile_fx
+
     patches = (torch._inductor.list_mode_options(mode) if mode else {}) | (options or {})
     return compile_fx(graph, example_inputs, config_patches=patches)  # type: ignore[return-value]

@@ -4,11 +4,25 @@ from typing import Any
 
 import torch
 
-from bridge._builder.graph.nodes import Dim, Size, Type, Value, map_nodes
+from bridge._builder.graph.nodes import Dim, Foreign, Size, Type, Value, map_nodes
 from bridge._errors import Unsupported
 
 
-def infer(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Type | tuple[Type, ...]:
+def typed_by_caller(function: Any) -> Foreign:
+    """An op whose first argument is the `Type` of its result, several of them, or None."""
+
+    def typed(types: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    typed.__name__, typed.takes_types = function.__name__.partition(".")[0], True  # type: ignore[attr-defined]
+    return Foreign(typed)
+
+
+def infer(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if getattr(function, "takes_types", False):
+        types = args[0]
+        return types and (Type(*types) if isinstance(types[0], torch.dtype) else [Type(*x) for x in types])
+
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
