@@ -18,6 +18,7 @@ from bridge._native.scheduling.blocks import TorchStep, Walker
 from bridge._native.scheduling.main_function import Listing
 from bridge._native.scheduling.rules import BY_VALUES, why_not_held, why_not_native, why_not_typed
 from bridge._native.sizing import Solver, shape_of
+from bridge._native.strands import with_rows_apart
 from bridge._native.target import Target
 from bridge._native.tensors import Buffer, Shape, View
 
@@ -41,7 +42,8 @@ def planned(program: Program, target: Target, example: Sequence[Sequence[int]] =
     """If some sizes are dynamic, the function serves the `example` of the inputs' shapes and all like it."""
     solver = Solver()
     with scope.program_scope(), scope.setting(sizes.solver, solver if example else None):
-        program = lowered(solver.program(program, example) if example else program, _stays_whole)
+        program = solver.program(program, example) if example else program
+        program = lowered(with_rows_apart(program), _stays_whole)
     _check_state(program)
     body, walker = program.body, Walker(target)
     params: list[Any] = [

@@ -1,5 +1,6 @@
 """Walks a program's blocks, and gives each node to its rule or to torch."""
 
+import math
 import operator
 from collections import Counter
 from collections.abc import Sequence
@@ -7,25 +8,28 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import fx
 
 from bridge._builder.graph.nodes import Block, Constant, Node, Results, Value, map_nodes
 from bridge._builder.programs.emit import to_function
 from bridge._builder.vocabulary import CONVS
 from bridge._native import tensors
-from bridge._native.extents import Extent
+from bridge._native.extents import Extent, Int, usual
 from bridge._native.scheduling import elementwise, indexing, layers, quantization  # noqa: F401  (their rules)
 from bridge._native.scheduling.fusion import shared_values
 from bridge._native.scheduling.movement import Padded, written
 from bridge._native.scheduling.rules import RULES, Call, native, why_not_held, why_not_native
 from bridge._native.scheduling.schedule import Schedule
 from bridge._native.sizing import Known, shape_of
+from bridge._native.strands import Strands
 from bridge._native.target import Target
 from bridge._native.tensors import Formula, Tensor, View
 from bridge._runtime.control_flow import If, Scan, While
 
 _TORCH_CYCLES = 10_000  # a guess for each call
 _UNBOUNDED = 2**62
+_ROWS_THAT_REPAY_TURNING = 64
 
 
 class TorchStep(NamedTuple):
@@ -41,7 +45,7 @@ class Walker(Schedule):
         super().__init__(target)
         self.values: dict[Node, Any] = {}  # a tensor, a `Padded`, a tuple of tensors, or a number in Python
         self.steps: list[TorchStep] = []
-        self.native_calls = 0
+        self.native_calls, self.strands = 0, Strands(self)
         self.torch_calls: Counter[tuple[str, str]] = Counter()  # by name and reason
 
     def tensor(self, node: Node) -> Any:
@@ -67,7 +71,7 @@ class Walker(Schedule):
                 reasons[node] = reason
         shared = shared_values(block, reasons)
         last_reader = {x: node for node in block.nodes for x in node.inputs} | dict.fromkeys(block.results)
-        for in_torch, nodes in groupby(block.nodes, reasons.__contains__):
+        for in_torch, nodes in groupby(self.strands.ordered(block.nodes, reasons), reasons.__contains__):
             if in_torch:
                 self._in_torch(list(nodes), reasons, last_reader)
                 continue
@@ -169,12 +173,23 @@ def _scan(
     for stack in stacks:
         s.main.touch(stack.buffer)
 
+    _turn_live_weights(s, body, steps)
+
     def step(counter: str) -> None:
         values = s.block(body, [*slots, *(x.row(counter) for x in rows)])
         s.assign(list(zip([*slots, *(stack.row(counter) for stack in stacks)], values, strict=True)))
 
-    s.main.loop(steps, step)
+    s.strands.loop(node, steps, step)
     return results
+
+
+def _turn_live_weights(s: Walker, body: Block, steps: Int) -> None:
+    """Weights that are not packed are laid out once for all steps, if several rows meet them in each."""
+    for x, weight, *_ in (node.args for node in body.nodes if node.op is F.linear):
+        if weight in body.captures and isinstance(w := s.values.get(weight), View) and not w.is_stored:
+            rows, outputs = usual(math.prod(shape_of(x)[:-1])), usual(w.shape[0])
+            if rows > 2 and rows * usual(steps) >= _ROWS_THAT_REPAY_TURNING and outputs >= s.target.lanes:
+                s.values[weight] = w if w.strides[0] == 1 else s.copy(w, [1, 0])
 
 
 @native(While, unless=_unless_steady)

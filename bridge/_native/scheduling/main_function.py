@@ -22,7 +22,7 @@ FAILED = 1  # an assertion or an index
 POLL = -1  # the step that lets the host notice an interrupt
 _WEIGHTS, _SMALL_CONSTANTS, _ARENA, _ARGUMENTS = range(4)
 _SMALL_BYTES = 4096  # such constants often follow the inputs' sizes, and would keep weights from being shared
-_CYCLES_BETWEEN_POLLS = 10**7
+CYCLES_BETWEEN_POLLS = 10**7
 _CALLS_IN_A_BLOCK = 32  # LLVM's time grows faster than a block's length
 _ATTRIBUTES = 'nounwind noinline "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 
@@ -94,8 +94,8 @@ class MainFunction:
                 again = self.code.label()
                 self.code.enter(again, f"br i1 {self.scalar(condition)}, label %{again}, label %{done}")
             body(counter)
-            if bounds(count)[1] * (each := self.cycles - cycles + 1) > 10 * _CYCLES_BETWEEN_POLLS:
-                self._poll(counter, 1 << int(_CYCLES_BETWEEN_POLLS / each).bit_length())
+            if bounds(count)[1] * (each := self.cycles - cycles + 1) > 10 * CYCLES_BETWEEN_POLLS:
+                self._poll(counter, 1 << int(CYCLES_BETWEEN_POLLS / each).bit_length())
 
         self.code.loop(count, step)
         self.code.enter(done)

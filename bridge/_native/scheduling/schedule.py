@@ -12,6 +12,7 @@ from bridge._native.emitters.elements import views_read
 from bridge._native.emitters.maps import map_kernel, ramp_kernel, reduction_kernel
 from bridge._native.emitters.products import product_kernel
 from bridge._native.emitters.tiling import tiling_of
+from bridge._native.emitters.transposes import transposing_kernel
 from bridge._native.extents import Extent, Int, magnitude, usual
 from bridge._native.scheduling.main_function import MainFunction
 from bridge._native.target import Target
@@ -125,7 +126,8 @@ class Schedule:
             if self._fuses(fused, results[0], values[0]):
                 return self.main.call(product_kernel(self.target, results[0], values[0], fused))
             values = substituted(values, {fused: self.copy(fused)})
-        return self.main.call(map_kernel(self.target, list(zip(results, values, strict=True))))
+        turning = transposing_kernel(self.target, results[0], values[0]) if len(writes) == 1 else None
+        return self.main.call(turning or map_kernel(self.target, list(zip(results, values, strict=True))))
 
     def _fuses(self, product: Formula, result: View, x: Tensor) -> bool:
         """Tiles overlap, so none may read what another has written. And a layout can spoil the tiling."""

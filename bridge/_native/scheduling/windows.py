@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 
 from bridge._native import tensors
 from bridge._native.emitters.tiling import tiling_of
+from bridge._native.emitters.transposes import TURN_CYCLES
 from bridge._native.extents import Int, usual
 from bridge._native.scheduling.movement import Padded, filled_in
 from bridge._native.scheduling.schedule import Schedule
@@ -59,6 +61,11 @@ class Windows(NamedTuple):
         """The lanes follow the outputs or the sum if channels are last, and otherwise the last axis."""
         last = len(self.weight_shape) - 1
         orders = [self.channels_last, *([[0, *range(2, last), 1, last]] if last > 1 else [])]
+        if not weights.is_stored and usual(weights.shape[0]) >= self.groups * s.target.lanes:
+            # Weights that are not packed may be turned at each call, so that the lanes follow the outputs.
+            product = partial(self.product, tensors.new(self.x.shape, weights.dtype, self.channels_last))
+            outputs_last, orders = [*range(1, last + 1), 0], [self.channels_last]
+            weights = laid_out(s, Padded.by_nothing(weights), [outputs_last], product, TURN_CYCLES)
         return self.product(
             laid_out(s, self.x, orders, lambda source: self.product(source, weights)), weights
         )
@@ -76,7 +83,13 @@ def product_of(a: View, b: View, summed: Sequence[SummedAxis], dtype: torch.dtyp
     return Formula(PRODUCT, [a, b], dtype, tuple(summed))
 
 
-def laid_out(s: Schedule, x: Padded, orders: Sequence[Ints], product: Callable[[View], Formula]) -> View:
+def laid_out(
+    s: Schedule,
+    x: Padded,
+    orders: Sequence[Ints],
+    product: Callable[[View], Formula],
+    turn_cycles: float = _TRANSPOSE_CYCLES,
+) -> View:
     """`x` in the layout that makes writing it and then the product cheapest."""
     natural = s.order_of(x.inner)
 
@@ -87,7 +100,7 @@ def laid_out(s: Schedule, x: Padded, orders: Sequence[Ints], product: Callable[[
     if isinstance(x.inner, View) and x.shape == x.inner.shape:
         choices[x.inner] = 0.0
     for order in (natural, *orders):
-        each = _COPY_CYCLES if innermost(order) == innermost(natural) else _TRANSPOSE_CYCLES
+        each = _COPY_CYCLES if innermost(order) == innermost(natural) else turn_cycles
         choices[tensors.new(x.shape, x.inner.dtype, order)] = 20 + each * usual(math.prod(x.shape))
     y = min(choices, key=lambda y: choices[y] + tiling_of(s.target, product(y)).cycles)
     return y if y is x.inner else filled_in(s, x, y)
