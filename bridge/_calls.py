@@ -93,6 +93,7 @@ class LstmCall(NamedTuple):
     norm_eps: float = 1e-8
     repeat_output: bool = False  # a skipped step repeats the last output instead of giving zeros
     compute: str = "float"  # the others round what meets an int8 weight: see int8.ROUNDINGS
+    integers: str = ""  # makes it an integer LSTM of TFLite: see `_runtime/fixed_point/lstm.py`
 
     @property
     def hidden_size(self) -> int:
@@ -135,6 +136,8 @@ class LstmCall(NamedTuple):
         _check_tensor("c0", self.c0, x, (directions, x.shape[1], hidden))
         if not self.w_proj and (self.proj_bias or self.proj_clip):
             raise BridgeError("proj_bias and proj_clip need w_proj")
+        if self.integers and (directions > 1 or self.lengths is not None or self.mask is not None):
+            raise BridgeError("an integer LSTM has one direction, and runs every step")
 
 
 class GruCall(NamedTuple):
