@@ -69,6 +69,9 @@ _OPERATIONS: dict[Any, Callable[..., Lanes]] = {
     **ARITHMETIC,
     torch.div: lambda a, b: a / b if a.is_float else a.truncated("div", b),
     torch.fmod: lambda a, b: a.truncated("rem", b),
+    # These two take a count that is less than their type's bits.
+    torch.bitwise_left_shift: operator.lshift,
+    torch.bitwise_right_shift: operator.rshift,
 }
 WHOLE = "whole"  # the detail of a cast of floats that are known to be whole, finite and in range
 EXACT = "exact"  # the detail of a cast that marks sums which eager mode also has exactly
