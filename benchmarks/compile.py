@@ -1,4 +1,4 @@
-"""`bridge.compile` on one thread: single layers beside onnxruntime, how compile time grows, and dynamic sizes."""
+"""`bridge.compile` on one thread: layers beside onnxruntime, how compile time grows, and dynamic sizes."""
 
 import argparse
 import os
@@ -58,7 +58,8 @@ def chain(layers: int) -> ModelProto:
 
 def tagger() -> ModelProto:
     text = """g (float[batch, steps, 64] x) => (y) {
-        rows = Transpose<perm = [1, 0, 2]>(x) both = LSTM<hidden_size = 128, direction = "bidirectional">(rows, w, r)
+        rows = Transpose<perm = [1, 0, 2]>(x)
+        both = LSTM<hidden_size = 128, direction = "bidirectional">(rows, w, r)
         joined = Transpose<perm = [2, 0, 1, 3]>(both) shape = Constant<value = int64[3] {0, 0, -1}>()
         flat = Reshape(joined, shape) scores = MatMul(flat, out) y = Softmax(scores) }"""
     return model_of(text, w=(2, 512, 64), r=(2, 512, 128), out=(256, 20))
@@ -134,7 +135,11 @@ def compile_times() -> None:
 def sizes() -> None:
     print("| Model | Largest batch | Functions | 100 calls, s | Time vs fixed sizes | At worst |")
     print("|---|--:|--:|--:|--:|--:|")
-    for title, model in {"BiLSTM": tagger(), "Convolutions": convolutions(), "Attention": attention()}.items():
+    for title, model in {
+        "BiLSTM": tagger(),
+        "Convolutions": convolutions(),
+        "Attention": attention(),
+    }.items():
         for batches in (range(1, 2), range(1, 9)):
             dynamic_sizes(title, model, batches)
 

@@ -1,6 +1,7 @@
 """Checks a call's sizes against all that its function assumes, and works out the memory that it needs."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from bridge._native import extents
-from bridge._native.extents import Extent, Int
+from bridge._native.extents import Extent, Int, Unknowns
 from bridge._native.plan import Plan
 
 _REMEMBERED = 256  # sets of sizes
@@ -18,26 +19,32 @@ _LONG_CYCLES = 50_000  # a shorter call would wait longer for the interpreter's 
 _SOURCE = """
 def sizes_of({shapes}):
     try:
-        {unknowns}
+        {steps}
     except (ArithmeticError, RuntimeError):
         return None
     if {checks}:
-        return Sizes(({values}), ({given}), {arena}, [{state}], [{written}], int({is_long}))
+        return Sizes(unknowns, {fields})
 """
 
 
 @dataclass(slots=True)
 class Sizes:
-    values: Sequence[int]  # of every unknown
-    given: Sequence[int]  # those that the function takes
+    unknowns: Unknowns
+    values: dict[int, int]  # of the unknowns that have been asked for, by number
+    given: tuple[int, ...]  # those that the function takes
     arena: int
     state: Sequence[tuple[int, ...]]
     written: Sequence[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
     unlocks: int  # whether the call releases the interpreter's lock
-    calls: int = 0  # so far
+    calls: float = 0  # so far
 
     def of(self, x: Int) -> int:
-        return extents.evaluated(x, self.values.__getitem__)
+        return extents.evaluated(x, self._value)
+
+    def _value(self, i: int) -> int:
+        if i not in self.values:
+            self.values[i] = self.unknowns.all[i].op(*map(self.of, self.unknowns.all[i].args))
+        return self.values[i]
 
 
 def checker(plan: Plan) -> Callable[..., Sizes | None]:
@@ -49,23 +56,30 @@ def checker(plan: Plan) -> Callable[..., Sizes | None]:
         for axis, size in enumerate(shape):
             if isinstance(size, Extent):
                 places.setdefault(size, []).append(f"shape{i}[{axis}]")
-    given = [f"{size} = {first}" for size, (first, *_) in places.items()]
-    derived = [f"n{i} = op{i}{unknown.args}" for i, unknown in enumerate(unknowns.all) if unknown.op]
     checks = [f"{' == '.join([str(size), *others])}" for size, (_, *others) in places.items() if others]
     checks += [f"0 < {size} <= {extents.LARGEST}" for size in places]
     checks += [f"{x} >= 0" for x in unknowns.nonnegative] + [f"{x} == 0" for x in unknowns.zero]
     work = math.prod(places)  # the cycles were counted at the usual sizes
+    fields = [
+        f"{{{', '.join(f'{i}: n{i}' for i in plan.listing.given)}}}",
+        f"({''.join(f'n{i}, ' for i in plan.listing.given)})",
+        *map(str, (plan.listing.arena, list(plan.shapes[plan.inputs :]), list(plan.written))),
+        f"int({work} > {_LONG_CYCLES * extents.usual(work) / (plan.listing.cycles + 1)})",
+    ]
+    steps: list[str] = []
+    names: dict[str, Any] = {"Sizes": Sizes, "torch": torch, "unknowns": unknowns}
+    needed = set(re.findall(r"n\d+", " ".join([*checks, *fields])))
+    for i, unknown in reversed(list(enumerate(unknowns.all))):
+        if unknown.op and f"n{i}" in needed:
+            names[f"op{i}"] = unknown.op
+            steps.append(f"n{i} = op{i}{unknown.args}")
+            needed.update(re.findall(r"n\d+", steps[-1]))
+    steps += [f"{size} = {first}" for size, (first, *_) in places.items()]
     source = _SOURCE.format(
         shapes=", ".join(f"shape{i}" for i in range(plan.inputs)),
-        unknowns="; ".join([*given, *derived]) or "pass",
+        steps="; ".join(reversed(steps)) or "pass",
         checks=" and ".join(checks) or True,
-        values="".join(f"n{i}, " for i in range(len(unknowns.all))),
-        given="".join(f"n{i}, " for i in plan.listing.given),
-        arena=plan.listing.arena,
-        state=", ".join(map(str, plan.shapes[plan.inputs :])),
-        written=", ".join(map(str, plan.written)),
-        is_long=f"{work} > {_LONG_CYCLES * extents.usual(work) / (plan.listing.cycles + 1)}",
+        fields=", ".join(fields),
     )
-    names: dict[str, Any] = {f"op{i}": unknown.op for i, unknown in enumerate(unknowns.all)}
-    exec(source, names := names | {"Sizes": Sizes, "torch": torch})  # it holds no name from the model
+    exec(source, names)  # it holds no name from the model
     return lru_cache(_REMEMBERED)(names["sizes_of"])

@@ -33,7 +33,6 @@ class Functions:
 
     def __init__(self) -> None:
         self.kept: dict[Hashable, Version] = {}
-        self.fixed: set[Shapes] = set()  # the shapes that have a function of their own
         self.calls_in_torch = 0  # for their sizes
         self._families: dict[Hashable, _Family] = {}
         self._compiling = RLock()
@@ -74,8 +73,8 @@ class Functions:
         if dims != signature.shapes and not why:
             try:
                 return self._added((signature, dims), compiled(model, signature, call, dims), family)
-            except BridgeError as error:
-                why = str(error)
+            except Exception as error:  # a module's own code may fail in any way on a size that is not an int
+                why = str(error) if isinstance(error, BridgeError) else f"{type(error).__name__}: {error}"
         version = compiled(model, signature, call)
         if version.function and why:  # or else it is the call that is at fault
             family.why_fixed[dims], version = why, version._replace(why_fixed=why)
@@ -90,8 +89,10 @@ class Functions:
             del self.kept[min(list(self.kept)[:-1], key=lambda key: not isinstance(key, Signature))]
         alive = {version.signature.family for version in self.kept.values()}
         self._families = {name: family for name, family in self._families.items() if name in alive}
-        self.fixed.clear()
-        self.fixed.update(key.shapes for key in self.kept if isinstance(key, Signature))
+        for own in (key for key in self.kept if isinstance(key, Signature)):
+            for other in self.kept.values():
+                if other.function and other.has(own) and (sizes := other.function.sizes_of(*own.shapes)):
+                    sizes.calls = math.inf  # so that a dynamic function leaves these sizes to their own
         return version
 
 

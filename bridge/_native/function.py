@@ -70,13 +70,13 @@ class Workspace:
         self.python: dict[int, Any] = {}
         self._plan, self._room = plan, -1
         self._places: dict[int, list[list[Any]]] = {}  # each step's inputs and results, at the latest sizes
-        self._sizes: Any = None
+        self.sizes: Any = None
 
     def fit(self, sizes: Sizes) -> None:
         """Before a call. The arena only grows."""
-        if sizes is self._sizes:
+        if sizes is self.sizes:
             return
-        self._sizes, self._places = sizes, {}
+        self.sizes, self._places = sizes, {}
         if sizes.arena > self._room:
             self._room = max(sizes.arena, self._room * 5 // 4)
             with torch.inference_mode(False):
@@ -87,13 +87,13 @@ class Workspace:
         """A tensor, a size, or the number of a value in Python."""
         if not isinstance(x, View):
             return x
-        start = self._sizes.of(self._plan.listing.offsets[x.buffer])
-        content = self._arena[start : start + self._sizes.of(tensors.numel(x)) * x.dtype.itemsize]
-        return content.view(x.dtype).view([self._sizes.of(size) for size in x.shape])
+        start = self.sizes.of(self._plan.listing.offsets[x.buffer])
+        content = self._arena[start : start + self.sizes.of(tensors.numel(x)) * x.dtype.itemsize]
+        return content.view(x.dtype).view([self.sizes.of(size) for size in x.shape])
 
     def _value(self, place: Any) -> Any:
         if isinstance(place, Extent):
-            return self._sizes.of(place)
+            return self.sizes.of(place)
         return self.python[place] if isinstance(place, int) else place
 
     def _step(self, number: int) -> None:

@@ -71,7 +71,7 @@ class Compiled(nn.Module):
         ):
             if not named and all(map(_is_ready, args)):
                 alive = {x.function for x in list(functions.kept.values())}
-                made = shortcuts.shortcut(version.function, args, self._kept, version.packed, functions.fixed)
+                made = shortcuts.shortcut(version.function, args, self._kept, version.packed)
                 others = {key: shortcut for key, shortcut in self._shortcuts.items() if key in alive}
                 vars(self).update(_latest=made, _shortcuts=others | {version.function: made})
             return version.packed(results)

@@ -1,6 +1,6 @@
 """A call like one that has been checked, written without loops: they would cost more than a small model."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -32,13 +32,11 @@ def shortcut(args):
 _compiled = lru_cache(256)(lambda source: compile(source, "<shortcut>", "exec"))
 
 
-def shortcut(
-    native: NativeFunction, args: Sequence[Tensor], kept: Sequence[State], packed: Any, left: Container[Any]
-) -> Shortcut:
+def shortcut(native: NativeFunction, args: Sequence[Tensor], kept: Sequence[State], packed: Any) -> Shortcut:
     """It takes a tuple like `args` while the state stays in place, and gives None where it does not apply.
 
     torch's guard compares each tensor's class, dtype, device, and fixed sizes and strides. Dynamic sizes do
-    not apply if the inputs' shapes are in `left`, or have come often enough to get a function of their own.
+    not apply once they have come often enough to get a function of their own.
     """
     plan = native.plan
     if plan.python_params or plan.python_results:
@@ -49,8 +47,13 @@ def shortcut(
     ]
     guard = function.guards.TensorGuards(*args, dynamic_dims_sizes=dims, dynamic_dims_strides=strides)
     names = {"accepts": guard.check, "is_recorded": is_recorded, "empty": function.guards._empty_strided_cpu}
-    names |= {"enter": machine.entry_point(), "native": native, "model": native.address, "idle": native.idle}
-    names |= {"sizes": native.sizes(args), "sizes_of": native.sizes_of, "left": left, "packed": packed}
+    names |= {
+        "enter": machine.entry_point(),
+        "owner_of_model": native,
+        "model": native.address,
+        "idle": native.idle,
+    }
+    names |= {"sizes": native.sizes(args), "sizes_of": native.sizes_of, "packed": packed}
     given, ys = [f"args[{i}]" for i in range(len(args))], [f"y{i}" for i in range(len(plan.written))]
     conditions, arguments = [], [f"{x}.data_ptr()" for x in given]
     for i, holder in enumerate(kept):
@@ -63,10 +66,10 @@ def shortcut(
         shapes = [f"{x}.shape, " for x in (*given, *(f"state{i}" for i in range(len(kept))))]
         conditions += [f"{x}.is_contiguous()" for x, fixed in zip(given, dims, strict=True) if None in fixed]
         conditions += [
-            f"(shapes := ({''.join(shapes[: plan.inputs])})) not in left and (sizes := sizes_of(*shapes))",
-            f"sizes.state == [{''.join(shapes[plan.inputs :])}] and sizes.calls < native.patience",
+            f"(sizes := sizes_of({''.join(shapes[: plan.inputs])})) and sizes.calls < {native.patience}"
         ]
-        preparations += ["sizes.calls += 1", "space.fit(sizes)"]
+        conditions += [f"sizes.state == [{''.join(state)}]"] if (state := shapes[plan.inputs :]) else []
+        preparations += ["sizes.calls += 1", "space.sizes is sizes or space.fit(sizes)"]
         arguments.append("*sizes.given")
     source = _SOURCE.format(
         count=len(args),

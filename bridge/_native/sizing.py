@@ -33,7 +33,7 @@ class Known(Size):
     """Like a constant, it belongs to no scope."""
 
     def __init__(self, extent: Extent) -> None:
-        super().__init__()
+        super().__init__(None, (extent,))
         self.extent, self.scope = extent, None
 
     @property

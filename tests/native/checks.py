@@ -87,7 +87,8 @@ def check_sizes(module, dims, example, *others, seed=0, in_torch=(), tolerance=T
         if outcome(module, *calls[0]) is None:
             pytest.skip("the module refuses the example")
         function = compiled(calls[0], dims)
-        assert in_torch is None or {name for name, _ in function.plan.torch_calls} == set(in_torch)
+        left = function.plan.torch_calls
+        assert in_torch is None or {name for name, _ in left} == set(in_torch), left
         for inputs in calls:
             taken.append(function.takes(inputs))
             if taken[-1] and (expected := outcome(module, *inputs)) is not None:

@@ -92,7 +92,7 @@ def _guard_buffers(patch, after):
         fence = _Fenced(after)
         for buffer, offset in self._plan.listing.offsets.items():
             assert fence.place(sizes.of(buffer.size)) == sizes.of(offset)
-        self._room, self._sizes = -1, None
+        self._room, self.sizes = -1, None
         with pytest.MonkeyPatch.context() as inner:
             inner.setattr(memory, "aligned_bytes", lambda _: fence.block())
             fit(self, sizes)

@@ -27,7 +27,7 @@ from bridge._builder.vocabulary.rules import RULES
 
 def result_sizes(x: Value) -> Sequence[Dim | None]:
     """None stands for a size that only the call can tell, as for `nonzero`, control flow and inputs."""
-    dims = [None if isinstance(dim, Size) and dim.args[:1] == (x,) else dim for dim in x.shape]
+    dims = [None if isinstance(dim, Size) and dim.args[0] is x else dim for dim in x.shape]
     if None not in dims or x.op not in RULES or isinstance(x.args[0], Results):
         return dims
     if any(isinstance(operand, Value) and operand.dims is None for operand in x.inputs):
