@@ -87,7 +87,8 @@ def dispatched(
 
 def under_autograd(op: str, call: _Call) -> tuple[Tensor, ...] | None:
     """The results of a CUDA call that trains on cuDNN, which then keeps a tape of its own."""
-    return routes.under_autograd(op, call) if _wanted() == "auto" and call.x.numel() else None
+    is_free = _wanted() == "auto" and not getattr(call, "integers", "")
+    return routes.under_autograd(op, call) if is_free and call.x.numel() else None
 
 
 def gradients(
@@ -111,7 +112,7 @@ def gradients(
 def _backend_for(op: str, call: _Call, wanted: str) -> str:
     forced = wanted != "auto"
     name = wanted if forced else "cpu" if call.x.is_cpu else "triton" if call.x.is_cuda else "reference"
-    if name == "reference" or not call.x.numel():
+    if name == "reference" or not call.x.numel() or getattr(call, "integers", ""):
         return "reference"
     reason = "it has no dropout inside the cell" if backward.has_dropout(call) else None
     if name == "cpu" and not reason:

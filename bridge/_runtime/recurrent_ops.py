@@ -22,7 +22,7 @@ _LSTM_ARGUMENTS = """
     Tensor? x_noise=None, Tensor? h_noise=None, *,
     bool reverse=False, str gates="ifgo", str activations="sigmoid tanh tanh", float gate_clip=0.,
     float cell_clip=0., float proj_clip=0., float norm_eps=1e-08, bool repeat_output=False,
-    str compute="float"
+    str compute="float", str integers=""
 """
 _GRU_ARGUMENTS = """
     Tensor x, Tensor[] w_ih, Tensor[] w_hh, Tensor[]? bias_ih=None, Tensor[]? bias_hh=None, Tensor? h0=None,
