@@ -12,6 +12,7 @@ from bridge._builder import Block, Constant, Kind, Node, Size, Value, vocabulary
 from bridge._builder.graph.nodes import Results, map_nodes
 from bridge._builder.lowering import lowered
 from bridge._builder.lowering.channels_last import with_channels_last
+from bridge._builder.lowering.fixed_point import with_float_kernels
 from bridge._builder.lowering.slopes import SLOPED, with_gradients_kept
 from bridge._builder.operations.variables import variable
 from bridge._builder.programs.program import Program
@@ -25,7 +26,7 @@ _MOST_GATES = 4
 
 
 def legalised(program: Program) -> Program:
-    program = with_channels_last(lowered(program, _accepts))
+    program = with_channels_last(lowered(with_float_kernels(program), _accepts))
     return lowered(with_gradients_kept(program), _accepts)
 
 

@@ -11,12 +11,13 @@ from bridge._builder.lowering.quantization import in_integer_steps
 from bridge._builder.operations import windows
 from bridge._builder.programs.program import Program
 from bridge._builder.vocabulary import AVERAGE_POOLS, CONVS, MAX_POOLS, TRANSPOSED_CONVS
+from bridge._exporters.tflite.recurrent import with_integer_lstms
 from bridge._exporters.tflite.writer import Writer, writes
 from bridge._runtime import integer, small_inputs
 
 
 def legalised(program: Program) -> Program:
-    return with_channels_last(lowered(in_integer_steps(program), _has_kernel))
+    return with_channels_last(lowered(in_integer_steps(with_integer_lstms(program)), _has_kernel))
 
 
 @writes(*CONVS, *TRANSPOSED_CONVS, *MAX_POOLS, *AVERAGE_POOLS, functional.interpolate)

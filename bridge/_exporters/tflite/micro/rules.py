@@ -54,8 +54,9 @@ def _lstm(w: Writer, *_: Any, **__: Any) -> Any:
 
 
 def fuses(a: Any) -> bool:
-    """Whether Micro's LSTM has all that a float call's arguments ask for."""
-    return a.gates == "ifgo" and a.compute == "float" and not (a.peephole or a.w_proj or a.norm_gain)
+    """Whether Micro's LSTM has all that a float call asks for. An integer call has no other form."""
+    is_plain = a.gates == "ifgo" and a.compute == "float" and not (a.peephole or a.w_proj or a.norm_gain)
+    return is_plain or bool(a.integers)
 
 
 @writes(*vocabulary.CASTS)
