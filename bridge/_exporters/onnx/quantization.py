@@ -14,6 +14,7 @@ from torch.nn import functional
 from bridge._builder import Constant, Kind, Node, T, Value, call, vocabulary
 from bridge._builder.graph.constants import literal
 from bridge._builder.lowering import decomposed
+from bridge._builder.lowering.fixed_point import in_floats, with_float_kernels
 from bridge._builder.lowering.quantization import grid_of_range, in_integer_steps, rounded
 from bridge._builder.operations.quantization import Grid, grid_of, is_quantized_weight, levels_of, permuted
 from bridge._builder.programs.program import Program, Rewriter, rewrite
@@ -21,6 +22,7 @@ from bridge._builder.recorder.record import add_node
 from bridge._exporters.onnx import ops
 from bridge._exporters.onnx.integers import unsaturating
 from bridge._exporters.onnx.writer import Writer, writes
+from bridge._runtime.fixed_point import fixed_point
 from bridge._runtime.quantization import dequantize, fake_quantize_range, quantize
 
 _LAYERS = (functional.linear, *vocabulary.CONVS, *vocabulary.TRANSPOSED_CONVS)
@@ -34,7 +36,7 @@ class _KernelWeight(Constant):
 
 
 def with_kernel_weights(program: Program) -> Program:
-    program = in_integer_steps(program)
+    program = in_integer_steps(with_float_kernels(program))
     if not any(map(_activation_grid, program.body.walk())):
         return program
     # Signed weights are the faster, but can saturate. Only an ONNX source's own choice of them stands.
@@ -161,6 +163,12 @@ def _fake_quantize_range(w: Writer, x: Value, *parts: Value, **options: Any) -> 
         return None
     exact = x if _is_sum(x) else decomposed(w.node.op, x, *parts, **options)
     return call(dequantize, grid.quantize(exact), *grid.operands)
+
+
+@writes(fixed_point)
+def _fixed_point(w: Writer, *args: Any) -> Value:
+    """Of a traced module."""
+    return in_floats(*args)
 
 
 @writes(torch.mean)
