@@ -63,7 +63,7 @@ def summarise(model: Any, request: Request, fuse: bool, state: str) -> Summary:
         program, findings = _conversion.convert_with_findings(model, request, fuse, state)
     except CannotConvert as error:
         obstacles = tuple(Obstacle(*key, tuple(nodes)) for key, nodes in error.problems.nodes.items())
-        return Summary(ops=_by_count(formats.op_counts(model)), unsupported=obstacles)
+        return Summary(ops=_by_count(formats.op_counts(model, request.weights)), unsupported=obstacles)
     weights, tokenizer = ties.stored(program.body.captures), program.metadata.tokenizer
     outputs = zip(program.signature.outputs, program.outputs, strict=True)
     return Summary(
@@ -71,7 +71,7 @@ def summarise(model: Any, request: Request, fuse: bool, state: str) -> Summary:
         ids=program.signature.inputs if tokenizer else (),
         outputs=tuple(Port(name, x.dtype, _declared(x.dims)) for name, x in outputs),
         state=tuple(Port(slot.name, slot.initial.dtype, _declared(slot.shape)) for slot in program.state),
-        ops=_by_count(formats.op_counts(model)),
+        ops=_by_count(formats.op_counts(model, request.weights)),
         recurrences=tuple(findings),
         weight_count=sum(x.tensor.numel() for x in weights),
         weight_bytes=sum(x.tensor.nbytes for x in weights),

@@ -16,20 +16,22 @@ from bridge.frontends.request import Request
 
 # The package that defines a live model's class, or one of its bases.
 _PACKAGES = {"onnx": "onnx", "onnx_ml_pb2": "onnx", "tensorflow": "tf", "keras": "tf", "tf_keras": "tf"}
-_CHECKPOINT = "it is a checkpoint, which holds weights and no model; export a SavedModel"
+JSON = rb'(\xef\xbb\xbf)?\s*"?\{(\s|\\n)*\\?"\w+\\?"\s*:'  # an object, perhaps inside a string
+MISPLACED_WEIGHTS = "weights= is for a Keras file, or a TensorFlow graph that has variables"
+_TABLE_END = bytes.fromhex("57fb808b247547db")
 _NOT_MODELS = {
     rb"\Z": "it is empty",
     rb"version https://git-lfs": "it is a Git LFS pointer, not the model; run `git lfs pull`",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)": "it is a web page; download the raw file",
-    rb"model_checkpoint_path:": _CHECKPOINT,
     rb"\x1f\x8b|(?s:.{257})ustar": "it is an archive; unpack it first",
     rb"PK\x03\x04(?s:.{26})[^/]*/(data\.pkl|data/|archive_format)": "it is a PyTorch file already",
 }
 _FORMATS = {
     rb"....TFL3": "tflite",
     rb"\x08[\x02-\x7f]": "onnx",  # its IR version; a SavedModel starts with version 1
-    rb"PK\x03\x04|\x89HDF|\x08\x01": "tf",
-    rb"(\xef\xbb\xbf)?\s*(#|(node|library|versions|saved_model_schema_version|meta_graphs)\b)": "tf",
+    rb"PK\x03\x04|\x89HDF|\x08\x01|model_checkpoint_path:": "tf",
+    JSON: "tf",
+    rb"(\xef\xbb\xbf)?\s*(#|(node|library|versions|saved_model_schema_version|meta_\w+)\b)": "tf",
     rb"[\x0a\x12\x22]": "tf",  # a GraphDef's nodes, library or versions
 }
 
@@ -37,13 +39,16 @@ _FORMATS = {
 def read(model: Any, request: Request) -> Program:
     """A frontend's `read` takes a `Path`, bytes or a live object."""
     with blamed(model := normalised(model)):
-        return _frontend(format_of(model)).read(model, request)
+        name = format_of(model)
+        if request.weights and (name != "tf" or not isinstance(model, Path | bytes)):
+            raise BridgeError(MISPLACED_WEIGHTS)
+        return _frontend(name).read(model, request)
 
 
-def op_counts(model: Any) -> Counter[str]:
+def op_counts(model: Any, weights: Path | None = None) -> Counter[str]:
     """How often the source uses each of its format's ops."""
     with blamed(model := normalised(model)):
-        return _frontend(format_of(model)).op_counts(model)
+        return _frontend(format_of(model)).op_counts(model, *filter(None, [weights]))
 
 
 def normalised(model: Any) -> Any:
@@ -72,10 +77,8 @@ def blamed(model: Any) -> Iterator[None]:
 def format_of(model: Any) -> str:
     """The frontend for a `Path`, bytes or a live object: "onnx", "tf" or "tflite"."""
     if isinstance(model, Path):
-        if model.is_dir():
+        if model.is_dir() or checkpoint_prefix(model):
             return "tf"
-        if _is_checkpoint(model):
-            raise BridgeError(_CHECKPOINT)
         if not stat.S_ISREG(model.stat().st_mode):  # a pipe would block, and a device never ends
             raise BridgeError("it is not a regular file")
         with model.open("rb") as file:
@@ -94,10 +97,23 @@ def format_of(model: Any) -> str:
     raise BridgeError(f"a model must be a path, bytes or a model object, not a {type(model).__name__}")
 
 
-def _is_checkpoint(path: Path) -> bool:
-    """Its data files have no header, and the name that people know it by is only their prefix."""
-    prefix = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", str(path))
-    return (prefix != str(path) or not path.exists()) and Path(f"{prefix}.index").is_file()
+def checkpoint_prefix(path: Path) -> Path | None:
+    """A checkpoint's files have no header, and the name that people know it by is only their prefix."""
+    is_part = re.fullmatch(r"\.(index|meta|data-\d+-of-\d+)", path.suffix)
+    prefix = path.with_suffix("") if is_part else path
+    others = (Path(f"{prefix}.{ending}") for ending in ("index", "meta", "data-00000-of-00001"))
+    if (is_part or not path.exists()) and any(file != path and file.is_file() for file in others):
+        return prefix
+    return prefix if _is_table(path) or _is_table(prefix) else None
+
+
+def _is_table(path: Path) -> bool:
+    """A checkpoint's index is one. Before TensorFlow 0.12, so was a whole checkpoint."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - len(_TABLE_END), 0))
+        return file.read() == _TABLE_END
 
 
 def _frontend(name: str) -> ModuleType:

@@ -46,7 +46,8 @@ def run(model: Path, chosen: dict[str, Any], data: Path | None, device: str) -> 
     backends = sorted(route.removeprefix("forced ") for route in taken)
     theirs = times[pair.source.runtime]
     lines = [f"One call at {trial}, from NumPy arrays to NumPy arrays:"]
-    lines += [f"  {name:16}{time:10.3f} ms{theirs / time:8.2f}x" for name, time in times.items()]
+    width = max(map(len, times)) + 2
+    lines += [f"  {name:{width}}{time:10.3f} ms{theirs / time:8.2f}x" for name, time in times.items()]
     lines.append(f"Recurrent ops ran on: {', '.join(backends)}" if backends else "No recurrent op ran.")
     shapes = [x.shape for x in trial.calls[0]]
     return Outcome("\n".join(lines), {"shapes": shapes, "milliseconds": times, "backends": backends})

@@ -54,12 +54,19 @@ def paired(source: Any, converted: Any, request: Request) -> Iterator[Pair]:
             candidate.tokenizer = candidate.tokenizer or module.tokenizer
             yield Pair(module, candidate, program, False, converted)
             return
-        source, program, matched = _read(formats.normalised(source), request, candidate)
+        given = formats.normalised(source)
+        with formats.blamed(given):
+            runtime = _runtime(format := formats.format_of(given))
+            source = runtime.opened(given, request) if format == "tf" else given
+        with formats.blamed(None if source is given else given):
+            request = request if source is given else replace(request, weights=None)  # it holds them now
+            program, matched = _read(source, request, candidate)
         if program.state and (count := state_count(candidate, len(program.inputs))):
             explicit = to_module(convert(source, matched, fuse=True, state="explicit"))
             candidate = Carrying(candidate, count, Torch(explicit).initial_state)
         compute = "int8" if candidate.rounds else matched.compute
         reference = stack.enter_context(open_source(source, replace(matched, compute=compute), program))
+        reference.runtime = (format == "tf" and runtime.stand_in(given)) or reference.runtime
         if not isinstance(candidate, Torch):
             candidate = in_order(candidate, [_names(program), *reference.namings])
         candidate.tokenizer = candidate.tokenizer or program.metadata.tokenizer
@@ -98,22 +105,17 @@ def _runtime(format: str) -> ModuleType:
         raise CannotCheck(str(error)) from error
 
 
-def _read(source: Any, request: Request, converted: Runner) -> tuple[Any, Program, Request]:
+def _read(model: Any, request: Request, converted: Runner) -> tuple[Program, Request]:
     """The converted model's names may choose a part of the source. If they do not, order decides."""
-    with formats.blamed(source):
-        format = formats.format_of(source)
-        runtime = _runtime(format)
-        model = runtime.opened(source, request) if format == "tf" else source
     whole: Program | BridgeError
     try:
-        with formats.blamed(source if model is not source else None):
-            whole = formats.read(model, request)
+        whole = formats.read(model, request)
     except BridgeError as error:
         whole = error
     if isinstance(whole, Program) and not isinstance(converted, Torch):
         sides = zip(zip(*converted.namings, strict=True), _names(whole), strict=False)
         if all(order_of(offered, [wanted]) is not None for offered, wanted in sides):
-            return model, whole, request
+            return whole, request
     if converted.names is not None and request.inputs is None and request.outputs is None:
         inputs, outputs = converted.names
         declared = whole.signature if isinstance(whole, Program) else None
@@ -124,10 +126,10 @@ def _read(source: Any, request: Request, converted: Runner) -> tuple[Any, Progra
         )
         if part != request:
             with suppress(BridgeError):
-                return model, formats.read(model, part), part
+                return formats.read(model, part), part
     if isinstance(whole, BridgeError):
         raise whole
-    return model, whole, request
+    return whole, request
 
 
 def _names(program: Program) -> Names:

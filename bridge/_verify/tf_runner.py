@@ -12,9 +12,10 @@ from bridge._verify.runner import Arrays, Calls, CannotCheck, Inner, Runner
 from bridge._verify.tf_safety import check_harmless
 from bridge.frontends.request import Request
 from bridge.frontends.tf import keras_models, sources, tables
-from bridge.frontends.tf.graph import Ref
+from bridge.frontends.tf.checkpoints import Checkpoint
+from bridge.frontends.tf.graph import Ref, reachable
 from bridge.frontends.tf.model import Model
-from bridge.frontends.tf.saved_models import choose_signature, variables_prefix
+from bridge.frontends.tf.saved_models import choose_signature
 from bridge.frontends.tf.tensorflow import quietly, tf
 
 _SQUASHES = ("Softmax", "Sigmoid")
@@ -26,6 +27,12 @@ def opened(model: Any, request: Request) -> Any:
         return model
     with quietly(), tf.device("CPU"):
         return found if keras_models.is_model(found := sources.open_file(model, request)) else model
+
+
+def stand_in(model: Any) -> str | None:
+    """What runs a model whose own runtime is not a Python library."""
+    is_tfjs = isinstance(model, Path) and sources.is_tfjs(model)
+    return "TensorFlow (not TensorFlow.js)" if is_tfjs else None
 
 
 def as_source(model: Any, request: Request, signature: Signature) -> Runner:
@@ -49,15 +56,14 @@ class _Session(Runner):
     runtime = "TensorFlow"
 
     def __init__(self, source: Any, model: Model, signature: Signature) -> None:
-        graph_def = copy.deepcopy(model.graph_def)
-        for node in graph_def.node:
-            node.ClearField("device")
+        feeds = [(model.inputs or {}).get(port.name) or Ref.parse(port.name) for port in signature.inputs]
+        fetches = [(model.outputs or {}).get(name) or Ref.parse(name) for name in signature.outputs]
+        graph_def = _runnable(model, [*feeds, *fetches])
         with tf.Graph().as_default() as self._graph:
             tf.import_graph_def(graph_def, name="")
             self._restores, self._initial = self._restoration(source, model)
             fills = list(tables.initialisers(self._graph, model.nodes, model.assets))
-        self._feeds = [self._tensor(port.name, model.inputs) for port in signature.inputs]
-        self._fetches = [self._tensor(name, model.outputs) for name in signature.outputs]
+        self._feeds, self._fetches = list(map(self._tensor, feeds)), list(map(self._tensor, fetches))
         self._reached = _reached([x.op for x in self._fetches], {x.name for x in self._feeds})
         check_harmless([op.node_def for op in (*self._reached, *_reached(self._restores))], graph_def.library)
         config = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, allow_soft_placement=True)
@@ -68,21 +74,22 @@ class _Session(Runner):
         """The ops that give the variables their first values, and what those ops are fed."""
         if not model.variables:
             return [], {}
-        if isinstance(source, Path):
-            prefix = variables_prefix(source if source.is_dir() else source.parent, self)
+        if model.saver is not None:
+            self._checkpoint = Checkpoint(
+                (source if source.is_dir() else source.parent) / "variables/variables"
+            )
             restore = self._graph.get_operation_by_name(model.saver.restore_op_name)
-            return [restore], {model.saver.filename_tensor_name: prefix}
+            return [restore], {model.saver.filename_tensor_name: self._checkpoint.path}
         assignments = []
-        for variable in source.graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES):
-            target, value = self._graph.get_tensor_by_name(variable.name), source.run(variable)
+        for node in (node for node in self._graph.get_operations() if node.name in model.variables):
+            target, value = node.outputs[0], model.variables[node.name].load().numpy()
             if target.dtype == tf.resource:
                 assignments.append(tf.raw_ops.AssignVariableOp(resource=target, value=value))
             else:
                 assignments.append(tf.raw_ops.Assign(ref=target, value=value).op)
         return assignments, {}
 
-    def _tensor(self, name: str, declared: Mapping[str, Ref] | None) -> Any:
-        ref = (declared or {}).get(name) or Ref.parse(name)
+    def _tensor(self, ref: Ref) -> Any:
         return self._graph.get_operation_by_name(ref.node).outputs[ref.port]
 
     def sample_rates(self) -> Sequence[int]:
@@ -165,6 +172,19 @@ class _Function(Runner):
                 return [x.numpy() for x in inner(*map(tf.constant, calls[-1]))]
 
         return show
+
+
+def _runnable(model: Model, tensors: Sequence[Ref]) -> Any:
+    """The graph on any device. What only trains it may need ops that TensorFlow no longer has."""
+    graph_def = copy.deepcopy(model.graph_def)
+    kept = model.nodes if model.saver else reachable(model.nodes, tensors)
+    for i, node in reversed(list(enumerate(graph_def.node))):
+        node.ClearField("device")
+        node.attr.pop("_class", None)
+        node.input[:] = [text for text in node.input if text[:1] != "^" or text[1:] in kept]
+        if node.name not in kept:
+            del graph_def.node[i]
+    return graph_def
 
 
 def _concrete(model: Any, request: Request, signature: Signature) -> Any:

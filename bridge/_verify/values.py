@@ -47,7 +47,8 @@ def drawn(program: Program, uses: Sequence[Uses], shapes: Shapes, draw: Draw) ->
         if choices := cases(x, used):
             return np.full(shape, choices[draw.case % len(choices)])
         if x.dtype == torch.bool:
-            return np.full(shape, call % 2 == 0) if single else random.random(shape) < 0.7
+            is_on = call % 2 == 0 and not draw.tame  # it may switch training on
+            return np.full(shape, is_on) if single else random.random(shape) < 0.7
         if x.dtype.is_floating_point or x.dtype.is_complex:
             if single and call == 0 and not draw.tame:  # it may be a threshold on a probability
                 return random.uniform(0.5, 0.9, shape)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from bridge._builder import Block, Constant, Value
@@ -55,9 +56,9 @@ def _outputs(translator: Translator, cut: cuts.Cut, inputs: Sequence[Value], mod
     return outputs
 
 
-def op_counts(source: Any) -> Counter[str]:
+def op_counts(source: Any, weights: Path | None = None) -> Counter[str]:
     """The source's ops by type, in function bodies too. Of a model with signatures, those they use."""
-    model = sources.load(source, Request())
+    model = sources.load(source, Request(weights=weights))
     library = {function.signature.name: function for function in model.graph_def.library.function}
     messages = list(model.graph_def.node)
     if model.outputs is not None:

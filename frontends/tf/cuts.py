@@ -12,19 +12,13 @@ from bridge._builder.programs.program import placeholder
 from bridge._errors import BridgeError, Unsupported
 from bridge._runtime.signature import TEXT, Port, Signature
 from bridge.frontends.request import Problems, Request, check_names
-from bridge.frontends.tf import frames, patterns, protos, writes
+from bridge.frontends.tf import frames, patterns, predictions, protos, ranks, writes
 from bridge.frontends.tf.constants import Constants
 from bridge.frontends.tf.graph import MARK, Graph, Node, Nodes, Ref, reachable
 from bridge.frontends.tf.model import Model
+from bridge.frontends.tf.predictions import PLACEHOLDERS, QUEUES
 from bridge.frontends.tf.translator import Translator
 from bridge.frontends.tf.variables import Store, Variable
-
-_PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
-_NEVER_OUTPUTS = (
-    *(*_PLACEHOLDERS, "PlaceholderWithDefault", "Const", "NoOp", "Assert", "Exit", "Switch"),
-    *("SaveV2", "RestoreV2", "MergeV2Checkpoints", "VarIsInitializedOp", "ReadVariableOp"),
-)
-_MOST_FOUND = 16  # more loose ends than this is a training graph
 
 
 class Cut(NamedTuple):
@@ -37,7 +31,7 @@ def cut(model: Model, request: Request) -> Cut:
     if request.outputs is not None:
         outputs = [(name, _find(name, model, model.outputs)) for name in request.outputs]
     else:
-        outputs = list((_loose_ends(nodes) if model.outputs is None else model.outputs).items())
+        outputs = list((predictions.outputs(nodes) if model.outputs is None else model.outputs).items())
     if not outputs:
         raise BridgeError("the model has no outputs; name some with outputs=")
     names, results = zip(*outputs, strict=True)
@@ -62,7 +56,7 @@ def cut(model: Model, request: Request) -> Cut:
         except Unsupported as error:
             problems.add("input", str(error), name)
     problems.raise_any()
-    return Cut(graph, Signature(request.ports(ports), names))
+    return Cut(graph, Signature(_with_ranks(request.ports(ports), graph, model), names))
 
 
 def _between(nodes: Nodes, inputs: Sequence[Ref], results: Sequence[Ref], model: Model, whole: bool) -> Graph:
@@ -103,32 +97,28 @@ def _named(name: str, model: Model, declared: dict[str, Ref] | None) -> Ref:
 
 
 def _placeholders(nodes: Nodes, model: Model) -> dict[str, Ref]:
-    found = (name for name, node in nodes.items() if node.op in _PLACEHOLDERS)
-    return {name: Ref(name) for name in found if name not in model.variables}
+    """What an input queue gives counts too."""
+    found = {name: Ref(name) for name, node in nodes.items() if node.op in PLACEHOLDERS}
+    read = {ref for node in nodes.values() for ref in node.inputs if ref.node in nodes}
+    found |= {str(ref): ref for ref in sorted(read) if nodes[ref.node].op in QUEUES}
+    return {name: ref for name, ref in found.items() if name not in model.variables}
 
 
-def _loose_ends(nodes: Nodes) -> dict[str, Ref]:
-    """The nodes that nothing reads, but for those that save, initialise or check."""
-    read = {name for node in nodes.values() for name in (*(ref.node for ref in node.inputs), *node.after)}
-    ends = [
-        node
-        for name, node in nodes.items()
-        if name not in read
-        and node.op not in _NEVER_OUTPUTS
-        and not node.writes
-        and not _is_stub(node, nodes)
-    ]
-    trains = any(node.op.startswith(("Apply", "ResourceApply", "SaveV2")) for node in nodes.values())
-    if len(ends) > (1 if trains else _MOST_FOUND):
-        shown = [node.name for node in ends[: 2 * _MOST_FOUND]]
-        raise BridgeError(f"name its outputs with outputs=; {len(ends)} tensors could be, such as {shown}")
-    return {node.name: Ref(node.name) for node in ends}
-
-
-def _is_stub(node: Node, nodes: Nodes) -> bool:
-    """TensorFlow adds these copies whether or not they are used."""
-    source = nodes.get(node.inputs[0].node) if node.op == "Identity" and node.inputs else None
-    return source is not None and (source.op in ("Switch", "Exit") or node.name.endswith("/read"))
+def _with_ranks(ports: tuple[Port, ...], graph: Graph, model: Model) -> tuple[Port, ...]:
+    """What is found of one input may let more of the graph be converted, which then tells of another."""
+    unranked = [i for i, port in enumerate(ports) if port.dims is None]
+    while unranked:
+        with scope.program_scope():
+            arguments = [None if port.dtype == TEXT else placeholder(port) for port in ports]
+            translator, wanted = Translator(Store({}), Constants(frozen=True)), range(len(graph.results))
+            values = translator.values(graph, [*arguments, *model.variables.values()], wanted, checked=False)
+            found = ranks.shapes(graph, values)
+        news = {
+            i: dims for i in unranked if (dims := found.get(graph.params[i])) not in (None, ports[i].dims)
+        }
+        ports = tuple(x._replace(dims=news[i]) if i in news else x for i, x in enumerate(ports))
+        unranked = [i for i in unranked if news and (ports[i].dims is None or ports[i].dims[-1:] == (None,))]
+    return ports
 
 
 def _refuse_wav(nodes: Iterable[Node]) -> None:
@@ -148,18 +138,24 @@ def _port(name: str, ref: Ref, nodes: Nodes, model: Model) -> Port:
     if ref.node not in nodes:
         raise Unsupported("the graph has no such tensor")
     node = nodes[ref.node]
-    if node.op in (*_PLACEHOLDERS, "PlaceholderWithDefault"):
+    if node.op in (*PLACEHOLDERS, "PlaceholderWithDefault"):
         return Port(name, protos.input_dtype(node.attr("dtype") or 0), _declared_dims(node, model))
     if node.op == "DecodeWav":
         sizes = (node.attr(key) for key in ("desired_samples", "desired_channels"))
         samples = Port(name, torch.float32, tuple(size if size > 0 else None for size in sizes))
         return Port(name, torch.int32, ()) if ref.port else samples
-    if (x := _computed(ref, nodes, model)) is not None:
+    if node.op not in QUEUES and (x := _computed(ref, nodes, model)) is not None:
         dims = None if x.dims is None else tuple(dim if isinstance(dim, int) else None for dim in x.dims)
         return Port(name, x.dtype, dims)
-    hints = node.attr("_output_shapes") or ()
-    hint = hints[ref.port] if ref.port < len(hints) else None
-    return Port(name, protos.input_dtype(_dtype_number(ref, nodes)), hint and (None,) * len(hint))
+    hint = _hinted_dims(node, ref.port)
+    dims = hint if node.op in QUEUES else hint and (None,) * len(hint)
+    return Port(name, protos.input_dtype(_dtype_number(ref, nodes)), dims)
+
+
+def _hinted_dims(node: Node, port: int) -> tuple[int | None, ...] | None:
+    """What was known when the graph was built, if the file has kept that."""
+    hints = node.attr("_output_shapes") or node.attr("output_shapes") or ()
+    return hints[port] if port < len(hints) else None
 
 
 def _declared_dims(node: Node, model: Model) -> tuple[int | None, ...] | None:
@@ -168,7 +164,7 @@ def _declared_dims(node: Node, model: Model) -> tuple[int | None, ...] | None:
         dims = None  # these files write an unknown shape as a scalar's, unless the version was dropped
     if dims is None and Ref(node.name) in model.declared:
         dims = protos.dims(model.declared[Ref(node.name)])
-    return dims
+    return _hinted_dims(node, 0) if dims is None else dims
 
 
 def _computed(ref: Ref, nodes: Nodes, model: Model) -> Value | None:

@@ -1,4 +1,4 @@
-"""Loads a `.keras` or `.h5` file with the generation of Keras that wrote it."""
+"""Loads a `.keras`, `.h5` or JSON file with the generation of Keras that wrote it."""
 
 import io
 import json
@@ -6,7 +6,9 @@ import random
 import tempfile
 import zipfile
 from collections import defaultdict
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -15,16 +17,18 @@ import h5py
 
 from bridge._errors import BridgeError, import_with_extras
 from bridge._native_logs import without_native_logs
-from bridge.frontends.tf import keras_configs, keras_models, keras_vocabularies
-from bridge.frontends.tf.keras_history import Writer, restored
+from bridge.frontends.formats import blamed, format_of
+from bridge.frontends.tf import checkpoints, keras_configs, keras_models, keras_vocabularies, keras_weights
+from bridge.frontends.tf.keras_history import Writer, restored, writer_of
 
 _METADATA, _CONFIG, _WEIGHTS = _PARTS = ("metadata.json", "config.json", "model.weights.h5")
 _LARGEST_EXPANSION = 2000  # of a zip's size. Weights are stored as they are, or shrink a little.
+_UNLOADABLE = "Keras cannot load it"
 
 
 def is_one(source: Path | bytes) -> bool:
     if isinstance(source, Path):
-        if source.is_dir():
+        if not source.is_file():
             return (source / _CONFIG).is_file() and (source / _WEIGHTS).is_file()
         with source.open("rb") as file:
             source = file.read(4)
@@ -32,21 +36,74 @@ def is_one(source: Path | bytes) -> bool:
 
 
 def load(source: Path | bytes) -> Any:
-    path = source if isinstance(source, Path) else None
-    if path and path.is_dir():
-        source = _zipped(
-            {name: (path / name).read_bytes() for name in (*_PARTS, *keras_vocabularies.in_folder(path))}
-        )
-    data = source.read_bytes() if isinstance(source, Path) else source
-    try:
+    path, data = source if isinstance(source, Path) else None, _content(source)
+    with _failing_as(_UNLOADABLE):
         return _from_archive(_unzipped(data), path) if data.startswith(b"PK") else _from_h5(data, path)
-    except BridgeError:
+
+
+def from_json(document: Mapping[str, Any], path: Path | None) -> Any:
+    """The model that `to_json` or TensorFlow.js describes, without its weights."""
+    with _failing_as(_UNLOADABLE):
+        keras = _keras(writer := writer_of(document))
+        config = keras_configs.prepared(document.get("model_config", document), keras, writer, path)
+        if writer.numbers < (3,) or "model_config" not in document:
+            return _loaded(partial(keras.models.model_from_json, json.dumps(config)), keras, writer)
+        return _loaded(partial(_without_modules, config), keras, writer)
+
+
+def _without_modules(config: dict[str, Any]) -> Any:
+    """Of Keras 3, as TensorFlow.js has it from a `.keras` file or, in an older dialect, from an `.h5`."""
+    import keras
+    from keras.src.legacy.saving import json_utils, saving_options, saving_utils
+
+    if "build_config" in config:
+        known = {"Sequential": keras.Sequential, "Functional": keras.src.models.Functional}
+        known |= vars(keras.layers) | vars(keras.dtype_policies)
+        return keras.models.model_from_json(json.dumps(config), known)
+    with saving_options.keras_option_scope(use_legacy_config=True):
+        return saving_utils.model_from_config(json_utils.decode(json.dumps(config)))
+
+
+def fill(model: Any, weights: Path | Mapping[str, Any]) -> Any:
+    """The model, with the weights of any file that Keras writes, or with arrays by name."""
+    if not isinstance(weights, Path):
+        with _failing_as("its shards do not fit its layers"):
+            keras_weights.from_arrays(model, weights)
+        return model
+    with (
+        blamed(weights),
+        _failing_as("the weights are damaged, or do not fit the model"),
+        without_native_logs(),
+    ):
+        format_of(weights)  # for its words on a missing file, a web page and the like
+        if is_one(weights):
+            data = _content(weights)
+            keras_weights.from_h5(model, _unzipped(data)[_WEIGHTS] if data.startswith(b"PK") else data)
+        elif prefix := checkpoints.prefix_of(weights):
+            keras_weights.from_checkpoint(model, checkpoints.Checkpoint(prefix))
+        else:
+            raise BridgeError("it is not a file of Keras weights")
+    return model
+
+
+@contextmanager
+def _failing_as(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except (BridgeError, FileNotFoundError):
         raise
     except Exception as error:  # Keras, h5py and zipfile raise all kinds for a damaged file
-        raise BridgeError(f"Keras cannot load it: {type(error).__name__}: {str(error)[:600]}") from error
+        raise BridgeError(f"{failure}: {type(error).__name__}: {str(error)[:600]}") from error
 
 
-def _loaded(file: Path, keras: Any, writer: Writer) -> Any:
+def _content(source: Path | bytes) -> bytes:
+    if isinstance(source, Path) and source.is_dir():
+        names = (*_PARTS, *keras_vocabularies.in_folder(source))
+        return _zipped({name: (source / name).read_bytes() for name in names})
+    return source.read_bytes() if isinstance(source, Path) else source
+
+
+def _loaded(build: Callable[[], Any], keras: Any, writer: Writer) -> Any:
     """Building layers draws seeds and counts names, and the caller's next layers must not notice."""
     seeds, names = random.getstate(), {}
     vocabularies = keras_vocabularies.read_as_written() if writer.numbers >= (3,) else nullcontext()
@@ -56,9 +113,13 @@ def _loaded(file: Path, keras: Any, writer: Writer) -> Any:
         names = get_global_attribute("object_name_uids", defaultdict(int), set_to_default=True)
     try:
         with patch.dict(names), vocabularies, without_native_logs():
-            return restored(keras.models.load_model(file, compile=False, safe_mode=True), keras, writer)
+            return restored(build(), keras, writer)
     finally:
         random.setstate(seeds)
+
+
+def _from_copy(file: Path, keras: Any, writer: Writer) -> Any:
+    return _loaded(partial(keras.models.load_model, file, compile=False, safe_mode=True), keras, writer)
 
 
 def _unzipped(data: bytes) -> dict[str, bytes]:
@@ -82,23 +143,19 @@ def _from_archive(parts: dict[str, bytes], path: Path | None) -> Any:
     writer = Writer(json.loads(parts[_METADATA])["keras_version"])
     keras = _keras(writer)
     config = keras_configs.prepared(json.loads(parts[_CONFIG]), keras, writer, path)
-    with h5py.File(io.BytesIO(parts[_WEIGHTS])) as weights:
-        _check_self_contained(weights)
+    parts = parts | {_CONFIG: json.dumps(config).encode(), _WEIGHTS: keras_weights.checked(parts[_WEIGHTS])}
     with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder, "model.keras")
-        copy.write_bytes(_zipped({**parts, _CONFIG: json.dumps(config).encode()}))
-        return _loaded(copy, keras, writer)
+        (copy := Path(folder, "model.keras")).write_bytes(_zipped(parts))
+        return _from_copy(copy, keras, writer)
 
 
 def _from_h5(data: bytes, path: Path | None) -> Any:
     with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder, "model.h5")
-        copy.write_bytes(data)
+        (copy := Path(folder, "model.h5")).write_bytes(keras_weights.checked(data))
         with h5py.File(copy, "r+") as file:
-            _check_self_contained(file)
             if "model_config" not in file.attrs:
                 raise BridgeError(
-                    "it holds weights and no model; load them into the model in Keras, and pass that"
+                    "it holds weights and no model; name the model's JSON file, and this one as weights="
                 )
             version, backend = (_text(file.attrs.get(key, "")) for key in ("keras_version", "backend"))
             writer = Writer(version, backend)
@@ -107,7 +164,7 @@ def _from_h5(data: bytes, path: Path | None) -> Any:
                 json.loads(_text(file.attrs["model_config"])), keras, writer, path
             )
             file.attrs["model_config"] = json.dumps(config)
-        return _loaded(copy, keras, writer)
+        return _from_copy(copy, keras, writer)
 
 
 def _text(attribute: Any) -> str:
@@ -125,16 +182,3 @@ def _keras(writer: Writer) -> Any:
 
     keras_models.check_backend()
     return keras
-
-
-def _check_self_contained(file: Any) -> None:
-    """HDF5 can point into other files, which would then be read as weights."""
-
-    def check(name: str, link: Any) -> str | None:
-        if isinstance(link, h5py.HardLink):
-            entry = file[name]
-            return name if isinstance(entry, h5py.Dataset) and (entry.external or entry.is_virtual) else None
-        return name
-
-    if (name := file.visititems_links(check)) is not None:
-        raise BridgeError(f"its entry {name!r} is a link, or is stored in another file")

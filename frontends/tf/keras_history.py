@@ -1,6 +1,8 @@
 """Has today's Keras read a file as the release that wrote it did."""
 
+import json
 import re
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,6 +10,8 @@ from bridge._errors import BridgeError
 from bridge.frontends.tf.tensorflow import tf
 
 _CUDNN = {"CuDNNLSTM": ("LSTM", {}), "CuDNNGRU": ("GRU", {"reset_after": True})}
+_RNN_OPTIONS = ("name", "trainable", "dtype", "batch_input_shape", "cell")
+_RNN_OPTIONS += ("return_sequences", "return_state", "go_backwards", "stateful")
 
 
 class Writer(NamedTuple):
@@ -23,12 +27,34 @@ class Writer(NamedTuple):
         """Whether it is the Keras 2 that ran on several backends, and not the one inside TensorFlow."""
         return self.numbers < (2, 4) and not self.version.endswith("-tf")
 
+    @property
+    def is_tfjs(self) -> bool:
+        return self.backend == "tfjs"
+
+
+def writer_of(document: Mapping[str, Any]) -> Writer:
+    """Of a model's JSON. From Keras 3 on it has no version, and its keys must tell."""
+    version, text = str(document.get("keras_version", "")), json.dumps(document)
+    if version.startswith("tfjs"):
+        return Writer("2.2", "tfjs")  # which it was ported from
+    if version:
+        return Writer(version, str(document.get("backend")))
+    if '"batch_shape"' not in text:
+        return Writer("2.15")
+    return Writer("3.15" if '"build_input_shape"' in text else "3.16")
+
 
 def updated(entry: dict[str, Any], writer: Writer) -> dict[str, Any]:
     """One object's entry in the config."""
     name, config = entry["class_name"], entry.get("config", {})
     if writer.backend == "theano" and "Conv" in name:
         raise BridgeError("it was written with Theano, whose convolutions flip their kernels")
+    if writer.is_tfjs and isinstance(
+        config, dict
+    ):  # it writes null for a default, and a cell's options twice
+        config = {k: v for k, v in config.items() if v is not None or k == "merge_mode"}
+        config = {k: v for k, v in config.items() if name != "RNN" or k in _RNN_OPTIONS}
+        entry = {**entry, "config": config}
     if name in _CUDNN:  # Keras rearranges the weights as it loads them
         name, options = _CUDNN[name]
         return {**entry, "class_name": name, "config": config | options | {"recurrent_activation": "sigmoid"}}
@@ -59,6 +85,8 @@ def _updated_sequential(entry: dict[str, Any], writer: Writer) -> dict[str, Any]
 def restored(model: Any, keras: Any, writer: Writer) -> Any:
     """Undoes, in a model that we loaded, the changes of behaviour that no config records."""
     layers = keras.layers
+    if writer.is_tfjs:
+        _check_masks(model, layers)
     for layer in model._flatten_layers():
         if writer.numbers < (3, 16) and isinstance(
             layer, layers.RNN | layers.Bidirectional | layers.TimeDistributed
@@ -66,6 +94,8 @@ def restored(model: Any, keras: Any, writer: Writer) -> Any:
             layer.supports_masking = True  # from 3.16 on they do not pass their mask to the next layer
         if writer.numbers < (2, 12) and isinstance(layer, layers.BatchNormalization):
             layer._call_spec.expects_mask_arg = False  # its statistics counted masked steps too
+        if writer.is_tfjs and isinstance(layer, layers.GlobalAveragePooling1D):
+            layer._call_spec.expects_mask_arg = False
         if writer.is_standalone and isinstance(layer, layers.RNN):
             layer.zero_output_for_mask = False  # which Bidirectional now turns on
             if writer.numbers < (2, 3) and not layer.unroll:
@@ -77,6 +107,16 @@ def restored(model: Any, keras: Any, writer: Writer) -> Any:
         ):
             layer.call = partial(_upsampled_from_corners, layer)
     return model
+
+
+def _check_masks(model: Any, layers: Any) -> None:
+    """TensorFlow.js gives a recurrent layer the last mask that it saw, even past a layer that ends it."""
+    is_masked = False
+    for layer in model.layers:
+        is_recurrent = isinstance(layer, layers.RNN | layers.Bidirectional)
+        if is_masked and is_recurrent and tf.nest.flatten(layer.get_input_mask_at(-1))[0] is None:
+            raise BridgeError(f"TensorFlow.js would give {layer.name!r} a mask that is not its input's")
+        is_masked |= any(mask is not None for mask in tf.nest.flatten(layer.get_output_mask_at(-1)))
 
 
 def _with_state_for_masked_steps(layer: Any, call: Any, inputs: Any, mask: Any = None, **options: Any) -> Any:
