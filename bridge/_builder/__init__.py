@@ -5,7 +5,7 @@ Frontends, passes and exporters all work on a `Program`: a pure dataflow graph o
 """
 
 from bridge._builder.graph.nodes import Block, Constant, Dim, Kind, Node, Size, Value
-from bridge._builder.operations import simplify  # noqa: F401  (it registers rules)
+from bridge._builder.operations import fixed_point, simplify  # noqa: F401  (they register rules)
 from bridge._builder.recorder.record import FFT, F, T, call
 
 __all__ = ["FFT", "Block", "Constant", "Dim", "F", "Kind", "Node", "Size", "T", "Value", "call"]

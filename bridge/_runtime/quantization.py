@@ -14,7 +14,15 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 from bridge._runtime.precision import widen
 
 # "any" is for a source whose own runtimes differ. It is "even" here, and a back end may choose.
-Ties = Literal["even", "up", "any"]
+Ties = Literal["even", "up", "away", "any"]
+
+
+class Grid(NamedTuple):
+    """One scale and zero point for a whole tensor."""
+
+    dtype: torch.dtype
+    scale: float
+    zero: int
 
 
 class Levels(NamedTuple):
@@ -33,6 +41,7 @@ _FLOAT8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
 LEVELS = {name: _levels_of(name) for name in ("int8", "uint8", "int16", "uint16", "int32", *_FLOAT8)}
 LEVELS |= {f"int{bits}": Levels(torch.int8, -(2.0 ** (bits - 1)), 2.0 ** (bits - 1) - 1) for bits in (2, 4)}
 LEVELS |= {f"uint{bits}": Levels(torch.uint8, 0.0, 2.0**bits - 1) for bits in (2, 4)}
+LEVELS["narrow_int8"] = Levels(torch.int8, -127.0, 127.0)
 
 
 def kept_whole(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -93,7 +102,7 @@ def fake_quantize_range(
     else:
         steps = (held - start) * inverse if form == "shifted product" else (held - start) / scale
         steps = steps - torch.floor(0.5 - start * inverse)
-    y = (_rounded(steps, ties) * scale).detach().to(x.dtype)
+    y = (rounded(steps, ties) * scale).detach().to(x.dtype)
     y = _passing(y, x, lambda: ((low <= x) & (x <= high)) | (low == high))
     y = _passing(y, low, lambda: (x < low) & (low != high))
     return _passing(y, high, lambda: (x > high) & (low != high))
@@ -114,13 +123,19 @@ def requantize(
 CALLS = {f.__name__: f for f in (quantize, dequantize, fake_quantize, fake_quantize_range, requantize)}
 
 
-def _rounded(steps: Tensor, ties: Ties) -> Tensor:
-    return torch.floor(steps + 0.5) if ties == "up" else torch.round(steps)
+def rounded(steps: Any, ties: str) -> Any:
+    """Of tensors, or of the builder's values."""
+    if ties == "up":
+        return torch.floor(steps + 0.5)
+    even = torch.round(steps)
+    if ties != "away":
+        return even
+    return torch.where(torch.eq(abs(steps - even), 0.5), steps + torch.sign(steps) * 0.5, even)
 
 
 def _nearest(steps: Tensor, zero: Tensor | None, levels: str, ties: Ties) -> Tensor:
     """It may be out of range. Float levels are left for a cast to round."""
-    steps = steps if LEVELS[levels].dtype.is_floating_point else _rounded(steps, ties)
+    steps = steps if LEVELS[levels].dtype.is_floating_point else rounded(steps, ties)
     return steps if zero is None else steps + zero.to(steps.dtype)
 
 

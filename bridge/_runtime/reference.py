@@ -8,6 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bridge._calls import Activation, GruCall, LstmCall, Tensors
+from bridge._runtime.fixed_point import real
+from bridge._runtime.fixed_point.kernel import parsed
+from bridge._runtime.fixed_point.lstm import sequences
 from bridge._runtime.int8 import ROUNDINGS, dequantize
 from bridge._runtime.precision import widen
 
@@ -31,12 +34,26 @@ _ACTIVATIONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
 
 
 def lstm(call: LstmCall, tape: Tensor | None = None) -> tuple[Tensor, ...]:
+    if call.integers:
+        return _integer_lstm(call, tape)
     sizes = call.w_hh[0].shape[1], call.hidden_size
     return _run(call, _lstm_direction, list(zip((call.h0, call.c0), sizes, strict=True)), tape)
 
 
 def gru(call: GruCall, tape: Tensor | None = None) -> tuple[Tensor, ...]:
     return _run(call, _gru_direction, [(call.h0, call.hidden_size)], tape)
+
+
+def _integer_lstm(call: LstmCall, tape: Tensor | None) -> tuple[Tensor, ...]:
+    """The tape is that of a float step from each of its states."""
+    kernel, flipped = parsed(call.integers), [0] if call.reverse else []
+    pairs = zip(sequences(call), [kernel.output, kernel.inputs[2]] * 3, strict=True)
+    h0, c0, h, c, hs, cs = (real(q, grid, call.x.dtype) for q, grid in pairs)
+    if tape is not None:
+        before = (torch.cat([first[None], rest])[:-1].flip(flipped) for first, rest in ((h0, hs), (c0, cs)))
+        inputs, step = _lstm_direction(call, 0)
+        tape[0] = torch.cat(step(inputs, tuple(map(widen, before)))[1], -1)
+    return hs.flip(flipped), h[None], c[None]
 
 
 def _lstm_direction(call: LstmCall, d: int) -> tuple[Tensor, _Step]:

@@ -129,6 +129,8 @@ class Value(Node):
     __pow__, __matmul__, __neg__ = _operator(torch.pow), _operator(torch.matmul), _operator(torch.neg)
     __lt__, __le__, __gt__, __ge__ = map(_operator, (torch.lt, torch.le, torch.gt, torch.ge))
     __and__, __or__ = _operator(torch.logical_and), _operator(torch.logical_or)
+    __lshift__, __rshift__ = _operator(torch.bitwise_left_shift), _operator(torch.bitwise_right_shift)
+    __rlshift__ = _operator(torch.bitwise_left_shift, True)
     __rpow__, __abs__ = _operator(torch.pow, True), _operator(torch.abs)
     __invert__ = _operator(torch.logical_not)
     __iter__ = None  # or Python would index for ever

@@ -3,6 +3,7 @@
 from bridge._builder.lowering import (  # noqa: F401  (they register decompositions)
     determinants,
     elementwise,
+    fixed_point,
     gradients,
     integers,
     layers,

@@ -14,7 +14,7 @@ from bridge._builder.programs.program import Program
 from bridge._builder.recorder.record import F, T, call
 from bridge._builder.vocabulary import CONVS, QUANTIZATION
 from bridge._runtime import integer, quantization
-from bridge._runtime.quantization import LEVELS, dequantize, quantize
+from bridge._runtime.quantization import LEVELS, dequantize, quantize, rounded
 
 
 def in_integer_steps(program: Program) -> Program:
@@ -32,10 +32,6 @@ def in_integer_steps(program: Program) -> Program:
 
 def _as(x: Value, dtype: torch.dtype) -> Value:
     return x if x.dtype == dtype else call(Tensor.to, x, dtype)
-
-
-def rounded(steps: Value, ties: str) -> Value:
-    return T.floor(steps + 0.5) if ties == "up" else T.round(steps)
 
 
 def _saturated(steps: Value, zero: Value | None, levels: str, ties: str) -> Value:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from bridge._builder.graph.nodes import Dim, Value
+from bridge._builder.lowering.fixed_point import integer_lstm
 from bridge._builder.lowering.table import DECOMPOSITIONS
 from bridge._builder.operations import control
 from bridge._builder.operations.indexing import chunk
@@ -20,6 +21,8 @@ Direction = tuple[Value, Step]  # every step's input projection, and the step
 def as_loops(arguments: Any) -> tuple[Value, ...]:
     """The results of the `LstmCall` or `GruCall`."""
     is_lstm = isinstance(arguments, LstmCall)
+    if is_lstm and arguments.integers:
+        return integer_lstm(arguments)
     initial = [(arguments.h0, arguments.w_hh[0].shape[1])]
     initial += [(arguments.c0, arguments.hidden_size)] if is_lstm else []
     directions = [(_lstm if is_lstm else _gru)(arguments, d) for d in range(len(arguments.w_hh))]

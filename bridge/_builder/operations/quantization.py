@@ -4,7 +4,7 @@ An integer op is its float op between such calls, so every pass and writer can h
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -14,24 +14,19 @@ from bridge._builder.graph.nodes import Constant, Kind, Results, Value, map_node
 from bridge._builder.graph.sizes import with_rank
 from bridge._builder.recorder.record import T, call
 from bridge._runtime import gradients, quantization
+from bridge._runtime.fixed_point import fixed_point
+from bridge._runtime.fixed_point.kernel import parsed
 
 QUANTIZED_DTYPES = (torch.int8, torch.uint8, torch.int16)
 _ROUNDED = (quantization.dequantize, quantization.fake_quantize, quantization.fake_quantize_range)
 
 
-class Grid(NamedTuple):
-    """One scale and zero point for a whole tensor."""
-
-    dtype: torch.dtype
-    scale: float
-    zero: int
-
+class Grid(quantization.Grid):
     @property
     def operands(self) -> tuple[Value, Value | None]:
         return literal(self.scale, torch.float32), literal(self.zero, self.dtype) if self.zero else None
 
     def quantize(self, x: Value, ties: str = "any") -> Value:
-        """By default as TFLite does, whose kernels differ on a tie."""
         return call(quantization.quantize, x, *self.operands, levels_of(self.dtype), ties=ties)
 
     def dequantize(self, q: Value) -> Value:
@@ -43,20 +38,20 @@ def levels_of(dtype: torch.dtype) -> str:
 
 
 def grid_of(node: Value) -> Grid | None:
-    """Of a `quantize` or `dequantize` between float32 and integers, if runtimes can take it."""
-    if node.op not in (quantization.quantize, quantization.dequantize):
+    """Of a `quantize`, `dequantize` or `fake_quantize` of float32, if runtimes can take it."""
+    if node.op not in (quantization.quantize, quantization.dequantize, quantization.fake_quantize):
         return None
     x, scale, zero, *levels = node.args
-    floats, integers = (x, node) if levels else (node, x)
-    if floats.dtype != torch.float32 or integers.dtype not in QUANTIZED_DTYPES or x.dims != node.dims:
+    floats, dtype = (x, quantization.LEVELS[levels[0]].dtype) if levels else (node, x.dtype)
+    if floats.dtype != torch.float32 or dtype not in QUANTIZED_DTYPES or x.dims != node.dims:
         return None
     if not all(isinstance(p, Constant) and p.static_numel == 1 for p in (scale, zero) if p is not None):
         return None
     step, offset = scale.tensor.item(), 0 if zero is None else zero.tensor.item()
-    limits = torch.iinfo(integers.dtype)
+    limits = torch.iinfo(dtype)
     fits = offset == 0 if limits.bits == 16 else offset % 1 == 0 and limits.min <= offset <= limits.max
-    fills = levels in ([], [levels_of(integers.dtype)])
-    return Grid(integers.dtype, step, int(offset)) if fits and fills and 0 < step < torch.inf else None
+    fills = levels in ([], [levels_of(dtype)])
+    return Grid(dtype, step, int(offset)) if fits and fills and 0 < step < torch.inf else None
 
 
 def picked(q: Value, pick: Callable[[Value], Value]) -> Value:
@@ -79,7 +74,10 @@ def dequantize(q: Value, scale: Value, zero: Value | None = None) -> Value:
     x, *first, levels = source.args
     # A weight is rounded on the grid that its layer reads, even if the file stores that grid twice.
     same = all(a is b or (isinstance(x, Constant) and _equal(a, b)) for a, b in zip(first, grid, strict=True))
-    y = call(quantization.fake_quantize, x, *(grid if same else first), levels, **source.kwargs)
+    if x.op is fixed_point and parsed(x.args[3]).output == grid_of(source):
+        y = x
+    else:
+        y = call(quantization.fake_quantize, x, *(grid if same else first), levels, **source.kwargs)
     for move in moves:
         y = call(move.op, y, *move.args[1:])
     if same:

@@ -19,6 +19,8 @@ from bridge._builder.operations.tensors import is_weight
 from bridge._builder.programs.program import Program, Rewriter, rewrite
 from bridge._builder.recorder.record import T, call
 from bridge._runtime import training
+from bridge._runtime.fixed_point import fixed_point, ops
+from bridge._runtime.fixed_point.kernel import parsed
 
 Order = Sequence[int]
 _REDUCTIONS = (*vocabulary.REDUCTIONS, torch.prod, torch.argmax, torch.argmin)
@@ -66,6 +68,16 @@ def _sink(rewriter: Rewriter, node: Node) -> Value | None:
         count = 1 if op in vocabulary.CASTS else len(args)
         if all(_is_cheap(x, order) for x in args[:count] if isinstance(x, Value)):
             return T.permute(call(op, *map(undone, args[:count]), *args[count:], **node.kwargs), order)
+    elif op is fixed_point:
+        if (kernel := parsed(args[3])).name in ops.ELEMENTWISE and all(_is_cheap(x, order) for x in args[0]):
+            return T.permute(call(op, [undone(x) for x in args[0]], *args[1:]), order)
+        if kernel.name in ("MEAN", "SUM"):
+            axes, keeps = (
+                sorted(order[axis] for axis in kernel.options["axes"]),
+                kernel.options.get("keep_dims"),
+            )
+            text = str(kernel._replace(options={**kernel.options, "axes": axes}))
+            return _without(call(op, moved[0].args[:1], None, (), text), order, [] if keeps else axes)
     elif op is training.dropout:
         return T.permute(call(op, undone(args[0]), args[1], sorted(order[axis] for axis in args[2])), order)
     elif op is torch.cat:
@@ -85,15 +97,16 @@ def _is_cheap(x: Value, order: Order) -> bool:
     return same or x.op is None or isinstance(x, Constant) or is_weight(x) or sum(d != 1 for d in x.shape) < 2
 
 
+def _without(result: Value, order: Order, dropped: Sequence[int]) -> Value:
+    kept = [axis for axis in order if axis not in dropped]
+    return T.permute(result, [sorted(kept).index(axis) for axis in kept])
+
+
 def _through_axes(op: Any, x: Value, order: Order, rest: Sequence[Any]) -> Value | None:
     """`op(permute(x, order), *rest)`, with the permute last."""
 
     def by_source_axis(entries: Sequence[Any]) -> list[Any]:
         return [entries[order.index(axis)] for axis in range(x.ndim)]
-
-    def without(result: Value, dropped: Sequence[int]) -> Value:
-        kept = [axis for axis in order if axis not in dropped]
-        return T.permute(result, [sorted(kept).index(axis) for axis in kept])
 
     if op is operator.getitem and all(isinstance(part, slice) for part in rest[0]):
         key = [*rest[0], *[slice(None)] * (x.ndim - len(rest[0]))]
@@ -103,7 +116,7 @@ def _through_axes(op: Any, x: Value, order: Order, rest: Sequence[Any]) -> Value
     if op is torch.flip:
         return T.permute(T.flip(x, [order[axis] for axis in rest[0]]), order)
     if op is torch.select:
-        return without(T.select(x, order[rest[0]], rest[1]), [order[rest[0]]])
+        return _without(T.select(x, order[rest[0]], rest[1]), order, [order[rest[0]]])
     if op is torch.unsqueeze and (axis := rest[0] % (x.ndim + 1)) > 0:
         # The new axis is spatial, so it goes beside a spatial neighbour.
         at = order[axis] if axis < x.ndim - 1 else order[axis - 1] + 1
@@ -112,5 +125,5 @@ def _through_axes(op: Any, x: Value, order: Order, rest: Sequence[Any]) -> Value
     if op in _REDUCTIONS:
         axes = [order[axis] for axis in ([rest[0]] if isinstance(rest[0], int) else rest[0])]
         result = call(op, x, axes[0] if isinstance(rest[0], int) else sorted(axes), rest[1])
-        return without(result, [] if rest[1] else axes)
+        return _without(result, order, [] if rest[1] else axes)
     return None

@@ -1,26 +1,84 @@
 """One fused op for each direction of an LSTM, or a WHILE for what that op cannot express."""
 
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 
-from bridge._builder import Dim, T, Value
+from bridge._builder import Constant, Dim, Node, T, Value
 from bridge._builder.formats.tflite_schema import schema
 from bridge._builder.graph.constants import is_zero, literal
-from bridge._builder.graph.nodes import Type
+from bridge._builder.graph.nodes import Type, map_nodes
+from bridge._builder.lowering.recurrent_loops import as_loops
+from bridge._builder.operations import rounding
+from bridge._builder.operations.fixed_point import known
 from bridge._builder.operations.indexing import chunk
-from bridge._builder.operations.recurrent import arguments_of, float_weight
+from bridge._builder.operations.quantization import Grid, grid_of
+from bridge._builder.operations.recurrent import MATRICES, arguments_of, float_weight
+from bridge._builder.programs.program import Program, Rewriter, rewrite
+from bridge._builder.vocabulary import VIEWS
+from bridge._calls import LstmCall
+from bridge._errors import Unsupported
 from bridge._exporters.tflite import weights
+from bridge._exporters.tflite.graph import Tensor
+from bridge._exporters.tflite.quantization import final_state
 from bridge._exporters.tflite.writer import Writer, writes
 from bridge._runtime import recurrent_ops
+from bridge._runtime.fixed_point.kernel import parsed
+from bridge._runtime.fixed_point.lstm import weight_of
+from bridge._runtime.quantization import fake_quantize, quantize
 
 _FUNCTIONS = ["sigmoid", "tanh", "tanh"]  # TFLite Micro accepts the op's other activations, and computes tanh
 _NORM_EPS = 1e-8
+_SEQUENCE = "UNIDIRECTIONAL_SEQUENCE_LSTM"
+_COUNTS = {"w_ih": 4, "w_hh": 4, "peephole": 3, "bias": 4, "w_proj": 1, "proj_bias": 1, "norm_gain": 4}
+
+
+def with_integer_lstms(program: Program) -> Program:
+    """An LSTM of int8 weights between two int8 grids becomes integer. Its clip says how far c must reach."""
+    grids = {}
+    for node in program.body.walk():
+        if (
+            node.op in (quantize, fake_quantize)
+            and (grid := grid_of(source := node))
+            and grid.dtype == torch.int8
+        ):
+            while source is node or (source.op in VIEWS and isinstance(source, Value)):
+                made, source = source, source.args[0]
+            if source.op is recurrent_ops.lstm and made.args[1] < 2 and "integers" not in source.kwargs:
+                grids[source] = grid
+
+    def rule(rewriter: Rewriter, node: Node) -> Any:
+        if node not in grids:
+            return None
+        a = LstmCall(*rewriter.new(node.args), **rewriter.new(node.kwargs))
+        if (
+            len(a.w_hh) > 1
+            or not 0 < a.cell_clip <= 64
+            or a.norm_gain
+            or a.gates == "igo"
+            or not fused_weights(a)
+        ):
+            return None
+        given = a._asdict() | {field: [float_weight(a, field, 0)] for field in MATRICES if getattr(a, field)}
+        given = {
+            key: value for key, value in given.items() if key != "integers" and not key.endswith("_scale")
+        }
+        cell = 2.0 ** (max(math.ceil(math.log2(a.cell_clip)), 0) - 15)
+        hidden = Grid(torch.int8, 1 / 127, 0) if a.w_proj else None
+        with suppress(Unsupported):
+            return rounding.lstm(**given, h=grids[node], cell=cell, hidden=hidden)
+        return None
+
+    return rewrite(program, rule) if grids else program
 
 
 def fused_weights(a: Any) -> list[list[Any]] | None:
     """For each direction, the op's inputs 1 to 17 and its four gains. None if the op does not fit."""
+    if a.integers:
+        return [_integer_weights(a)]
     plain = all([function.name for function in functions] == _FUNCTIONS for functions in a.functions)
     skips = a.lengths is not None or a.mask is not None
     if not plain or skips or a.gate_clip > 0 or (a.norm_gain and a.norm_eps != _NORM_EPS):
@@ -67,25 +125,69 @@ def _weights(a: Any, d: int) -> list[Any]:
     ]
 
 
+def _integer_weights(a: Any) -> list[Tensor | None]:
+    kernel, inputs = parsed(a.integers), list[Tensor | None]()
+    stored = type(a)(*map_nodes(a, known))
+    for field, count in _COUNTS.items():
+        scales = kernel.options[field] if getattr(a, field) else []
+        if scales and not isinstance(rows := weight_of(stored, field), Constant):
+            raise Unsupported("an integer LSTM's weights must be constants")
+        blocks = zip(rows.tensor.chunk(len(scales)) if scales else (), scales, strict=True)
+        inputs += [None] * (count - len(scales))
+        inputs += [Tensor.holding(block, field, scales=(scale,)) for block, scale in blocks]
+    return inputs
+
+
+def _integer_lstm(w: Writer, a: Any, inputs: Sequence[Any]) -> Sequence[Value]:
+    kernel, flipped = parsed(a.integers), [0] if a.reverse else []
+    source, h_grid, c_grid, *inner, held = (Grid(*grid) for grid in (*kernel.inputs, kernel.output))
+    (steps, batch, _), out = a.x.shape, a.w_hh[0].shape[1]
+    h, c = (
+        _variable(
+            w, None if first is None else grid.quantize(first[0]), [batch, size], (w.node, 0, i), own, grid
+        )
+        for i, (first, grid, own, size) in enumerate(
+            [(a.h0, held, h_grid, out), (a.c0, c_grid, c_grid, a.hidden_size)]
+        )
+    )
+    # Only a kernel that misreads its peepholes tells one layout from the other.
+    order = [1, 0, 2] if a.peephole and a.w_proj and not kernel.options["time_major"] else [0, 1, 2]
+    x, options = T.permute(source.quantize(T.flip(a.x, flipped)), order), {"timeMajor": not order[0]}
+    type, x, options = ("LSTM", x[0], {}) if kernel.name == "8x8_8" else (_SEQUENCE, x, options)
+    y = w.op(
+        type,
+        *(x, *inputs[:17], h, c, *inputs[17:]),
+        like=w.declare(Type(torch.float32, [*x.shape[:-1], out])).like(held),
+        fusedActivationFunction=schema.ActivationFunctionType.TANH,
+        cellClip=kernel.options["clip"],
+        projClip=kernel.options["output_clip"],
+        **options,
+    )
+    w.tensor(y).producer.intermediates = [Tensor(None, (0,), (0,), "intermediate").like(g) for g in inner]
+    y = T.permute(y, order) if options else T.reshape(y, [steps, batch, out])
+    last = c_grid.dequantize(final_state(w, c, y[-1][:, :1]))
+    return held.dequantize(T.flip(y, flipped)), held.dequantize(y[-1][None]), last[None]
+
+
 @writes(recurrent_ops.lstm)
 def _lstm(w: Writer, *_: Any, **__: Any) -> Sequence[Value] | None:
     node, a = w.node, arguments_of(w.node)
     if not w.model.fuses_lstm or (directions := fused_weights(a)) is None:
-        return None
+        return as_loops(a._replace(integers="")) if a.integers else None
+    if a.integers:
+        return _integer_lstm(w, a, directions[0])
     (steps, batch, _), sizes = a.x.shape, (a.w_hh[0].shape[1], a.hidden_size)
     results = []
     for d, inputs in enumerate(directions):
         flipped = [0] if a.reverse or d else []
         h, c = (
-            _variable(
-                w, None if state is None else state[d], [batch, size], w.model.own_state.get((node, d, i))
-            )
+            _variable(w, None if state is None else state[d], [batch, size], (node, d, i))
             for i, (state, size) in enumerate(zip((a.h0, a.c0), sizes, strict=True))
         )
         # TFLite Micro would read a hybrid op's int8 weights as floats, but refuses the op's shorter form.
         gains = [] if _is_hybrid(a) and not a.norm_gain else inputs[17:]
         y = w.op(
-            "UNIDIRECTIONAL_SEQUENCE_LSTM",
+            _SEQUENCE,
             *(T.flip(a.x, flipped), *inputs[:17], h, c, *gains),
             like=Type(a.x.dtype, [steps, batch, sizes[0]]),
             fusedActivationFunction=schema.ActivationFunctionType.TANH,
@@ -94,19 +196,22 @@ def _lstm(w: Writer, *_: Any, **__: Any) -> Sequence[Value] | None:
             timeMajor=True,
             asymmetricQuantizeInputs=a.compute == "int8_asymmetric",
         )
-        # Nothing orders a read of the variable after the op, unless it also takes the op's output.
-        last_c = w.op("SELECT_V2", literal(True), c, y[-1][:, :1], like=c)
-        results.append((T.flip(y, flipped), y[-1], last_c))
+        results.append((T.flip(y, flipped), y[-1], final_state(w, c, y[-1][:, :1])))
     ys, hs, cs = zip(*results, strict=True)
     return T.cat(ys, -1), T.stack(hs), T.stack(cs)
 
 
-def _variable(w: Writer, initial: Value | None, shape: Sequence[Dim], kept_as: str | None) -> Value:
-    """The op updates its state in place, so state that is not kept is written before every call."""
-    tensor = w.declare(Type(torch.float32, shape), kept_as or "")
+def _variable(w: Writer, initial: Value | None, shape: Sequence[Dim], place: Any, *grids: Grid) -> Value:
+    """The op updates its state in place, so state that is not kept is written before every call.
+
+    An integer one has the grid on which the op reads it, and the grid on which the module holds it.
+    """
+    kept_as = w.model.own_state.get(place)
+    tensor = w.declare(Type(torch.float32, shape), kept_as or "").like(*grids[:1])
     tensor.variable = True
     if kept_as is not None:
         return w.value(tensor)
     if initial is None or is_zero(initial):
-        return w.op("FILL", w.ints(shape), literal(0.0), like=tensor)
+        zero = literal(grids[1].zero * (initial is None), grids[1].dtype) if grids else literal(0.0)
+        return w.op("FILL", w.ints(shape), Tensor.holding(zero.tensor), like=tensor)
     return w.op("BROADCAST_TO", initial, w.ints(shape), like=tensor)

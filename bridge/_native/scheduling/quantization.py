@@ -6,10 +6,12 @@ from typing import Any
 import torch
 
 from bridge._builder.graph.nodes import Value
+from bridge._builder.operations.quantization import levels_of
+from bridge._builder.vocabulary import SHIFTS
 from bridge._native import tensors
 from bridge._native.emitters.elements import EXACT, WHOLE
 from bridge._native.scheduling.rules import NO_EMITTER, Call, native, unless_float32
-from bridge._native.scheduling.schedule import Schedule
+from bridge._native.scheduling.schedule import Schedule, is_evenly_dequantised
 from bridge._native.tensors import PRODUCT, Formula, Tensor, number_in
 from bridge._runtime import int8
 from bridge._runtime.quantization import LEVELS, dequantize, quantize, requantize
@@ -25,6 +27,10 @@ def _unless_plain_levels(scale: Value, zero: Value | None, levels: str, ties: st
 
 @native(quantize, unless=lambda x, *grid, **ties: unless_float32(x) or _unless_plain_levels(*grid, **ties))
 def _quantize(s: Schedule, node: Call, x: Tensor, scale: Tensor, zero: Any, levels: str, **_: Any) -> Tensor:
+    grid = [number_in(scale), 0 if zero is None else number_in(zero)]
+    is_alike = is_evenly_dequantised(x) and levels == levels_of(x.operands[0].dtype)
+    if is_alike and list(map(number_in, x.operands[1:])) == grid:
+        return s.broadcast(x.operands[0], node.shape)
     ops, step = {part.op for part in tensors.parts(x)}, number_in(scale)
     # A product rounds in its own order anyway. Elsewhere an inverse would move ties that eager mode keeps.
     is_fresh = PRODUCT in ops and not any(p.op is dequantize or p.detail == EXACT for p in tensors.parts(x))
@@ -55,6 +61,17 @@ def _nearest(
         return Formula(torch.Tensor.to, [whole], node.dtype, WHOLE if is_finite else None)
     shifted = s.apply(torch.add, s.apply(torch.round, steps), s.cast(zero, steps.dtype))
     return s.cast(within(shifted, lowest, highest), node.dtype)
+
+
+@native(*SHIFTS, unless=lambda x, _: None if x.dtype in (torch.int32, torch.int64) else NO_EMITTER)
+def _shift(s: Schedule, node: Call, x: Tensor, count: Tensor) -> Tensor:
+    """In torch, a count that is negative or too large shifts every bit out."""
+    last = 8 * x.dtype.itemsize - 1
+    if tensors.is_constant(count) and 0 <= count.array().min() <= count.array().max() <= last:
+        return s.apply(node.op, x, count)
+    fits = s.apply(torch.eq, count, s.apply(torch.bitwise_and, count, last))
+    y = s.apply(node.op, x, s.apply(torch.where, fits, count, last))
+    return y if node.op is torch.bitwise_right_shift else s.apply(torch.where, fits, y, 0)
 
 
 @native(dequantize)

@@ -14,6 +14,8 @@ from bridge._builder.operations import recurrent
 from bridge._errors import Unsupported
 from bridge._passes.batch.rows import MIXES, Batch, IsTime, Place, Rows
 from bridge._runtime import int8, small_inputs, training
+from bridge._runtime.fixed_point import fixed_point, ops
+from bridge._runtime.fixed_point.kernel import parsed
 
 RULES: dict[Any, Callable[..., tuple[Any, Any]]] = {}
 
@@ -233,6 +235,24 @@ def _einsum(batch: Batch, node: Any, equation: str, *operands: Rows) -> tuple[An
         batch.at(x, place._replace(axis=term.index(letter))) if letter in term else x for term, x in terms
     ]
     return _again(node, equation, *fitted), place._replace(axis=output.index(letter))
+
+
+@_frees(fixed_point)
+def _fixed_point(batch: Batch, node: Any, operands: Sequence[Rows], *rest: Any) -> tuple[Any, Place]:
+    (x, *others), kernel = operands, parsed(rest[-1])
+    if kernel.name in ops.ELEMENTWISE or (kernel.name == "BATCH_MATMUL" and others[0].place):
+        operands, place = _aligned(batch, operands, node.ndim)
+        if kernel.name == "BATCH_MATMUL" and place.axis >= node.ndim - 2:
+            raise Unsupported(MIXES)
+    elif "rank" in kernel.options:  # SVDF, whose last operand is its state
+        operands = [x, *others[:-1], batch.at(others[-1], place := _place(x, [-1]))]
+    elif axes := kernel.options.get("axes"):
+        place = _place(x, axes)
+        place = _shifted(place, 0 if node.ndim == x.old.ndim else -sum(a < place.axis for a in axes))
+    else:
+        is_image = "strides" in kernel.options or rest[1]
+        place = _shifted(_place(x, [1, 2, 3] if is_image else [-1], others), node.ndim - x.old.ndim)
+    return _again(node, operands, *rest), place
 
 
 @_frees(*recurrent.CALLS)

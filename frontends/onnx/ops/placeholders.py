@@ -11,6 +11,7 @@ from bridge._builder.operations.variables import variable
 from bridge._builder.recorder import record
 from bridge._errors import Invalid
 from bridge._runtime import gradients, int8, quantization, recurrent_ops
+from bridge._runtime.fixed_point import fixed_point
 from bridge.frontends.onnx.ops.table import op
 
 
@@ -31,6 +32,7 @@ for _name, _function in {
     "lstm": recurrent_ops.lstm,
     "gru": recurrent_ops.gru,
     "int8_linear": int8.linear,
+    "fixed_point": fixed_point,
     "round_rows": int8.round_rows,
     "variable": variable,
     "detach": torch.detach,
