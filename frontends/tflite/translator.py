@@ -17,7 +17,7 @@ from bridge._builder.operations.quantization import Grid
 from bridge._builder.programs.program import State
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.request import Problems
-from bridge.frontends.tflite import storage
+from bridge.frontends.tflite import integer, storage
 from bridge.frontends.tflite.flatbuffer import File, Graph, Operator, ints
 from bridge.frontends.tflite.operands import Operands
 from bridge.frontends.tflite.ops import op
@@ -270,11 +270,13 @@ class Frame:
             return Variable(self, index, storage.grid_of(self.graph.tensors[index]))
 
         activation = "NONE" if "activation" in parameters else options.pop("activation", "NONE")
+        is_joining = operator.type == "CONCATENATION" and operands.output
         results = function(
-            operands.values,
+            integer.rescaled_for_joining(operands) if is_joining else operands.values,
             options | {name: Subgraph(self.translator, index) for name, index in operator.subgraphs.items()},
             translator=self.translator,
             variable=variable,
+            operands=operands,
             rounds=operands.hybrid and self.translator.compute == "int8",
             outputs=outputs,
             intermediates=[self.graph.tensors[i] for i in operator.intermediates],
@@ -282,4 +284,9 @@ class Frame:
         )
         if len(results) != len(outputs):
             raise Invalid(f"it makes {len(results)} outputs, and the file declares {len(outputs)}")
+        if (
+            outputs
+            and (y := integer.exact(operator.type, operands, options, activation, results[0])) is not None
+        ):
+            results, activation = [y], "NONE"
         return list(map(operands.stored, map(FUSED_ACTIVATIONS[activation], results), outputs))

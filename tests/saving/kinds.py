@@ -42,6 +42,10 @@ def full_integer():
 
 
 def integer_lstm():
+    return bridge.to_torch(integer_lstm_file()), normal(1, 4, 3)
+
+
+def integer_lstm_file():
     """With float ends, and integers for its state."""
     from tests.tflite.models import TANH, new_model, options
 
@@ -55,7 +59,7 @@ def integer_lstm():
     inner = [*(g.tensor(shape=(0,)) for _ in range(4)), g.tensor("int8", (0,), scale=2**-7, zero=-2)]
     table = options("UnidirectionalSequenceLSTM", fusedActivationFunction=TANH, cellClip=7.0)
     y = g.op("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, table, g.tensor("int8", scale=2**-7, zero=-2), inner)
-    return bridge.to_torch(g.returns(g.op("DEQUANTIZE", [y])).pack()), normal(1, 4, 3)
+    return g.returns(g.op("DEQUANTIZE", [y])).pack()
 
 
 def while_loop():

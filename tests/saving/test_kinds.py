@@ -47,7 +47,10 @@ def test_stored_weights_fit_a_new_conversion(folder, kind):
         if key.removesuffix("_int8") in stored["weights"] or key in stored["weights"]:
             tensor.zero_()
     module.load_state_dict(dict(stored["weights"]))
-    torch.testing.assert_close(module(stored["x"]), stored["y"])
+    expected = stored["y"]
+    if kind is kinds.integer_lstm:  # the stored module is a step from LiteRT, and a new conversion is not
+        expected = torch.from_numpy(LiteRT(kinds.integer_lstm_file(), reference=True)(stored["x"])[0])
+    torch.testing.assert_close(module(stored["x"]), expected)
 
 
 @every_format

@@ -89,46 +89,60 @@ def bidirectional_lstm(forward, backward, batch=2, extra=None, **fields):
     return graph.returns(*graph.op("BIDIRECTIONAL_SEQUENCE_LSTM", inputs, table, results)).pack()
 
 
-def integer_lstm(variant, cell_scale=2.0**-11, **state_grid):
-    """The 8x8_16 form, for a batch of 2. `state_grid` is what h declares, if not what y does."""
-    graph, x_scale, h_scale, hidden_scale = (
-        new_model(),
-        0.03,
-        0.02 if variant.projection else 1 / 128,
-        1 / 128,
-    )
+def integer_lstm(variant, cell_scale=2.0**-11, seed=0, form="8x8_16", fields=None, **state_grid):
+    """For a batch of 2. `state_grid` is what h declares, if not what y does."""
+    graph, jitter = new_model(), np.random.default_rng(seed).uniform(0.8, 1.2, 16) if seed else np.ones(16)
+    x_scale, hidden_scale, *inner_scales = np.float32(
+        jitter[:14] * [0.03, 1 / 128, *[2.0**-12] * 12]
+    ).tolist()
+    h_scale, dtype, zero = 0.02 if variant.projection else hidden_scale, "int8", -2
+    if form == "16x8":
+        x_scale, h_scale, dtype, zero = x_scale / 256, h_scale / 256, "int16", 0
 
     def quantized(array, dtype, scale):
         return graph.constant(np.round(array / scale).astype(dtype), scale=scale), scale
 
-    def gates(*shape, seed, count=4, dtype="int8"):
-        arrays = [normal(*shape, seed=seed + gate) * 0.4 for gate in range(count)]
+    def gates(*shape, first, count=4, dtype="int8"):
+        arrays = [normal(*shape, seed=100 * seed + first + gate) * 0.4 for gate in range(count)]
         return [quantized(array, dtype, np.abs(array).max() / np.iinfo(dtype).max) for array in arrays]
 
     def refs(pairs):
         return [None if variant.cifg and not i else ref for i, (ref, _) in enumerate(pairs)]
 
-    w_ih, gains = gates(CELLS, INPUTS, seed=0), gates(CELLS, seed=40, dtype="int16")
+    w_ih, gains = gates(CELLS, INPUTS, first=0), gates(CELLS, first=40, dtype="int16")
     scales = [s / 1024 for _, s in gains] if variant.layer_norm else [s * x_scale for _, s in w_ih]
-    (projection, projection_scale), *_ = gates(PROJECTED, CELLS, seed=50, count=1)
-    projection_bias, _ = quantized(normal(PROJECTED) * 0.1, "int32", projection_scale * hidden_scale)
+    (projection, projection_scale), *_ = gates(PROJECTED, CELLS, first=50, count=1)
+    projection_scale *= 2**-15 if form == "8x8_8" else hidden_scale
+    projection_bias, _ = quantized(normal(PROJECTED) * 0.1, "int32", projection_scale)
+    fields, bias_dtype = {"cellClip": 10.0} | (fields or {}), "int64" if form == "16x8" else "int32"
+    shape = (
+        (2, INPUTS)
+        if form == "8x8_8"
+        else (None, 2, INPUTS)
+        if fields.get("timeMajor")
+        else (2, None, INPUTS)
+    )
     inputs = [
-        graph.input("int8", (2, None, INPUTS), scale=x_scale, zero=3),
+        graph.input(dtype, shape, scale=x_scale, zero=3 * bool(zero)),
         *refs(w_ih),
-        *refs(gates(CELLS, variant.outputs, seed=10)),
-        *(refs(gates(CELLS, seed=20, count=3, dtype="int16")) if variant.peephole else [None] * 3),
-        *refs(
-            [quantized(normal(CELLS, seed=30 + i) * 0.4, "int32", scale) for i, scale in enumerate(scales)]
-        ),
+        *refs(gates(CELLS, variant.outputs, first=10)),
+        *(refs(gates(CELLS, first=20, count=3, dtype="int16")) if variant.peephole else [None] * 3),
+        *refs([quantized(normal(CELLS, seed=30 + i) * 0.4, bias_dtype, s) for i, s in enumerate(scales)]),
         *([projection, projection_bias] if variant.projection else [None, None]),
         graph.tensor(
-            "int8", (2, variant.outputs), variable=True, **state_grid or {"scale": h_scale, "zero": -2}
+            dtype, (2, variant.outputs), variable=True, **state_grid or {"scale": h_scale, "zero": zero}
         ),
         graph.tensor("int16", (2, CELLS), scale=cell_scale, variable=True),
         *(refs(gains) if variant.layer_norm else [None] * 4),
     ]
-    scratch = [graph.tensor("int16", (0,), scale=2.0**-12) for _ in range(4)]
-    scratch.append(graph.tensor("int8", (0,), scale=hidden_scale, zero=0 if variant.projection else -2))
-    table = options("UnidirectionalSequenceLSTM", fusedActivationFunction=TANH, cellClip=10.0)
-    y = graph.tensor("int8", scale=h_scale, zero=-2)
+    y, fields["fusedActivationFunction"] = graph.tensor(dtype, scale=h_scale, zero=zero), TANH
+    if form == "8x8_8":
+        grids = [{"scale": s * (100 if i % 3 else 1), "zero": i % 3 * 4} for i, s in enumerate(inner_scales)]
+        scratch = [graph.tensor("int8", (0,), **grid) for grid in grids]
+        return graph.returns(graph.op("LSTM", inputs, options("LSTM", **fields), y, scratch)).pack()
+    scratch = [graph.tensor("int16", (0,), scale=scale) for scale in inner_scales[:4]]
+    scratch.append(
+        graph.tensor("int8", (0,), scale=hidden_scale, zero=seed % 2 * 3 if variant.projection else -2)
+    )
+    table = options("UnidirectionalSequenceLSTM", **fields)
     return graph.returns(graph.op("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, table, y, scratch)).pack()

@@ -130,8 +130,9 @@ def new_model():
 class LiteRT:
     """An interpreter as a function. It resizes its inputs when they change."""
 
-    def __init__(self, content, xnnpack=False):
+    def __init__(self, content, xnnpack=False, reference=False):
         resolver = OpResolverType.AUTO if xnnpack else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        resolver = OpResolverType.BUILTIN_REF if reference else resolver
         self.interpreter = Interpreter(model_content=content, experimental_op_resolver_type=resolver)
         self._shapes = None
 

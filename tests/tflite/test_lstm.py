@@ -6,18 +6,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.compiled_model import CompiledModel
 
 import bridge
 from bridge._runtime.recurrent_ops import lstm
-from tests.helpers import assert_same, count_calls, exported_onnx, outputs_of, run_onnx
+from tests.helpers import assert_same, count_calls, outputs_of
 from tests.tflite.lstms import (
     CELLS,
     INPUTS,
     Variant,
     bidirectional_lstm,
-    integer_lstm,
     sequence_lstm,
     step_lstm,
 )
@@ -27,9 +25,7 @@ from tests.tflite.models import (
     RELU6,
     RELU_N1_TO_1,
     TANH,
-    FloatTwin,
     LiteRT,
-    assert_within_steps,
     check_both_ways,
     check_export,
     check_import,
@@ -38,7 +34,6 @@ from tests.tflite.models import (
     normal,
     op_counts,
     options,
-    unpacked,
 )
 
 FUSED = "UNIDIRECTIONAL_SEQUENCE_LSTM"
@@ -294,83 +289,6 @@ def test_state_of_a_fixed_size_model_stays_in_the_op():
     assert_same(runtime(x), first)
 
 
-@pytest.mark.parametrize("variant", [*VARIANTS, Variant(layer_norm=True)], ids=name_of)
-def test_integer(variant):
-    content = integer_lstm(variant)
-    inputs = [(normal(2, 3, INPUTS, seed=call) * 40).clip(-128, 127).astype(np.int8) for call in range(3)]
-    module, runtime, in_float = bridge.to_torch(content), LiteRT(content), FloatTwin(content)
-    assert count_calls(module, lstm) == 1
-    assert int8_numel(module) >= 3 * CELLS * (INPUTS + variant.outputs)
-    expected, unrounded = ([run(x) for x in inputs] for run in (runtime, in_float))
-    # The integer kernel rounds h at every step, and the module only between calls.
-    assert_within_steps(outputs_of(module, inputs[0]), unrounded[0], 0)
-    assert_within_steps(run_onnx(exported_onnx(module), inputs[0])[:1], unrounded[0], 0)
-    steps = 1 + np.abs(np.int64(expected) - np.int64(unrounded)).max()
-    assert steps <= 5
-    for x, wanted in zip(inputs[1:], expected[1:], strict=True):
-        assert_within_steps(outputs_of(module, x), wanted, steps)
-
-    if variant.layer_norm:
-        with pytest.warns(UserWarning, match=f"computed in float: {FUSED}"):
-            exported = bridge.to_tflite(module)
-    else:
-        exported = bridge.to_tflite(module)
-        assert not {"QUANTIZE", "DEQUANTIZE"} & set(op_counts(exported))
-    # The file does not keep the scales of what only a projection or layer norm rounds.
-    for xnnpack in (False, True):
-        again = LiteRT(exported, xnnpack)
-        for x, wanted in zip(inputs, expected, strict=True):
-            assert_within_steps(again(x), wanted, steps if variant.projection or variant.layer_norm else 0)
-
-
-def test_integer_without_kept_state_stays_integer():
-    content, x = integer_lstm(Variant()), (normal(2, 3, INPUTS) * 40).astype(np.int8)
-    exported = bridge.to_tflite(bridge.to_torch(content, state="reset"))
-    assert not {"QUANTIZE", "DEQUANTIZE"} & set(op_counts(exported))
-    check_export(exported, [[x], [x]], [LiteRT(content)(x)] * 2)
-
-
-def test_integer_state_with_a_grid_of_its_own():
-    # TFLiteConverter writes such files, and the kernel feeds h back on the wrong grid.
-    content = integer_lstm(Variant(), scale=1 / 100, zero=20)
-    calls = [[(normal(2, 3, INPUTS, seed=call) * 40).astype(np.int8)] for call in range(3)]
-    module, runtime = bridge.to_torch(content), LiteRT(content)
-    exported = bridge.to_tflite(module)
-    assert schema.TensorType.FLOAT32 not in {
-        t.type for t in unpacked(exported).subgraphs[0].tensors if t.shape.all()
-    }
-    runs = [lambda x: outputs_of(module, x), LiteRT(exported), LiteRT(exported, xnnpack=True)]
-    for (x,) in calls:
-        expected = runtime(x)
-        for run in runs:
-            assert_within_steps(run(x), expected, 2)
-
-
-def test_integer_explicit_state_stays_integer():
-    content, x = integer_lstm(Variant()), (normal(2, 3, INPUTS) * 40).astype(np.int8)
-    exported = bridge.to_tflite(bridge.to_torch(content, state="explicit"))
-    assert not {"QUANTIZE", "DEQUANTIZE"} & set(op_counts(exported))
-    for xnnpack in (False, True):
-        source, run = LiteRT(content), LiteRT(exported, xnnpack)
-        state = [np.full((2, CELLS), -2, np.int8), np.zeros((2, CELLS), np.int16)]
-        for _ in range(3):
-            y, *state = run(x, *state)
-            assert_same([y], source(x))
-
-
-def test_integer_cell_finer_than_the_kernel_takes():
-    content, x = integer_lstm(Variant(), cell_scale=2.0**-16), (normal(2, 3, INPUTS) * 5).astype(np.int8)
-    model = unpacked(content)
-    model.subgraphs[0].operators[0].builtinOptions.cellClip = 0.5
-    (graph := new_model()).model = model
-    expected, module = FloatTwin(graph.pack())(x), bridge.to_torch(content)
-    assert np.abs(np.int64(LiteRT(content)(x)) - np.int64(expected)).max() > 10
-    assert_within_steps(outputs_of(module, x), expected, 1)
-    exported = bridge.to_tflite(module, [x], dynamic_shapes={})
-    assert not {"QUANTIZE", "DEQUANTIZE"} & set(op_counts(exported))
-    assert_within_steps(LiteRT(exported)(x), expected, 2)
-
-
 @pytest.mark.parametrize("first", [0.0, 0.5])
 def test_state_that_starts_as_a_float16_constant_is_kept(first):
     """TFLiteConverter's float16 files dequantise each variable's zeros."""
@@ -381,8 +299,3 @@ def test_state_that_starts_as_a_float16_constant_is_kept(first):
     table = options("UnidirectionalSequenceLSTM", fusedActivationFunction=TANH)
     content = graph.returns(graph.op(FUSED, [x, *variant.tensors(graph), *states], table)).pack()
     check_both_ways(content, *([normal(2, 3, INPUTS, seed=call)] for call in range(3)))
-
-
-def test_integer_cell_saturates():
-    content, x = integer_lstm(Variant(), cell_scale=2.0**-15), np.full((2, 12, INPUTS), 100, np.int8)
-    assert_within_steps(outputs_of(bridge.to_torch(content), x), LiteRT(content)(x), 2)

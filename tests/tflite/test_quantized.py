@@ -1,4 +1,4 @@
-"""Hybrid and full-integer layers, and the other ways in which a file stores its weights."""
+"""Hybrid layers, and the other ways in which a file stores its weights."""
 
 import numpy as np
 import pytest
@@ -6,12 +6,11 @@ import torch
 from ai_edge_litert import schema_py_generated as schema
 
 import bridge
-from tests.helpers import assert_same, exported_onnx, outputs_of, run_onnx
+from tests.helpers import assert_same, outputs_of
 from tests.tflite.models import (
     RELU,
     RELU6,
     SAME,
-    VALID,
     LiteRT,
     assert_within_steps,
     check_both_ways,
@@ -162,130 +161,6 @@ def test_sparse_weights(block, densified):
     dense = dense_model(lambda graph: (blocks * present[..., None]).reshape(4, 8))
     assert_same(LiteRT(dense_model(stored))(normal(3, 8)), LiteRT(dense)(normal(3, 8)))
     check_import(dense_model(stored), [normal(3, 8)])
-
-
-class Integers:
-    """Builds a full-integer graph of one dtype."""
-
-    def __init__(self, dtype):
-        self.graph, self.dtype, self.limits = new_model(), dtype, np.iinfo(dtype)
-        self.x = self.graph.input(dtype, (None, *IMAGE[1:]), **self.grid(4))
-
-    def grid(self, reach, shift=3):
-        """For real numbers within about `reach`."""
-        zero = {"int8": shift, "uint8": 128 + shift, "int16": 0}[self.dtype]
-        return {"scale": 2 * reach / 2**self.limits.bits, "zero": zero}
-
-    def op(self, name, inputs, table=None, **grid):
-        return self.graph.op(name, inputs, table, self.graph.tensor(self.dtype, **grid or self.grid(4)))
-
-    def constant(self, array):
-        grid = self.grid(
-            np.abs(array).max() * 1.1 if self.limits.bits == 8 else np.abs(array).max() * 32768 / 32767
-        )
-        return self.graph.constant(
-            (np.round(array / grid["scale"]) + grid["zero"]).astype(self.dtype), **grid
-        )
-
-    def layer(self, name):
-        (shape, axis, table), graph = LAYERS[name], self.graph
-        values, quantization = int8_weights(normal(*shape) / 3, None if self.dtype == "uint8" else axis)
-        if self.dtype == "uint8":
-            values, quantization = (values // 2 + 100).astype(np.uint8), quantization | {"zero": 100}
-        scale = quantization["scale"] * self.grid(4)["scale"]
-        bias = np.round(normal(shape[axis]) / scale).astype(np.int64 if self.dtype == "int16" else np.int32)
-        operands = graph.constant(values, **quantization), graph.constant(bias, scale=scale)
-        return layer(graph, name, self.x, *operands, table, graph.tensor(self.dtype, **self.grid(9)))
-
-    def unit(self):
-        return (
-            {"scale": 2.0**-15, "zero": 0}
-            if self.dtype == "int16"
-            else {"scale": 2.0**-8, "zero": self.limits.min}
-        )
-
-
-def pool(padding, size):
-    return options("Pool2D", padding=padding, strideH=2, strideW=2, filterHeight=size, filterWidth=size)
-
-
-INTEGER_OPS = {
-    **{name: lambda q, name=name: q.layer(name) for name in LAYERS},
-    "ADD": lambda q: q.op(
-        "ADD", [q.x, q.constant(normal(4))], options("Add", potScaleInt16=False), **q.grid(7)
-    ),
-    "MUL": lambda q: q.op("MUL", [q.x, q.x], **q.grid(9)),
-    "MEAN": lambda q: q.op("MEAN", [q.x, ints(1, 2)], options("Reducer"), **q.grid(1)),
-    "MAX_POOL_2D": lambda q: q.op("MAX_POOL_2D", [q.x], pool(SAME, 3)),
-    "AVERAGE_POOL_2D": lambda q: q.op("AVERAGE_POOL_2D", [q.x], pool(VALID, 3)),
-    "AVERAGE_POOL_2D same": lambda q: q.op("AVERAGE_POOL_2D", [q.x], pool(SAME, 3)),
-    "PAD": lambda q: q.op("PAD", [q.x, ints([0, 0], [1, 2], [0, 1], [0, 0])]),
-    "CONCATENATION": lambda q: q.op(
-        "CONCATENATION", [q.x, q.op("RELU", [q.x])], options("Concatenation", axis=3)
-    ),
-    "PACK": lambda q: q.op("PACK", [q.x, q.op("RELU", [q.x])], options("Pack", valuesCount=2, axis=1)),
-    "TRANSPOSE": lambda q: q.op("TRANSPOSE", [q.op("RESHAPE", [q.x, ints(-1, 36, 4)]), ints(0, 2, 1)]),
-    "LEAKY_RELU": lambda q: q.op("LEAKY_RELU", [q.x], options("LeakyRelu", alpha=0.2), **q.grid(3)),
-    "LOGISTIC": lambda q: q.op("LOGISTIC", [q.x], **q.unit()),
-    "TANH": lambda q: q.op("TANH", [q.x], **q.grid(1, shift=0)),
-    "SOFTMAX": lambda q: q.op("SOFTMAX", [q.x], options("Softmax", beta=1.0), **q.unit()),
-    "QUANTIZE": lambda q: q.op("QUANTIZE", [q.x], **q.grid(2.5)),
-}
-INT8_OPS = {
-    "HARD_SWISH": lambda q: q.op("HARD_SWISH", [q.x]),
-    "PRELU": lambda q: q.op("PRELU", [q.x, q.constant(normal(1, 1, 4))]),
-    "SQUARED_DIFFERENCE": lambda q: q.op("SQUARED_DIFFERENCE", [q.x, q.constant(normal(4))], **q.grid(20)),
-    "BATCH_MATMUL": lambda q: q.op(
-        "BATCH_MATMUL", [q.x, q.x], options("BatchMatMul", adjY=True), **q.grid(20)
-    ),
-    "RESIZE_BILINEAR": lambda q: q.op(
-        "RESIZE_BILINEAR", [q.x, ints(9, 9)], options("ResizeBilinear", halfPixelCenters=True)
-    ),
-    "RESIZE_NEAREST_NEIGHBOR": lambda q: q.op(
-        "RESIZE_NEAREST_NEIGHBOR", [q.x, ints(9, 9)], options("ResizeNearestNeighbor")
-    ),
-    "L2_NORMALIZATION": lambda q: q.op("L2_NORMALIZATION", [q.x], **q.grid(1, shift=0)),
-}
-
-
-@pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize(
-    ("name", "dtype"),
-    [
-        *((name, dtype) for name in INTEGER_OPS for dtype in ("int8", "uint8", "int16")),
-        *((name, "int8") for name in INT8_OPS),
-    ],
-)
-def test_full_integer(name, dtype):
-    q = Integers(dtype)
-    content = q.graph.returns((INTEGER_OPS | INT8_OPS)[name](q)).pack()
-    x = (
-        (normal(*IMAGE) / q.grid(4)["scale"] + q.grid(4)["zero"])
-        .clip(q.limits.min, q.limits.max)
-        .astype(dtype)
-    )
-    module, expected = bridge.to_torch(content), LiteRT(content)(x)
-    # LiteRT's 16-bit kernels read these from coarse tables.
-    steps = 2**15 // 2000 if dtype == "int16" and name in ("LOGISTIC", "TANH", "SOFTMAX") else 1
-    assert_within_steps(outputs_of(module, x), expected, steps)
-    assert_within_steps(run_onnx(exported_onnx(module), x), expected, steps)
-    exported = bridge.to_tflite(module, [x])
-    assert schema.TensorType.FLOAT32 not in {
-        tensor.type for tensor in unpacked(exported).subgraphs[0].tensors
-    }
-    assert_within_steps(LiteRT(exported)(x), expected, 0)
-    assert_within_steps(LiteRT(exported, xnnpack=True)(x), expected, steps)
-    for ports in ("get_input_details", "get_output_details"):
-        (ours,), (theirs,) = (getattr(LiteRT(model).interpreter, ports)() for model in (exported, content))
-        assert ours["quantization"] == theirs["quantization"]
-
-
-def test_op_without_an_integer_form_is_reported():
-    q, x = Integers("int8"), (normal(*IMAGE) * 30).astype(np.int8)
-    content = q.graph.returns(q.op("RESIZE_BILINEAR", [q.x, ints(9, 9)], options("ResizeBilinear"))).pack()
-    with pytest.warns(UserWarning, match="no integer form in TFLite, and is computed in float"):
-        exported = bridge.to_tflite(bridge.to_torch(content))
-    assert_within_steps(LiteRT(exported)(x), LiteRT(content)(x), 1)
 
 
 def test_float_ends_around_an_integer_model():

@@ -4,7 +4,6 @@ Before: `QUANTIZE(CONV_2D(DEQUANTIZE(x), DEQUANTIZE(filter), bias))`. After: `CO
 The ops that this leaves unread are removed afterwards.
 """
 
-import math
 import warnings
 from dataclasses import replace
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from bridge._builder.operations.quantization import Grid
+from bridge._builder.operations.rounding import OUTPUT_GRIDS
 from bridge._exporters.tflite.graph import LAYERS, Graph, Operator, Tensor
 from bridge._exporters.tflite.tidy import COPYING
 
@@ -26,14 +26,8 @@ _ANY_GRID_BY_DTYPE = {
     torch.uint8: {"SUM", "PRELU", "HARD_SWISH", "GELU", "DIV"},
     torch.int16: {"BATCH_MATMUL", "ABS", "EXP"},
 }
-_UNIT = {Grid(torch.int8, 2**-8, -128), Grid(torch.uint8, 2**-8, 0), Grid(torch.int16, 2**-15, 0)}
-_FIXED_GRIDS = {
-    "LOGISTIC": _UNIT,
-    "SOFTMAX": _UNIT,
-    "TANH": {Grid(torch.int8, 2**-7, 0), Grid(torch.uint8, 2**-7, 128), Grid(torch.int16, 2**-15, 0)},
-    "L2_NORMALIZATION": {Grid(torch.int8, 2**-7, 0), Grid(torch.uint8, 2**-7, 128)},
-    "LOG_SOFTMAX": {Grid(torch.int8, 2**-4, 127), Grid(torch.uint8, 2**-4, 255)},
-}
+_FIXED_GRIDS = {"LOGISTIC": torch.sigmoid, "SOFTMAX": torch.softmax, "LOG_SOFTMAX": torch.log_softmax}
+_FIXED_GRIDS |= {"TANH": torch.tanh}
 _ORDER_ONLY = {"SHAPE", "ARG_MAX", "ARG_MIN"}
 
 
@@ -47,7 +41,11 @@ def with_integer_ops(graph: Graph) -> None:
         integers = converter.exact(operator.inputs[0]) if operator.type in _ORDER_ONLY else None
         if integers and (integers.dtype != torch.int16 or operator.type == "SHAPE"):
             operator.inputs[0] = integers
-        if operator.type == "QUANTIZE" and (grid := operator.outputs[0].grid):
+        if (
+            operator.type == "QUANTIZE"
+            and _is_float(operator.inputs[0])
+            and (grid := operator.outputs[0].grid)
+        ):
             if rounded := converter.rounded(operator.inputs[0], grid):
                 replaced[operator.outputs[0]] = rounded
                 continue
@@ -102,14 +100,13 @@ def _int16_constant(x: Tensor) -> Tensor:
 class _Converter:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._cells: dict[Tensor, tuple[Tensor, Grid, Grid]] = {}  # of the LSTMs that have become integer
         self._done: dict[tuple[Tensor, Grid], Tensor | None] = {}
 
-    def _add(self, operator: Operator, inputs: list[Any], grid: Grid, **changes: Any) -> Tensor | None:
+    def _add(self, operator: Operator, inputs: list[Any], grid: Grid) -> Tensor | None:
         """`operator` on integer inputs, unless one that it needs is missing."""
         if any(new is None and old is not None for new, old in zip(inputs, operator.inputs, strict=True)):
             return None
-        copy = replace(operator, inputs=inputs, outputs=[operator.outputs[0].like(grid)], **changes)
+        copy = replace(operator, inputs=inputs, outputs=[operator.outputs[0].like(grid)])
         return self._graph.add(copy).outputs[0]
 
     def exact(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor | None:
@@ -141,8 +138,6 @@ class _Converter:
         if type == "DEQUANTIZE":
             source = _retyped(operator.inputs[0], grid.dtype)
             return self._requantized(source, grid)
-        if type == "SELECT_V2" and operator.inputs[1].variable:
-            return self._last_cell(operator, grid)
         if type in _PICKING:
             return self._add(
                 operator, [self.rounded(t, grid) if _is_float(t) else t for t in operator.inputs], grid
@@ -151,10 +146,8 @@ class _Converter:
             if (y := self._layer(operator, grid)) or grid.dtype == torch.int16:
                 return y
             return self._requantized(self._layer(operator, _other_sign(grid)), grid)  # for its weight's sake
-        if type == "UNIDIRECTIONAL_SEQUENCE_LSTM":
-            return self._lstm(operator, grid)
         any_grid = type in _ANY_GRID or type in _ANY_GRID_BY_DTYPE[grid.dtype]
-        if any_grid or type in _SAME_GRID or grid in _FIXED_GRIDS.get(type, ()):
+        if any_grid or type in _SAME_GRID or grid in OUTPUT_GRIDS.get(_FIXED_GRIDS.get(type), {}).values():
             inputs = [
                 self._with_sign_of(grid, self.exact(t, grid.dtype)) if _is_float(t) else t
                 for t in operator.inputs
@@ -175,15 +168,6 @@ class _Converter:
         differs = x and x.grid and {x.dtype, grid.dtype} == {torch.int8, torch.uint8}
         return self._requantized(x, _other_sign(x.grid)) if differs else x  # type: ignore[union-attr, arg-type]
 
-    def _last_cell(self, operator: Operator, grid: Grid) -> Tensor | None:
-        """The read of an LSTM's cell, which takes a piece of the output only so that it comes after."""
-        true, cell, piece = operator.inputs
-        if cell not in self._cells:
-            return None
-        integers, output_grid, cell_grid = self._cells[cell]
-        after = self._add(Operator("CAST", [piece], [piece]), [self.rounded(piece, output_grid)], cell_grid)
-        return self._requantized(self._add(operator, [true, integers, after], cell_grid), grid)
-
     def _layer(self, operator: Operator, grid: Grid) -> Tensor | None:
         at_x, at_weight, at_bias, channel_axis = LAYERS[operator.type]
         inputs, unsigned = list(operator.inputs), grid.dtype == torch.uint8
@@ -203,36 +187,6 @@ class _Converter:
                 bias, x.grid.scale, weight, torch.int64 if grid.dtype == torch.int16 else torch.int32
             )
         return self._add(operator, inputs, grid)
-
-    def _lstm(self, operator: Operator, grid: Grid) -> Tensor | None:
-        """The 8x8_16 kernel. Its clip says how far the cell's integers must reach."""
-        old, clip = operator.inputs, operator.options["cellClip"]
-        x, normalised = self.exact(old[0]), any(old[20:])
-        if not (x and x.grid and x.dtype == grid.dtype == torch.int8 and 0 < clip <= 64) or normalised:
-            return None
-        inputs: list[Any] = [x, *[None] * 23]
-        for i in (*range(1, 9), 16):
-            inputs[i] = weight = old[i] and self.exact(old[i])
-            if old[i] and not (weight and weight.grid and weight.dtype == torch.int8 and not weight.zero):
-                return None
-        inputs[9:12] = [peephole and self.exact(peephole, torch.int16) for peephole in old[9:12]]
-        hidden = Grid(torch.int8, 1 / 127, 0) if old[16] else grid  # before the projection
-        for i, weight, scale in (*((12 + g, 1 + g, x.grid.scale) for g in range(4)), (17, 16, hidden.scale)):
-            inputs[i] = old[i] and _bias(old[i], scale, inputs[weight], torch.int32)
-        # The kernel's tanh gives nothing for a scale under 2**-15.
-        cell = Grid(torch.int16, 2.0 ** (max(math.ceil(math.log2(clip)), 0) - 15), 0)
-        inputs[18:20] = self._variable(old[18], grid), self._variable(old[19], cell)
-        scratch = Tensor(torch.float32, (0,), (0,), "intermediate")
-        intermediates = [*(scratch.like() for _ in range(4)), scratch.like(hidden)]
-        if y := self._add(operator, inputs, grid, intermediates=intermediates):
-            self._cells[old[19]] = inputs[19], grid, cell
-        return y
-
-    def _variable(self, state: Tensor, grid: Grid) -> Tensor | None:
-        integers = state.like(grid) if state.producer is None else self._rounded(state, grid)
-        if integers is not None:
-            integers.variable = True
-        return integers
 
 
 def _bias(bias: Tensor, input_scale: float, weight: Tensor, dtype: torch.dtype) -> Tensor | None:

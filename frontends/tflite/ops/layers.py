@@ -18,6 +18,7 @@ from bridge.frontends.tflite.ops.table import op
 
 Padding = Literal[0, 1]
 SAME = 0
+FILTER_ORDERS = {"CONV_2D": [0, 3, 1, 2], "DEPTHWISE_CONV_2D": [3, 0, 1, 2], "TRANSPOSE_CONV": [3, 0, 1, 2]}
 
 
 def linear(x: Value, weight: Value, bias: Value | None, rounds: bool, asymmetric: bool) -> Value:
@@ -31,6 +32,11 @@ def _rounded(x: Value, axes: Sequence[int], asymmetric: bool) -> Value:
     return call(int8.round_rows_asymmetric if asymmetric else int8.round_rows, x, axes)
 
 
+def as_rows(x: Value, weight: Value) -> Value:
+    whole_rows = x.shape[-1:] == weight.shape[-1:]
+    return T.reshape(x, [product(x.shape[:-1]) if whole_rows else -1, weight.shape[-1]])
+
+
 @op
 def FULLY_CONNECTED(
     x: Value,
@@ -42,9 +48,7 @@ def FULLY_CONNECTED(
     quantized_bias_type: int = 0,
     _rounds: bool,
 ) -> Value:
-    if not keep_num_dims:
-        whole_rows = x.shape[-1:] == weight.shape[-1:]
-        x = T.reshape(x, [product(x.shape[:-1]) if whole_rows else -1, weight.shape[-1]])
+    x = x if keep_num_dims else as_rows(x, weight)
     bias = None if bias is None else T.reshape(bias, [-1])
     return linear(x, weight, bias, _rounds, asymmetric_quantize_inputs)
 
@@ -108,8 +112,8 @@ def _convolution(order: Ints, depthwise: bool = False) -> Callable[..., Value]:
     return run
 
 
-op.add("CONV_2D", _convolution([0, 3, 1, 2]))
-op.add("DEPTHWISE_CONV_2D", _convolution([3, 0, 1, 2], depthwise=True))
+op.add("CONV_2D", _convolution(FILTER_ORDERS["CONV_2D"]))
+op.add("DEPTHWISE_CONV_2D", _convolution(FILTER_ORDERS["DEPTHWISE_CONV_2D"], depthwise=True))
 op.add("CONV_3D", _convolution([4, 3, 0, 1, 2]))
 
 
@@ -141,7 +145,7 @@ def _transposed_convolution(order: Ints) -> Callable[..., Value]:
     return run
 
 
-op.add("TRANSPOSE_CONV", _transposed_convolution([3, 0, 1, 2]))
+op.add("TRANSPOSE_CONV", _transposed_convolution(FILTER_ORDERS["TRANSPOSE_CONV"]))
 op.add("CONV_3D_TRANSPOSE", _transposed_convolution([4, 3, 0, 1, 2]))
 
 

@@ -1,5 +1,7 @@
 """The three LSTM ops, each as one `bridge::lstm`."""
 
+import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -10,9 +12,12 @@ from bridge._builder import Constant, Dim, Kind, T, Value
 from bridge._builder.graph.constants import literal
 from bridge._builder.operations import recurrent
 from bridge._builder.operations.indexing import chunk, split
-from bridge._builder.operations.quantization import dequantize, quantized_parts
+from bridge._builder.operations.quantization import Grid, dequantize, quantized_parts
 from bridge._builder.operations.tensors import full
 from bridge._errors import Invalid, Unsupported
+from bridge._runtime.fixed_point.kernel import Kernel, integers
+from bridge._runtime.fixed_point.lstm import by_row
+from bridge.frontends.tflite.operands import Operands
 from bridge.frontends.tflite.ops.table import op
 from bridge.frontends.tflite.storage import grid_of
 
@@ -21,6 +26,8 @@ if TYPE_CHECKING:
 
 Variables = Callable[[int], Any]  # the Variable at a position among the inputs
 
+_POSITIONS = {"w_ih": range(1, 5), "w_hh": range(5, 9), "peephole": range(9, 12), "bias": range(12, 16)}
+_POSITIONS |= {"w_proj": range(16, 17), "proj_bias": range(17, 18), "norm_gain": range(20, 24)}
 _ACTIVATIONS = {"TANH": "tanh", "RELU": "relu", "RELU6": "clip(0.0,6.0)", "RELU_N1_TO_1": "clip(-1.0,1.0)"}
 
 
@@ -32,6 +39,7 @@ class _Cell(NamedTuple):
     proj_clip: float = 0.0
     asymmetric_quantize_inputs: bool = False
     rounds: bool = False
+    time_major: bool = True
 
     def arguments(self, tensors: Sequence[Any], gains: Sequence[Any] = ()) -> dict[str, Any]:
         """One direction's arguments of `bridge::lstm`, from its 17 weights in TFLite's order."""
@@ -120,15 +128,21 @@ def time_major_view(x: Value, time_major: bool) -> Value:
 
 
 def _one_direction(
-    x: Value, inputs: Sequence[Any], cell: _Cell, variable: Variables, intermediates: Sequence[Any], name: str
+    x: Value, operands: Operands, cell: _Cell, variable: Variables, intermediates: Sequence[Any], name: str
 ) -> list[Value]:
     """The op's results, with y last and time major."""
+    if len(intermediates) == 12 and len(operands.given) > 20:  # the 8x8_8 kernel always couples its gates
+        for unread in (1, 5, 9, 10, 11, 12, 20):  # and has no peepholes
+            operands.values[unread] = None
+    inputs = operands.values[1:]
     if len(inputs) not in (17, 19, 23):
         raise Invalid(f"it takes 18, 20 or 24 inputs, not {len(inputs) + 1}")
     _check_scales(inputs, cell.rounds)
     arguments = cell.arguments(inputs[:17], inputs[19:])
     if len(inputs) > 17 and variable(18).grid:
-        return [_integer(x, arguments, variable(18), variable(19), intermediates, name)]
+        h, c = variable(18), variable(19)
+        kernel = _kernel(operands, cell, h.grid, c.grid, intermediates)
+        return [_integer(x, arguments, kernel, operands, h, c, name)]
     if len(inputs) > 17:
         return [_run(x, [arguments], [variable(18), variable(19)], name)]
     # The oldest form keeps its state in its outputs, which are scratch memory, h, c and y.
@@ -138,24 +152,67 @@ def _one_direction(
     return [scratch, *(state.value for state in states), y]
 
 
+def _present(operands: Operands, field: str) -> list[int]:
+    return [i for i in _POSITIONS[field] if i < len(operands.values) and operands.values[i] is not None]
+
+
+def _kernel(operands: Operands, cell: _Cell, h: Grid, c: Grid | None, intermediates: Sequence[Any]) -> Kernel:
+    grids: dict[str, Any] = {
+        field: list(map(operands.grid, _present(operands, field))) for field in _POSITIONS
+    }
+    x, y = operands.grid(0), operands.output
+    if not (x and y and c and c.dtype == torch.int16 and all(map(all, grids.values()))):
+        raise Invalid("some of its tensors are quantised, and others are not")
+    options: dict[str, Any] = {
+        field: [grid.scale for grid in found] for field, found in grids.items() if found
+    }
+    options |= {"clip": cell.cell_clip, "output_clip": cell.proj_clip * (h.scale / y.scale)}
+    inner = [grid_of(tensor) for tensor in intermediates]
+    form = "16x8" if x.dtype == torch.int16 else "8x8_8" if len(inner) == 12 else "8x8_16"
+    extras = {"peephole", "w_proj", "norm_gain"} & set(options)
+    if form == "16x8":
+        fits, inner = not extras and len(options["w_ih"]) == 4, [*[None] * 4, h]
+    elif form == "8x8_8":
+        fits = extras >= {"w_proj", "norm_gain"} and all(inner[-3 * len(options["w_ih"]) :])
+    else:
+        fits = len(inner) == 5 and all(inner[-1 - len(options.get("norm_gain", ())) :])
+        fits = fits and ("w_proj" not in options or inner[-1].zero > -128)
+    if not fits or cell.activation != "TANH":
+        raise Unsupported(f"the integer kernel {form} has no form with these tensors and this activation")
+    inner = [grid or Grid(torch.int16, 2.0**-12, 0) for grid in inner]
+    held = h if "w_proj" in options else inner[4]
+    return Kernel(form, [x, h, c, *inner], held, options | {"time_major": cell.time_major})
+
+
 def _integer(
-    x: Value, arguments: dict[str, Any], h: Any, c: "Variable", intermediates: Sequence[Any], name: str
+    x: Value, arguments: dict[str, Any], kernel: Kernel, operands: Operands, h: Any, c: Any, name: str
 ) -> Value:
-    """The 8x8_16 kernel copies the same integers to h and to y, whatever scales those declare.
+    """The kernel copies the same integers to h and to y, whatever scales those declare.
 
     Without a projection it rounds to its last intermediate's grid, and reads h back on h's own. The two
-    often differ, and the recurrent weights and the bias make up for that.
+    often differ. The recurrent weights and the bias make up for that wherever the call runs in floats.
     """
-    if len(intermediates) != 5 or (hidden := grid_of(intermediates[4])) is None:
-        raise Unsupported("of the integer kernels only 8x8_16, which has five intermediates, is supported")
-    if "w_proj" not in arguments and hidden != h.grid:
+    if (held := kernel.output) != h.grid:
         if (parts := quantized_parts(arguments["w_hh"][0])) is None or "norm_gain" in arguments:
             raise Unsupported("its output state and its last intermediate must have one scale and zero point")
         values, scale = parts
-        shift = values.tensor.sum(1) * scale.tensor.flatten() * ((hidden.zero - h.grid.zero) * h.grid.scale)
-        rescaled = Constant(scale.tensor * (h.grid.scale / hidden.scale), scale.name)
+        shift = values.tensor.sum(1) * scale.tensor.flatten() * ((held.zero - h.grid.zero) * h.grid.scale)
+        rescaled = Constant(scale.tensor * (h.grid.scale / held.scale), scale.name)
         arguments |= {"w_hh": [dequantize(values, rescaled)], "bias": [arguments["bias"][0] + literal(shift)]}
-        h = replace(h, grid=hidden)
+        h = replace(h, grid=held)
+    if "peephole" in arguments and operator.gt(*_sizes(arguments)):
+        raise Unsupported(
+            "with peepholes, LiteRT's kernel overruns a cell that is smaller than its projection"
+        )
+    options = dict(kernel.options)
+    for field in {"bias", "proj_bias"} & set(arguments):
+        stored = torch.cat([operands.given[i].tensor for i in _present(operands, field)]).long()
+        grid = Grid(torch.int64, by_row(options[field], len(stored)), 0)
+        if (rest := stored - integers(arguments[field][0].tensor, grid)).any():
+            options[f"{field}_rest"] = rest.tolist()
+    # Under that scale LiteRT skips the tanh of c, and the module computes what the file means.
+    if kernel.name == "8x8_8" or -15 <= round(math.log2(c.grid.scale)) < 0:
+        arguments["integers"] = str(kernel._replace(options=options))
     return h.grid.quantize(_run(x, [arguments], [h, c], name))
 
 
@@ -170,12 +227,15 @@ def UNIDIRECTIONAL_SEQUENCE_LSTM(
     time_major: bool = False,
     diagonal_recurrent_tensors: bool = False,
     _intermediates: Sequence[Any],
+    _operands: Operands,
     _rounds: bool,
     _variable: Variables,
     _name: str,
 ) -> list[Value]:
-    cell = _Cell(activation, cell_clip, proj_clip, asymmetric_quantize_inputs, _rounds)
-    *rest, y = _one_direction(time_major_view(x, time_major), inputs, cell, _variable, _intermediates, _name)
+    cell = _Cell(activation, cell_clip, proj_clip, asymmetric_quantize_inputs, _rounds, time_major)
+    *rest, y = _one_direction(
+        time_major_view(x, time_major), _operands, cell, _variable, _intermediates, _name
+    )
     return [*rest, time_major_view(y, time_major)]
 
 
@@ -189,6 +249,7 @@ def LSTM(
     asymmetric_quantize_inputs: bool = False,
     kernel_type: Literal[0, 1] = 0,
     _intermediates: Sequence[Any],
+    _operands: Operands,
     _rounds: bool,
     _variable: Variables,
     _name: str,
@@ -196,7 +257,7 @@ def LSTM(
     if kernel_type == 1:
         return _basic(x, inputs[1], inputs[2], _variable(1), _variable(4), _name)
     cell = _Cell(activation, cell_clip, proj_clip, asymmetric_quantize_inputs, _rounds)
-    *rest, y = _one_direction(x[None], inputs, cell, _variable, _intermediates, _name)
+    *rest, y = _one_direction(x[None], _operands, cell, _variable, _intermediates, _name)
     return [*rest, y[0]]
 
 

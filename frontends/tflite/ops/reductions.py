@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from bridge._builder import T, Value, call, vocabulary
+from bridge._builder import T, Value, call
 from bridge._builder.formats import tf_semantics as tf
 from bridge._builder.graph.sizes import largest
 from bridge._builder.operations import indexing
+from bridge._builder.operations.fixed_point import grid_behind
 from bridge._builder.operations.tensors import cast, reduce, to_sizes
 from bridge._runtime import gradients
 from bridge.frontends.registry import Ints, SizeArg
@@ -25,7 +26,7 @@ def _reduction(function: object) -> Callable[..., Value]:
 
 def _arg_extreme(find: object) -> Callable[..., Value]:
     def run(x: Value, axis: int, *, output_type: int = 0, _outputs: Sequence[Any]) -> Value:
-        if x.op in vocabulary.QUANTIZATION:  # it holds no NaN, and must export as the integer op that it was
+        if grid_behind(x):  # it holds no NaN, and must export as the integer op that it was
             return cast(call(find, x, axis), dtype_of(_outputs[0]))
         x = cast(x, torch.int32) if x.dtype == torch.bool else x
         return cast(indexing.arg_extreme(find, x, axis, False), dtype_of(_outputs[0]))

@@ -7,6 +7,8 @@ from bridge._builder import T, Value
 from bridge._builder.graph.constants import as_weight
 from bridge._builder.operations import control
 from bridge._errors import Unsupported
+from bridge._runtime.fixed_point.kernel import Kernel
+from bridge.frontends.tflite.operands import Operands, recorded
 from bridge.frontends.tflite.ops.activations import FUSED_ACTIVATIONS
 from bridge.frontends.tflite.ops.layers import linear
 from bridge.frontends.tflite.ops.lstm import Variables, time_major_view
@@ -120,12 +122,20 @@ def SVDF(
     asymmetric_quantize_inputs: bool = False,
     _rounds: bool,
     _variable: Variables,
+    _operands: Operands,
 ) -> Value:
     batch, (filters, steps), memory = x.shape[0], time_weight.shape, _variable(4)
+    if memory.grid:  # the integer kernel skips the activation, and leaves it to the output's range
+        if bias is None:
+            raise Unsupported("the integer kernel needs a bias")
+        floats = [x, feature_weight, time_weight, bias, memory.read(batch, filters * steps)]
+        grids, given = [*map(_operands.grid, range(4)), memory.grid], [*_operands.given[:4], None]
+        kernel = Kernel("SVDF", grids, _operands.output, {"rank": rank})
+        memory.write(recorded(kernel._replace(name="SVDF state", output=memory.grid), floats, given))
+        return recorded(kernel, floats, given)
     newest = linear(x, feature_weight, None, _rounds, asymmetric_quantize_inputs)
     history = T.reshape(memory.read(batch, filters * steps), [batch, filters, steps])
     memory.write(T.reshape(T.cat([history[..., 1:], newest[..., None]], -1), [batch, filters * steps]))
     filtered = T.reshape(memory.value, history.shape) * as_weight(time_weight)
     y = T.sum(T.reshape(filtered, [batch, filters // rank, rank * steps]), [-1])
-    # The integer kernel skips the activation, and leaves it to the output's range.
-    return _activation("NONE" if memory.grid else activation)(y if bias is None else y + as_weight(bias))
+    return _activation(activation)(y if bias is None else y + as_weight(bias))
