@@ -1,6 +1,7 @@
 """Independent loops run side by side: the directions of a layer, and the halves of its batch."""
 
 from collections.abc import Callable, Container, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,18 +12,19 @@ from bridge._builder.recorder.record import T, call
 from bridge._calls import GruCall, LstmCall
 from bridge._native import tensors
 from bridge._native.emitters.functions import Kernel, Pointer
-from bridge._native.emitters.sharing import Index, Shareable, steps_over
+from bridge._native.emitters.sharing import Index, Shareable, steps_over, threads_in
 from bridge._native.extents import Int, smallest, usual
 from bridge._native.scheduling.main_function import CYCLES_BETWEEN_POLLS, FAILED, MainFunction
 from bridge._native.scheduling.rules import why_not_native
 from bridge._native.scheduling.schedule import Schedule
 from bridge._native.team import LEAST_SHARED_CYCLES
-from bridge._native.tensors import View
+from bridge._native.tensors import Tensor, View
 from bridge._runtime import recurrent_ops
 from bridge._runtime.control_flow import Scan
 
 Step = Callable[[str], None]  # takes the step's register
 
+_STEP = "%step."  # starts the name of a strand's own counter
 _LAYERS: dict[Any, Any] = {recurrent_ops.lstm: LstmCall, recurrent_ops.gru: GruCall}
 _ROW_AXES = {"x": 1, "h0": 1, "c0": 1, "lengths": 0, "mask": 1, "x_noise": 3, "h_noise": 2}
 _LEAST_ROWS = 4  # in a group; fewer would wait for the weights, which is a loss on one thread
@@ -68,7 +70,8 @@ class Strands:
     """Holds each scan's loop back until the last of its group is ready."""
 
     def __init__(self, schedule: Schedule) -> None:
-        self._schedule, self._followed, self._waiting = schedule, set[Node](), list[Step]()
+        self._schedule, self._followed = schedule, set[Node]()
+        self._starts, self._steps = list[Callable[[], None]](), list[Step]()
 
     def ordered(self, nodes: Sequence[Node], in_torch: Container[Node]) -> list[Node]:
         """With independent scans of one length next to each other. Nothing moves past a call in torch."""
@@ -84,14 +87,32 @@ class Strands:
                 (group.append if is_strand else postponed.setdefault if waits else done.append)(node)
         return done
 
+    def held(self, scan: Node, sequences: Sequence[Tensor]) -> list[View]:
+        """The thread that runs a strand also computes its sequences, which then lie in its own cache."""
+        s = self._schedule
+        if scan not in self._followed and not self._steps:
+            return list(map(s.held, sequences))
+        views = [
+            x if isinstance(x, View) else tensors.new(x.shape, x.dtype, s.order_of(x)) for x in sequences
+        ]
+
+        def start() -> None:
+            for y, x in zip(views, sequences, strict=True):
+                if y is not x:
+                    s.write([(y, x)])
+
+        self._starts.append(start)
+        return views
+
     def loop(self, scan: Node, count: Int, step: Step) -> None:
-        self._waiting.append(step)
-        if scan not in self._followed:
-            steps, self._waiting = self._waiting, []
-            if len(steps) == 1:
-                self._schedule.main.loop(count, step)
-            else:
-                _side_by_side(self._schedule, count, steps)
+        self._steps.append(step)
+        if scan in self._followed:
+            return
+        s, starts, steps, self._starts, self._steps = self._schedule, self._starts, self._steps, [], []
+        if len(steps) == 1:
+            return s.main.loop(count, step)
+        _Task(s, starts).run(1, is_fine_grained=False)
+        return _side_by_side(s, count, steps)
 
 
 def _can_be_strand(node: Node) -> bool:
@@ -109,25 +130,19 @@ def _length(scan: Any) -> Any:
 def _side_by_side(s: Schedule, count: Int, steps: Sequence[Step]) -> None:
     """A stretch of steps at a time, so that the caller can notice an interrupt between them."""
     main, stretch = s.main, tensors.new([2], torch.int64)  # its first step, and how many it has
-    s.main = task = _Task(main, s.copy(tensors.filled(True, torch.bool)))
-    first, length = (task.scalar(tensors.selected(stretch, 0, i)) for i in range(2))
 
-    def strand(index: Index, number: int = 0) -> None:
-        def step(counter: str, _: object) -> None:
-            task.code.lines.append(f"%step{number} = add i64 {first}, {counter}")
-            steps[number](f"%step{number}")
+    def strand(step: Step) -> None:
+        code = s.main.code
+        first, length = (s.main.scalar(tensors.selected(stretch, 0, i)) for i in range(2))
 
-        if number < len(steps):
-            is_mine = task.code.emit(f"icmp eq i64 {index}, {number}")
-            task.code.branch(
-                is_mine, lambda: task.code.repeat(length, step), lambda: strand(index, number + 1)
-            )
+        def each(counter: str, _: object) -> None:
+            code.lines.append(f"{(name := _STEP + code.label())} = add i64 {first}, {counter}")
+            step(name)
 
-    task.code.loops([len(steps)], lambda indices: strand(*indices))
-    s.main, before, most = main, main.cycles, int(CYCLES_BETWEEN_POLLS / (task.cycles + 1)) + 1
-    kernel = task.kernel(most)
-    is_short = task.cycles < _MOST_STEP_CYCLES * len(steps)
-    task.code.cycles = task.step_cycles * smallest(count, most) if is_short else 0
+        code.repeat(length, each)
+
+    task = _Task(s, [partial(strand, step) for step in steps])
+    before, most = main.cycles, int(CYCLES_BETWEEN_POLLS / (task.cycles + 1)) + 1
 
     def run(counter: str) -> None:
         code = main.code
@@ -136,8 +151,8 @@ def _side_by_side(s: Schedule, count: Int, steps: Sequence[Step]) -> None:
         some = code.emit(f"select i1 {code.emit(f'icmp slt i64 {left}, {most}')}, i64 {left}, i64 {most}")
         for i, operand in enumerate((start, some)):
             code.store(code.splat(operand, 1), main.pointer(stretch).plus(i), 1, 1)
-        main.call(kernel)
-        main.require(main.scalar(task.is_sound))
+        task.run(smallest(count, most), task.cycles < _MOST_STEP_CYCLES * len(steps))
+        main.cycles = before + CYCLES_BETWEEN_POLLS
 
     main.loop(steps_over(count, most), run)
     main.cycles = before + task.cycles * usual(count)
@@ -148,15 +163,43 @@ class _Task(MainFunction):
 
     code: Shareable
 
-    def __init__(self, main: MainFunction, is_sound: View) -> None:
+    def __init__(self, s: Schedule, units: Sequence[Callable[[], None]]) -> None:
+        """Each unit schedules its own work."""
         super().__init__()
-        self.code, self._kernels, self.is_sound = Shareable(LEAST_SHARED_CYCLES, 1), main._kernels, is_sound
-        self.step_cycles: Int = 0  # at the call's sizes
-        self._bases: dict[View, int] = {}
+        self.code, self._main, self._kernels = Shareable(LEAST_SHARED_CYCLES, 1), s.main, s.main._kernels
+        self._bases, self._is_sound = dict[View, int](), s.copy(tensors.filled(True, torch.bool))
+        self._actual_cycles: Int = 0  # at the call's sizes
+
+        def unit(index: Index, number: int = 0) -> None:
+            if number < len(units):
+                is_mine = self.code.emit(f"icmp eq i64 {index}, {number}")
+                self.code.branch(is_mine, units[number], lambda: unit(index, number + 1))
+
+        s.main = self
+        self.code.loops([len(units)], lambda indices: unit(*indices))
+        self.code.lines.insert(1, f"%arguments = alloca i64, i32 {self._most_operands}")
+        s.main = self._main
+
+    def run(self, repeats: Int, is_fine_grained: bool) -> None:
+        """Long kernels can use more threads than there are units, and then the units take turns."""
+        main, kernel = self._main, Kernel(self.code, list(self._bases), self.cycles)
+
+        def call(cycles: Int) -> None:
+            self.code.cycles = cycles
+            main.call(kernel)
+
+        together = partial(call, self._actual_cycles * repeats)
+        if is_fine_grained:
+            together()
+        else:
+            is_spare = main.code.emit(f"icmp sgt i64 {threads_in(main.code)}, {self.code.units}")
+            main.code.branch(is_spare, lambda: call(0), together)
+            main.cycles -= self.cycles
+        main.require(main.scalar(self._is_sound))
 
     def call(self, kernel: Kernel) -> None:
         super().call(kernel)
-        self.step_cycles += getattr(kernel.function, "cycles", 0)
+        self._actual_cycles += getattr(kernel.function, "cycles", 0)
 
     def call_host(self, step: int, views: Sequence[View] = ()) -> None:
         """Only a poll comes here."""
@@ -164,11 +207,11 @@ class _Task(MainFunction):
     def require(self, condition: str, status: object = FAILED) -> None:
         good, bad = self.code.label(), self.code.label()
         self.code.enter(bad, f"br i1 {condition}, label %{good}, label %{bad}")
-        self.code.lines.append(f"store i8 0, ptr {self.pointer(self.is_sound).name}")
+        self.code.lines.append(f"store i8 0, ptr {self.pointer(self._is_sound).name}")
         self.code.enter(good, "ret void")
 
     def pointer(self, view: View) -> Pointer:
-        own = [shift for shift in view.shifts if shift[0].startswith("%step")]
+        own = [shift for shift in view.shifts if shift[0].startswith(_STEP)]
         base = View(view.buffer, view.dtype, (), (), 0, tuple(x for x in view.shifts if x not in own))
         pointer = Pointer(f"%p{self._bases.setdefault(base, len(self._bases))}", view.dtype, view.offset)
         for register, stride in own:
@@ -177,7 +220,3 @@ class _Task(MainFunction):
 
     def _entry(self, index: int) -> str:
         return "%given"
-
-    def kernel(self, steps: int) -> Kernel:
-        self.code.lines.insert(1, f"%arguments = alloca i64, i32 {self._most_operands}")
-        return Kernel(self.code, list(self._bases), self.cycles * steps)

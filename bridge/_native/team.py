@@ -12,7 +12,7 @@ import sys
 from llvmlite import binding
 
 LEAST_SHARED_CYCLES = 12_000  # of a job; a shorter one loses more in moving its data between cores
-_LEAST_WAKING_CYCLES = 400_000  # of a call's jobs so far; waking a helper costs the caller some microseconds
+_LEAST_WAKING_CYCLES = 200_000  # of a call's jobs so far; waking a helper costs the caller some microseconds
 _PIECE_CYCLES, _MOST_PIECES = 40_000, 32  # of one member's share
 _MOST_MEMBERS = 32
 _SPINS = 4096  # about 0.1 ms
@@ -181,10 +181,11 @@ new:
 old:
   %left = call ptr @member(i64 %index)
   %asleep = getelementptr i64, ptr %left, i64 1
-  %state = atomicrmw xchg ptr %asleep, i64 0 seq_cst
+  %state = load atomic i64, ptr %asleep acquire, align 8
   %is_asleep = icmp ne i64 %state, 0
   br i1 %is_asleep, label %ring, label %done
 ring:
+  store atomic i64 0, ptr %asleep seq_cst, align 8
   %bell_at = getelementptr i64, ptr %left, i64 2
   %bell = load ptr, ptr %bell_at
   call void @PyThread_release_lock(ptr %bell)

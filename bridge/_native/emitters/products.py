@@ -116,8 +116,7 @@ class _Tile:
         self.is_padded = False  # whether the second operand has whole vectors
         if is_packed(product):
             self._pack()
-        self.starts = range(0, tiling.width, self.lanes)  # of the vectors in a row of results
-        self.spill = code.scratch(product.dtype, tiling.height * len(self.starts) * self.lanes)
+        self.spill = code.scratch(product.dtype, tiling.height * (tiling.width + self.lanes))
 
     def _pack(self) -> None:
         """Lays the weights out in the order in which the tile reads them."""
@@ -147,10 +146,16 @@ class _Tile:
             terms //= axis.size
             self.summed[i] = Axis(axis.size, (axis.strides[A], terms * term_stride))
 
-    def cover(self, at: Pointers, height: Int, width: Int) -> None:
+    def cover(self, at: Pointers, height: Int, width: Int, vectors: int | None = None) -> None:
         """An extent is what a dynamic axis leaves over. Such columns are masked, or else come one by one."""
+        starts = range(0, self.tiling.width, self.lanes)[:vectors]  # of the vectors in a row of results
         if isinstance(width, Extent) and self.tiling.sums_in_lanes:
             self.code.nest([self.columns._replace(size=width)], at, lambda at, _: self.cover(at, height, 1))
+        elif isinstance(width, Extent) and vectors is None:
+            two, one = (partial(self.cover, at, height, width, n) for n in (2, 1))
+            self.code.branch(
+                self.code.emit(f"icmp sgt i64 {self.code.integer(width)}, {self.lanes}"), two, one
+            )
         elif isinstance(height, Extent):
             left: Int = height
             for lesser in _LESSER_HEIGHTS if isinstance(self.columns.size, int) else _FEWER_LESSER_HEIGHTS:
@@ -158,15 +163,17 @@ class _Tile:
                     lesser < self.tiling.height
                     and (some := self.rows._replace(size=left).in_steps(lesser)).size
                 ):
-                    self.code.nest([some], at, lambda at, _: self._write(at, lesser, width))  # noqa: B023
+                    self.code.nest([some], at, lambda at, _: self._write(at, lesser, width, starts))  # noqa: B023
                     at, left = self.code.moved(at, some.strides, some.size), left % lesser
         else:
-            self._write(at, height, width)
+            self._write(at, height, width, starts)
 
-    def _write(self, at: Pointers, height: int, width: Int) -> None:
-        if height == self.tiling.height and usual(numel(self.x)) * self.x.dtype.itemsize > 4 * _BLOCK_BYTES:
+    def _write(self, at: Pointers, height: int, width: Int, starts: range) -> None:
+        if (height, width) == (self.tiling.height, self.tiling.width) and usual(
+            numel(self.x)
+        ) * self.x.dtype.itemsize > 4 * _BLOCK_BYTES:
             self._prefetch(at)
-        sums, vectors = self._sums(at[:_RESULT], height, width), len(self.starts)
+        sums, vectors = self._sums(at[:_RESULT], height, width, starts), len(starts)
         each = len(sums) // height
         rows = [sums[row * each : (row + 1) * each] for row in range(height)]
         rows = [[_totals(row)] for row in rows] if self.tiling.sums_in_lanes else rows
@@ -179,7 +186,7 @@ class _Tile:
             self.code.store(total, self.spill.plus(i * lanes), 1, lanes)
 
         def finish(at: Pointers, _: Carried) -> None:
-            self._finish(at[:-1], [self.code.run(at[-1].plus(start), lanes) for start in self.starts], width)
+            self._finish(at[:-1], [self.code.run(at[-1].plus(start), lanes) for start in starts], width)
 
         self.code.nest([Axis(height, (*self.rows.strides, vectors * lanes))], [*at, self.spill], finish)
 
@@ -201,7 +208,7 @@ class _Tile:
     def _finish(self, at: Pointers, sums: Sequence[Lanes], width: Int) -> None:
         """One row of the tile."""
         strides = self.columns.strides
-        for start, total in zip(self.starts, sums, strict=True):
+        for start, total in zip(itertools.count(0, self.lanes), sums):
             here, count = self.code.moved(at, strides, start), _filled(width - start, total.count)
             place = Place(
                 self.code, self.read, here[_RESULT + 1 :], strides[_RESULT + 1 :], count, total.count
@@ -209,10 +216,10 @@ class _Tile:
             place.known[self.product] = total
             self.code.store(place.value(self.x), here[_RESULT], strides[_RESULT], count)
 
-    def _sums(self, at: Pointers, height: int, width: Int) -> list[Lanes]:
+    def _sums(self, at: Pointers, height: int, width: Int, starts: range) -> list[Lanes]:
         """A small tile splits each sum several ways, and adds those at the end."""
         code, in_lanes, (*outer, inner) = self.code, self.tiling.sums_in_lanes, self.summed
-        cells = list(itertools.product(range(height), range(width) if in_lanes else self.starts))
+        cells = list(itertools.product(range(height), range(width) if in_lanes else starts))
         unit, copies = self.lanes if in_lanes else self.depth, max(1, _UNROLLED // len(cells))
         steps = -(-usual(inner.size) // unit)
         ways = max(1, min(-(-_BUSY_SUMS // len(cells)), steps // 4))

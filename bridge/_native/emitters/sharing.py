@@ -3,9 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 
-from bridge._native.emitters.functions import Axis, Function, Pointers
+import torch
+
+from bridge._native.emitters.functions import Axis, Carried, Function, Pointer, Pointers
 from bridge._native.extents import Int, bounds, usual
 from bridge._native.team import LEAST_SHARED_CYCLES
+from bridge._vectors.lanes import Lanes
 
 Index = int | str  # of a loop: 0, or its counter's register
 _ENOUGH_UNITS = 128
@@ -146,3 +149,13 @@ def call(caller: Function, name: str, operands: Sequence[str], kernel: Function)
         )
     sizes = f"i64 {caller.integer(kernel.units)}, i64 {caller.integer(kernel.cycles)}"
     caller.lines.append(f"call void @together(ptr %team, ptr @{name}, ptr %arguments, {sizes})")
+
+
+def threads_in(caller: Function) -> str:
+    """The most that its `%team` may use."""
+
+    def read() -> Carried:
+        return [caller.run(Pointer("%team", torch.int64, 1), 1)]
+
+    one = Lanes.of(caller, 1, torch.int64, 1)
+    return caller.lane(*caller.branch(caller.emit("icmp ne ptr %team, null"), read, lambda: [one]))

@@ -17,7 +17,7 @@ _MOST_DOTS = 8
 _CACHED_SPAN, _SCATTER_COST = 2**17, 1.15  # elements; a panel that is spread over more collides in the cache
 # A dynamic axis needs more tiles for what is left over, and may turn out to be too short to fill one.
 _MOST_DYNAMIC_ROWS, _MOST_DYNAMIC_VECTORS = 8, 2
-_DYNAMIC_ROWS_COST, _DYNAMIC_COLUMNS_COST = 1.05, 1.2
+_DYNAMIC_ROWS_COST, _DYNAMIC_COLUMNS_COST = 1.05, 1.5
 
 
 class Tiling(NamedTuple):
