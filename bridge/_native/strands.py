@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from bridge._builder.graph.nodes import Block, Node, Results
+from bridge._builder.operations import recurrent
 from bridge._builder.programs.program import Program, Rewriter, rewrite
-from bridge._builder.recorder.record import T, call
+from bridge._builder.recorder.record import T
 from bridge._calls import GruCall, LstmCall
 from bridge._native import tensors
 from bridge._native.emitters.functions import Kernel, Pointer
@@ -41,13 +42,12 @@ def with_rows_apart(program: Program) -> Program:
     def rule(rewriter: Rewriter, node: Node) -> Any:
         if not _has_rows_to_share(node):
             return None
-        layer = _LAYERS[node.op](*rewriter.new(node.args), **rewriter.new(node.kwargs))._asdict()
-        half, halves = layer["x"].shape[1] // 2, []
+        layer = _LAYERS[node.op](*rewriter.new(node.args), **rewriter.new(node.kwargs))
+        half, halves = layer.x.shape[1] // 2, []
         for rows in (slice(half), slice(half, None)):
-            given = ((name, axis) for name, axis in _ROW_AXES.items() if layer.get(name) is not None)
-            cut = {name: layer[name][*[slice(None)] * axis, rows] for name, axis in given}
-            values = list((layer | cut).values())[: len(node.args)]
-            halves.append(call(node.op, *values, **rewriter.new(node.kwargs)))
+            given = ((name, getattr(layer, name, None), axis) for name, axis in _ROW_AXES.items())
+            cut = {name: x[*[slice(None)] * axis, rows] for name, x, axis in given if x is not None}
+            halves.append(recurrent.record(node.op, layer._replace(**cut)))
         return tuple(T.cat(parts, 1) for parts in zip(*halves, strict=True))
 
     return rewrite(program, rule) if any(map(_has_rows_to_share, program.body.walk())) else program

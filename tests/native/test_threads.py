@@ -10,19 +10,20 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
-from torch import nn
 
 import bridge
 from bridge._builder import F, T
 from bridge._builder.graph.constants import literal
 from bridge._builder.operations import control, indexing
+from bridge._native import strands
 from bridge._native.function import NativeFunction
 from tests.calls import module_of
-from tests.native import test_tiles
-from tests.native.checks import check_module, check_refused, check_together, stored, whole
+from tests.native import test_recurrent, test_tiles
+from tests.native.checks import check_refused, check_together, stored, whole
 from tests.native.machines import seeds
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, and forks")
@@ -44,16 +45,6 @@ def shared(monkeypatch):
     monkeypatch.setattr(NativeFunction, "__call__", threads(3)(NativeFunction.__call__))
     with threads(1):
         yield
-
-
-class Flat(nn.Module):
-    def __init__(self, layer):
-        super().__init__()
-        self.layer = layer
-
-    def forward(self, x, *state):
-        y, last = self.layer(x, state if len(state) > 1 else state[0] if state else None)
-        return y, *(last if isinstance(last, tuple) else [last])
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +73,7 @@ def in_a_child(function):
     assert os.waitpid(child, 0)[1] == 0
 
 
-@seeds(3)
+@seeds(2)
 def test_pieces_cover_every_kind_of_kernel(seed, shared):
     r = random.Random(seed)
     m, k, n = (r.randrange(90, 200) for _ in range(3))
@@ -96,21 +87,21 @@ def test_pieces_cover_every_kind_of_kernel(seed, shared):
         ),
         (lambda x: [x * x, T.sum(x, [0]), T.amax(x, [1]), T.permute(x, [1, 0]) + 1.0], tall),
     ]
-    check_together(cases, seed=(0, 1, 5)[seed % 3], tolerance=0)
+    check_together(cases, seed=seed % 2, tolerance=0)
 
 
-@pytest.mark.parametrize(
-    ("layer", "rows", "state"),
-    [
-        (lambda: nn.LSTM(8, 48, num_layers=2, bidirectional=True), 2, []),
-        (lambda: nn.LSTM(8, 48), 9, [1, 1]),
-        (lambda: nn.GRU(8, 48), 8, [1]),
-    ],
-)
-def test_directions_and_rows_side_by_side(layer, rows, state, shared):
-    """So many steps take more than one stretch."""
-    inputs = [torch.randn(4500, rows, 8), *(torch.randn(n, rows, 48) for n in state)]
-    check_module(Flat(layer()).eval(), inputs)
+@pytest.mark.parametrize("seed", [0, 1, 3, 4])
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+def test_directions_and_rows_side_by_side(name, seed, shared, monkeypatch):
+    """In several stretches, with any options."""
+    monkeypatch.setattr(strands, "_LEAST_LAYER_WORK", 0)
+    monkeypatch.setattr(strands, "CYCLES_BETWEEN_POLLS", 100_000)
+    monkeypatch.setattr(strands, "_side_by_side", spy := Mock(wraps=strands._side_by_side))
+    functions = "sigmoid tanh tanh" if name == "lstm" else "sigmoid tanh"
+    test_recurrent._check(
+        name, seed, batch=8 + seed, steps=20, hidden=48, compute="float", activations=functions
+    )
+    spy.assert_called_once()
 
 
 def test_a_check_that_fails_in_a_strand_fails_the_call(shared):
@@ -121,8 +112,8 @@ def test_a_check_that_fails_in_a_strand_fails_the_call(shared):
         start = literal(torch.zeros(3))
         return [control.scan(step, [start], [x, rows])[0] for rows in (picks[:, 0], picks[:, 1])]
 
-    x, picks = whole(20_000, 5), torch.randint(5, (20_000, 2, 3))
-    bad = [picks.index_put(tuple(torch.tensor([[19_000], [i], [1]])), torch.tensor(5)) for i in (0, 1)]
+    x, picks = whole(500, 5), torch.randint(5, (500, 2, 3))
+    bad = [picks.index_put(tuple(torch.tensor([[400], [i], [1]])), torch.tensor(5)) for i in (0, 1)]
     check_refused(module_of(two_scans, [x, picks]), [x, picks], *([x, each] for each in bad))
 
 

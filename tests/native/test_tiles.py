@@ -5,7 +5,8 @@ import random
 import torch
 
 from bridge._builder import F, T, call, vocabulary
-from tests.native.checks import check, check_together, stored, whole
+from tests.calls import module_of
+from tests.native.checks import check, check_sizes, check_together, stored, whole
 from tests.native.machines import seeds
 
 EDGES = (1, 2, 3, 4, 5, 7, 8, 9, 13, 15, 16, 17, 25, 31, 32, 33, 47, 49, 63, 65, 97, 129)
@@ -90,6 +91,30 @@ def conv(r):
     return case(r, layer, x, whole(groups * outputs, inputs, *kernel), whole(groups * outputs))
 
 
+def transposed_conv(r):
+    axes, groups, (inputs, outputs) = r.choice([1, 1, 2, 3]), r.choice([1, 1, 2]), r.choices(EDGES[:12], k=2)
+    stride = [r.randint(1 + (not axis), 5 - axes) for axis in range(axes)]
+    kernel, extra = [step * r.randint(1, 2) for step in stride], [r.randrange(step) for step in stride]
+    padding = [r.randrange(k) for k in kernel]
+
+    def layer(x, w, bias):
+        return call(
+            vocabulary.TRANSPOSED_CONVS[axes - 1], x, w, bias, stride, padding, extra, groups, [1] * axes
+        )
+
+    x = whole(r.choice([1, 2]), groups * inputs, *r.choices([3, 4, 7], k=axes))
+    return case(r, layer, x, whole(groups * inputs, outputs, *kernel), whole(groups * outputs))
+
+
+def transpose(r):
+    x = whole(*r.choices([1, 3], k=r.randrange(2)), r.choice(EDGES[5:]), r.choice(EDGES[-6:]), most=1000)
+    return (
+        lambda a, b: [T.permute(a, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2]) - b],
+        x,
+        whole(*x.mT.shape),
+    )
+
+
 def pool(r):
     sizes, *options = window(r, axes := r.choice([1, 2, 2, 3]))
     x = whole(r.choice([1, 2]), r.choice(EDGES[:16]), *sizes, most=50)
@@ -120,7 +145,31 @@ def reduction(r):
 def test_awkward_sizes(seed):
     r = random.Random(seed)
     kinds = linear, linear, matmul, matmul, conv, conv, conv, pool, reduction, reduction, reduction
+    kinds += (r.choice([transposed_conv, transpose]),)
     check_together([kind(r) for kind in kinds], seed=seed, tolerance=0)
+
+
+@seeds(2)
+def test_dynamic_rows_columns_and_sums(seed):
+    r = random.Random(seed)
+    depth, outputs = r.choices(EDGES[3:-3], k=2)
+    w, filters = whole(outputs, depth), whole(depth, 3, 4)
+
+    def products(both, live):
+        x, y, across = both[:, 0], both[0], T.permute(both[0], [1, 0])
+        layers = [F.linear(x, stored(w)), F.linear(x, live), F.linear(x, y), x @ across @ y, across @ y]
+        return [*layers, F.conv_transpose1d(across[None], stored(filters), None, [2], [1], [0], 1, [1])]
+
+    calls = [(whole(m, r.choice(EDGES[:-3]), depth), w) for m in (r.choice(EDGES), *range(1, 16))]
+    module = module_of(products, calls[0], dynamic=(0, 1))
+    assert all(check_sizes(module, [("m", "n", depth), w.shape], *calls, seed=seed, tolerance=0))
+
+
+def test_blocks_of_dynamic_rows():
+    """So many weights are not all in the cache at once."""
+    w, calls = whole(300, 400), [[whole(rows, 400)] for rows in (2, 251, 257, 263, 800)]
+    module = module_of(lambda x: F.linear(x, stored(w)), calls[0], dynamic=(0,))
+    assert all(check_sizes(module, [("rows", 400)], *calls, seed=1, tolerance=0))
 
 
 def test_a_long_sum_keeps_its_digits():
