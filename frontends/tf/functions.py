@@ -110,6 +110,8 @@ class _Library:
             output, _, index = rest.partition(":")
             if not rest or name not in messages:
                 return _parameter(name)
+            if called := self._definitions.get(messages[name].op):  # each of its outputs is one tensor
+                return Ref(name, [arg.name for arg in called.signature.output_arg].index(output))
             first = protos.first_port(messages[name].op, messages[name].attr, output)
             return Ref(name, first + Ref.parse(f"{output}:{index}").port)
 

@@ -35,6 +35,10 @@ call("SpaceToBatchND", IMAGE, ints([2, 3]), ints([[1, 0], [2, 1]]))
 call("BatchToSpaceND", normal(6, 2, 3), ints([3]), ints([[1, 2]]))
 for padding in ("SAME", "VALID"):
     call("MaxPoolV2", IMAGE, ints([1, 3, 2, 1]), ints([1, 2, 3, 1]), padding=padding)
+case("Pad", lambda x, n: tf.abs(tf.signal.rfft(x, n)), X, ints([6]), fixed=(1,))
+case("Tile", lambda counts, x: tf.tile(x, counts), ints([2, 3]), X)
+call("ToBool", X[:0])
+call("ToBool", X[0, 0])
 call("Bitcast", X, type=tf.int32)
 call("InTopKV2", np.float32([*TIES, [0, np.inf, 0, 0], [1, 2, 3, 4]]), ints([2, 2, 0, 1, 4]), ints(2))
 case(
@@ -64,6 +68,9 @@ for k in ([-1, 0], [1, 1]):  # the rank depends on whether these are equal
     case(
         "MatrixDiagV3", lambda x, k, diag=diag: tf.reshape(diag(diagonal=x, k=k), [-1]), CUBE[:, :2], ints(k)
     )
+
+call("Diag", X)
+call("DiagPart", normal(2, 3, 2, 3))
 
 SQUARES = (normal(2, 4, 4) + np.eye(4, dtype=np.float32)[[2, 0, 3, 1]] * 4) * (
     1 - np.eye(4, dtype=np.float32)

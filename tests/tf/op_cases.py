@@ -23,7 +23,16 @@ class Case(NamedTuple):
 CASES = defaultdict(list)
 # TensorFlow has no gradient for these,
 WITHOUT_GRADIENT = {"PreventGradient", "Snapshot", "DeepCopy", "GuaranteeConst", "DenseBincount"}
-WITHOUT_GRADIENT |= {"RFFT3D", "IRFFT3D", "AudioSpectrogram", "Mfcc", "Unique", "Bincount"}
+WITHOUT_GRADIENT |= {
+    "RFFT3D",
+    "IRFFT3D",
+    "AudioSpectrogram",
+    "Mfcc",
+    "Unique",
+    "Bincount",
+    "SparseReduceMax",
+    "SparseSplit",
+}
 WITHOUT_GRADIENT |= {"AdjustHue", "AdjustSaturation", "NonMaxSuppressionV5", "CombinedNonMaxSuppression"}
 # and its gradient fails on a cropped transform, an ignored index, one without coordinates, or
 # a pool over channels, or a diagonal outside its matrix.
@@ -439,6 +448,7 @@ for name in ["Real", "Imag", "Angle", "Conj", "FFT", "IFFT", "FFT2D", "IFFT2D", 
     on_complex(name, lambda z, name=name: getattr(raw, name)(input=z), CUBE)
 on_complex("Complex", lambda z: z * z / (z + 2) - z, X)
 on_complex("ComplexAbs", tf.abs, X)
+on_complex("PadV2", lambda z: tf.pad(z, [[0, 1], [1, 0]], constant_values=2j), X, onnx=False)
 on_complex("Exp", tf.exp, X)
 on_complex("ConjugateTranspose", lambda z: tf.transpose(z, [1, 0], conjugate=True), X)
 for suffix, lengths in (("", [6]), ("", [3]), ("2D", [2, 4]), ("2D", [3, 4]), ("3D", [2, 3, 4])):

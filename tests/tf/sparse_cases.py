@@ -29,6 +29,16 @@ on_sparse("SparseFillEmptyRows", lambda x: tf.sparse.fill_empty_rows(x, 7), np.z
 call("SparseFillEmptyRows", longs([[3, 1], [0, 2], [3, 0]]), X[0, :3], longs([5, 3]), Y[0, 0], fixed=(1,))
 on_sparse("SparseSlice", lambda x: tf.sparse.slice(x, [1, 1], [3, 9]), HOLES)
 on_sparse("SparseConcat", lambda x: tf.sparse.concat(-2, [x, x * 2]), SOLID)
+on_sparse("SparseSplit", lambda x: tf.sparse.split(x, 3, -2), HOLES)
+on_sparse(
+    "SparseAdd",
+    lambda a, b: tf.sparse.add(a, tf.sparse.from_dense(b), 2.5),
+    HOLES,
+    np.float32([[1, 0, -4, 0]] * 5),
+)
+on_sparse("SparseSoftmax", tf.sparse.softmax, SOLID)
+on_sparse("SparseReduceMax", lambda x: tf.sparse.reduce_max(x, 1), -HOLES)
+on_sparse("SparseDenseCwiseDiv", lambda x, y: x / y, SOLID, X[0])
 on_sparse("SparseTensorDenseAdd", tf.sparse.add, SOLID, CUBE)
 on_sparse("SparseDenseCwiseMul", lambda x, y: x * y, SOLID, X)
 on_sparse("SparseReduceSum", lambda x: tf.sparse.reduce_sum(x, [0, -1]), SOLID)
@@ -108,4 +118,5 @@ case(
 )
 call("RaggedRange", ints([0, 5, 8, 3]), ints([3, 5, 1, -4]), ints([2, 1, -3, 1]))
 call("RaggedRange", np.float32(0.5), np.float32([2, 0.5, 1.3]), np.float32(0.4), Tsplits=tf.int32)
+call("RaggedFillEmptyRows", longs([1, 1, 3]), X[0, :3], longs(5), Y[0, 0])
 call("RaggedRange", longs(2), longs(9), longs(3))

@@ -49,7 +49,7 @@ def unread(part):
 
 
 def check_rejection(module, source, good, bad, message=None):
-    with pytest.raises(tf.errors.InvalidArgumentError):
+    with pytest.raises((tf.errors.InvalidArgumentError, tf.errors.OutOfRangeError)):
         source(bad)
     check_calls(module, source, [good])
     with pytest.raises((RuntimeError, IndexError), match=message):
@@ -145,6 +145,23 @@ def array():
         (lambda i: tf.pow(2, i), [0, 3], [0, -1]),
         (lambda i: tf.ensure_shape(tf.constant(X)[: i[0]], [2, 4]), [2], [1]),
         (lambda i: array().read(i), 2, -1),
+        (lambda i: tf.reduce_sum(X, i), [1], [2]),
+        (lambda i: tf.cumsum(X, i), -2, 2),
+        (lambda i: tf.transpose(X, i), [1, 0], [1, 1]),
+        (lambda i: tf.constant(X)[::i], -2, 0),
+        (lambda i: tf.linalg.diag_part(X, k=i), -2, -3),
+        (lambda i: tf.linalg.inv(tf.cast(i, tf.float32)), [[0, 2], [1, 3]], [[1, 2], [2, 4]]),
+        (lambda i: tf.sparse.segment_sum(X, i, [0, 0]), [2, 0], [2, -1]),
+        (
+            lambda i: raw.SparseReshape(
+                input_indices=[[1, 2]], input_shape=[3, 4], new_shape=tf.cast(i, tf.int64)
+            ),
+            [-1, 6],
+            [-1, 5],
+        ),
+        (lambda i: tf.ragged.range(0, 5, i).values, [1, 2], [1, 0]),
+        (lambda i: tf.gather(tf.RaggedTensor.from_row_splits(X, [0, 1, 3]), i).values, [1, 0], [2, 0]),
+        (lambda i: tf.image.crop_and_resize(X[None, ..., None], [[0, 0, 1, 1]], i, [2, 2]), [0], [1]),
     ],
 )
 def test_an_op_rejects_what_tensorflows_does(function, good, bad):

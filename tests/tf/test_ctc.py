@@ -50,6 +50,16 @@ def test_beam_search_finds_tensorflows_paths(classes, width):
         assert_same(outputs_of(module, logits, lengths), arrays(source(logits, lengths)))
 
 
+@pytest.mark.parametrize("xnnpack", [False, True])
+def test_a_beam_that_is_not_full_in_tflite(xnnpack):
+    def decode(logits, lengths):
+        return raw.CTCBeamSearchDecoder(inputs=logits, sequence_length=lengths, beam_width=30, top_paths=4)
+
+    inputs = normal(7, 20, 3), ints([7, 6, 3, 5] * 5)
+    source = traced(decode, *inputs)
+    assert_same(LiteRT(bridge.to_tflite(bridge.to_torch(source)), xnnpack)(*inputs), arrays(source(*inputs)))
+
+
 def test_beam_search_with_impossible_labels():
     def decode(logits, lengths):
         return raw.CTCBeamSearchDecoder(inputs=logits, sequence_length=lengths, beam_width=4, top_paths=1)
@@ -89,6 +99,16 @@ def test_a_handwriting_model_ends_in_keras_2s_decoder(greedy):
     assert (
         count_calls(module, torch.ops.bridge.lstm.default) + count_calls(module, torch.ops.bridge.lstm) == 1
     )
+
+
+def test_the_loss_on_dense_labels():
+    def loss(logits, lengths):
+        return tf.nn.ctc_loss(
+            ints([[1, 2], [2, 2], [1, 0], [2, 1]]), logits, [2, 2, 1, 2], lengths, blank_index=0
+        )
+
+    source = traced(loss, LOGITS, LENGTHS)
+    check_calls(bridge.to_torch(source), source, [LOGITS, ints([9, 5, 4, 7])])
 
 
 @pytest.mark.parametrize("strategy", ["greedy", "beam_search"])

@@ -136,6 +136,16 @@ def test_prints_are_dropped():
     check_graph(build, [normal(3)])
 
 
+def test_a_function_that_another_calls_by_name_keeps_its_outputs_apart():
+    from tensorflow.python.framework.function import Defun
+
+    def build():
+        inner = Defun(tf.float32, func_name="inner")(lambda x: (x + 1, x * 2, -x))
+        return Defun(tf.float32, func_name="outer")(lambda x: inner(x)[::-1])(floats(3))
+
+    check_graph(build, [normal(3)])
+
+
 def test_ops_that_only_a_session_runs():
     def build():
         x = floats(3)

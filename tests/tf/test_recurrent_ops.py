@@ -89,7 +89,7 @@ def test_block_lstm_needs_no_loop_for_its_last_state():
 def test_gru_block_cell():
     def build():
         weights = {"w_ru": normal(7, 8), "w_c": normal(7, 4), "b_ru": normal(8), "b_c": normal(4)}
-        return raw.GRUBlockCell(x=floats(None, INPUTS), h_prev=floats(None, HIDDEN, name="h"), **weights).h
+        return raw.GRUBlockCell(x=floats(None, INPUTS), h_prev=floats(None, HIDDEN, name="h"), **weights)
 
     assert recurrent_calls(check_graph(build, [normal(2, INPUTS), state(2)])) == 1
 

@@ -18,6 +18,7 @@ from bridge._builder.graph.sizes import (
     smallest,
 )
 from bridge._builder.operations import control, indexing, resize, windows
+from bridge._builder.operations.gradients import stop_gradient
 from bridge._builder.operations.resize import float32
 from bridge._builder.operations.tensors import along, as_value, cast, full, require, squeeze
 from bridge._builder.recorder.record import T, call
@@ -256,3 +257,16 @@ def local_response_norm(x: Value, radius: int, bias: float, alpha: float, beta: 
     squares = T.reshape(x * x, [product(x.shape[:-1]), 1, x.shape[-1]])
     mean = windows.average_pool(squares, [size], [1], pads, [1], pads)
     return x / (T.reshape(mean, x.shape) * (alpha * size) + bias) ** beta
+
+
+def uniform(shape: Dims) -> Value:
+    """In float32, whatever the module's dtype."""
+    return T.rand_like(float32(full(shape, 0, torch.int64)))
+
+
+def multinomial(logits: Value, count: Dim, dtype: torch.dtype) -> Value:
+    """`count` draws for each row. A class whose logit is not finite is never drawn."""
+    logits = float32(stop_gradient(ranked(logits, 2)))
+    sums = T.cumsum(T.softmax(T.where(T.isnan(logits) | T.isinf(logits), -torch.inf, logits), 1), 1)[:, None]
+    draws = uniform([logits.shape[0], largest(count, 0), 1]) * sums[..., -1:]
+    return T.sum(cast(sums <= draws, dtype), [2])

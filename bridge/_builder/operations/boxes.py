@@ -5,8 +5,9 @@ from collections.abc import Callable
 import torch
 
 from bridge._builder.graph.constants import literal
-from bridge._builder.graph.nodes import Value
-from bridge._builder.operations import control
+from bridge._builder.graph.nodes import Dim, Value
+from bridge._builder.graph.sizes import largest
+from bridge._builder.operations import control, windows
 from bridge._builder.operations.tensors import cast, full, move_axis
 from bridge._builder.recorder.record import F, T
 
@@ -60,3 +61,9 @@ def suppress(
 
     *_, picks, picked = control.loop(pick, most > 0, [literal(0, most.dtype), candidates, scores])
     return move_axis(picks, 0, -1), move_axis(picked, 0, -1)
+
+
+def with_length(x: Value, length: Dim, fill: float = 0) -> Value:
+    """`x` with its last axis cut or filled to that length."""
+    padded = windows.pad(x, [(0, largest(length - x.shape[-1], 0))], value=fill)
+    return T.reshape(padded[..., :length], [*x.shape[:-1], length])

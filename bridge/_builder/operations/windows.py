@@ -29,7 +29,7 @@ def pad(x: Value, pads: Pads, mode: str = "constant", value: Value | float = 0) 
     amounts = [amount for pair in reversed(pads) for amount in pair]
     if mode == "constant":
         number = number_in(value) if isinstance(value, Value) else value
-        if number is not None and (x.dtype.is_floating_point or abs(number) < 2**53):
+        if isinstance(number, int | float) and (x.dtype.is_floating_point or abs(number) < 2**53):
             return F.pad(x, amounts, value=float(number))
         inside = F.pad(full(x.shape, True, torch.bool), amounts)
         return T.where(inside, F.pad(x, amounts), T.reshape(value, []) if isinstance(value, Value) else value)

@@ -8,7 +8,7 @@ from bridge._builder import Dim, T, Value
 from bridge._builder.formats.tf_semantics import ranked, require_natural
 from bridge._builder.graph.sizes import largest, smallest
 from bridge._builder.operations import windows
-from bridge._builder.operations.boxes import suppress
+from bridge._builder.operations.boxes import suppress, with_length
 from bridge._builder.operations.indexing import require_all, top_k
 from bridge._builder.operations.tensors import as_value, cast, move_axis, to_sizes
 from bridge.frontends.registry import SizeArg
@@ -27,11 +27,6 @@ def _suppress(
     return suppress(boxes, scores, limit, lambda overlap: overlap > threshold, lowest, sigma)
 
 
-def _with_length(x: Value, length: Dim, fill: float = 0) -> Value:
-    padded = windows.pad(x, [(0, largest(length - x.shape[-1], 0))], value=fill)
-    return T.reshape(padded[..., :length], [*x.shape[:-1], length])
-
-
 @op
 def NonMaxSuppressionV5(
     boxes: Value,
@@ -48,7 +43,7 @@ def NonMaxSuppressionV5(
     picks, picked = _suppress(ranked(boxes, 2), ranked(scores, 1), most, *limits, sigma=sigma)
     count = T.sum(cast(picks >= 0, torch.int32), [0])
     length = largest(most if pad_to_max_output_size else to_sizes(count)[0], 0)
-    return _with_length(cast(T.relu(picks), torch.int32), length), _with_length(picked, length), count
+    return with_length(cast(T.relu(picks), torch.int32), length), with_length(picked, length), count
 
 
 @op
@@ -90,7 +85,7 @@ def CombinedNonMaxSuppression(
     picks, picked = _suppress(boxes, scores, most, threshold, lowest)
     steps = picks.shape[2]
     picks, picked = (
-        _with_length(T.reshape(x, [batch, classes * steps]), largest(classes * steps, total), fill)
+        with_length(T.reshape(x, [batch, classes * steps]), largest(classes * steps, total), fill)
         for x, fill in ((picks, -1), (T.where(picks >= 0, picked, -torch.inf), -torch.inf))
     )
     picked, order = top_k(picked, total, 1, largest=True)

@@ -63,6 +63,10 @@ class _Beam(NamedTuple):
         return _log_add(self.blank, self.label)
 
 
+def _is_possible(x: Value) -> Value:
+    return x > torch.finfo(x.dtype).min  # which is what TFLite's sums make of -inf
+
+
 def _log_add(a: Value, b: Value) -> Value:
     low, high = T.minimum(a, b), T.maximum(a, b)
     return T.where(low > _NEVER, high + T.log1p(T.exp(low - high)), high)
@@ -84,7 +88,7 @@ def _count(flags: Value) -> Value:
 
 def _parents(beam: _Beam) -> tuple[Value, Value]:
     """Whether each prefix without its last label is in the beam too, and where."""
-    is_taken, lengths = beam.total > _NEVER, beam.lengths[:, None]
+    is_taken, lengths = _is_possible(beam.total), beam.lengths[:, None]
     is_parent = T.eq(beam.shared, lengths) & T.eq(beam.lengths[..., None], lengths + 1) & is_taken[:, None]
     return is_taken & (_count(is_parent) > 0), T.argmax(cast(is_parent, torch.int32), 2, False)
 
@@ -152,7 +156,7 @@ def _advanced(beam: _Beam, scores: Value, likeliest: Value) -> _Beam:
 def CTCBeamSearchDecoder(
     logits: Value, lengths: Value, *, beam_width: int, top_paths: int, merge_repeated: bool
 ) -> Sequence[Value]:
-    """Paths of exactly equal probability may come in another order. Where a blank's logit is -inf, it keeps
+    """Paths that are equally likely within rounding may swap. Where a blank's logit is -inf, it keeps
     probability that TensorFlow's search loses."""
     if not 1 <= top_paths <= beam_width:
         raise Invalid(f"a beam of {beam_width} cannot give {top_paths} paths")
@@ -177,7 +181,7 @@ def CTCBeamSearchDecoder(
 
     beam = _Beam(*control.scan(step, first, [scores, likeliest]))
     totals = beam.total[:, :top_paths]
-    require_all(T.ne(totals, _NEVER), "the search has found fewer paths than top_paths")
+    require_all(_is_possible(totals) | T.isnan(totals), "the search has found fewer paths than top_paths")
     found = []
     for labels in (cast(beam.paths[:, i], torch.int64) for i in range(top_paths)):
         kept = T.ne(labels, _NO_LABEL)

@@ -21,7 +21,7 @@ from bridge._runtime import gradients
 from bridge.frontends.registry import Floats
 from bridge.frontends.tf import protos
 from bridge.frontends.tf.graph import Node
-from bridge.frontends.tf.ops.signals import conjugate
+from bridge.frontends.tf.ops.signals import not_complex
 from bridge.frontends.tf.ops.table import op
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
@@ -65,7 +65,11 @@ op.add_all(
 
 @op
 def Sign(x: Value) -> Value:
-    return T.where(T.isnan(x), stop_gradient(x), T.sign(x)) if x.dtype.is_floating_point else T.sign(x)
+    return (
+        T.where(T.isnan(x), stop_gradient(x), T.sign(x))
+        if not_complex(x).dtype.is_floating_point
+        else T.sign(x)
+    )
 
 
 @op
@@ -180,7 +184,7 @@ op.add("RealDiv", Div)
 
 @op
 def SquaredDifference(a: Value, b: Value) -> Value:
-    return (a - b) * conjugate(a - b)
+    return (not_complex(a) - b) * (a - b)
 
 
 @op
@@ -216,12 +220,17 @@ def LeakyRelu(x: Value, *, alpha: float) -> Value:
 
 @op
 def ClipByValue(x: Value, low: Value, high: Value) -> Value:
-    return Maximum(Minimum(x, high), low)
+    return Maximum(Minimum(not_complex(x), high), low)
 
 
 @op
 def Cast(x: Value, *, DstT: int, Truncate: Literal[False] = False) -> Value:
     return cast(x, protos.dtype(DstT))
+
+
+@op
+def ToBool(x: Value) -> Value:
+    return T.ne(as_value(product(x.shape), torch.int64), 0) if x.ndim else cast(x, torch.bool)
 
 
 op.add("Select", tf_semantics.select_rows)

@@ -5,12 +5,13 @@ from typing import Literal
 
 from bridge._builder import Dim, T, Value
 from bridge._builder.formats.tf_semantics import require_natural
-from bridge._builder.graph.sizes import axis_of, is_negative, largest, smallest
+from bridge._builder.graph.sizes import axis_of, is_negative, largest, product, smallest
 from bridge._builder.operations import control, indexing
 from bridge._builder.operations.matrices import eliminate
 from bridge._builder.operations.tensors import cast, move_axis
-from bridge._errors import Invalid, Unsupported
+from bridge._errors import Invalid
 from bridge.frontends.registry import SizeArg, Sizes
+from bridge.frontends.tf.ops.signals import not_complex
 from bridge.frontends.tf.ops.table import op
 
 # Where the shorter diagonals lie in their rows: those above the main one, and those below it.
@@ -117,26 +118,31 @@ for _function in (MatrixDiagV3, MatrixDiagPartV3, MatrixSetDiagV3):
     op.add_all({_function.__name__[:-2] + version: _function for version in ("", "V2")}, lambda same: same)
 
 
-def _real(x: Value) -> Value:
-    if x.dtype.is_complex:
-        raise Unsupported("it is not supported on complex numbers")
-    return x
+@op
+def Diag(x: Value) -> Value:
+    return T.reshape(MatrixDiagV3(T.reshape(x, [-1]))[0], [*x.shape, *x.shape])
+
+
+@op
+def DiagPart(x: Value) -> Value:
+    shape = x.shape[: x.ndim // 2]
+    return T.reshape(MatrixDiagPartV3(T.reshape(x, [product(shape)] * 2))[0], shape)
 
 
 @op
 def MatrixDeterminant(x: Value) -> Value:
-    return T.det(_real(x))
+    return T.det(not_complex(x))
 
 
 @op
 def LogMatrixDeterminant(x: Value) -> Sequence[Value]:
-    _, pivots = eliminate(_real(x), x[..., :0])
+    _, pivots = eliminate(not_complex(x), x[..., :0])
     return T.prod(T.sign(pivots), -1), T.sum(T.log(T.abs(pivots)), [-1])
 
 
 @op
 def MatrixSolve(a: Value, b: Value, *, adjoint: bool) -> Value:
-    x, pivots = eliminate(move_axis(_real(a), -1, -2) if adjoint else _real(a), b)
+    x, pivots = eliminate(move_axis(not_complex(a), -1, -2) if adjoint else not_complex(a), b)
     indexing.require_all(T.ne(pivots, 0.0), "a matrix is not invertible")
     return x
 

@@ -22,6 +22,11 @@ from bridge.frontends.tf.ops.table import op
 Policy = Literal["", "DEFAULT", "ERROR", "IGNORE"]  # for indices that are out of range
 
 
+def _per_axis(numbers: Value, x: Value, count: int = 1) -> Sizes:
+    """If the graph does not say how many they are, the rank of `x` does."""
+    return to_sizes(T.reshape(numbers, [x.ndim * count]) if numbers.static_numel is None else numbers)
+
+
 @op
 def Shape(x: Value, *, out_type: int) -> Value:
     return from_sizes(x.shape, protos.dtype(out_type))
@@ -90,8 +95,8 @@ def Squeeze(x: Value, *, squeeze_dims: Ints) -> Value:
 
 
 @op
-def Transpose(x: Value, order: Sizes) -> Value:
-    return permuted(x, order)
+def Transpose(x: Value, order: Value) -> Value:
+    return permuted(x, _per_axis(order, x))
 
 
 @op
@@ -136,8 +141,8 @@ def SplitV(x: Value, sizes: Sizes, axis: SizeArg, *, num_split: int) -> Sequence
 
 
 @op
-def Slice(x: Value, begin: Sizes, size: Sizes) -> Value:
-    return tf_semantics.sized_slice(x, begin, size)
+def Slice(x: Value, begin: Value, size: Value) -> Value:
+    return tf_semantics.sized_slice(x, _per_axis(begin, x), _per_axis(size, x))
 
 
 @op
@@ -168,8 +173,8 @@ def TensorStridedSliceUpdate(
 
 
 @op
-def Tile(x: Value, multiples: Sizes) -> Value:
-    x = ranked(x, len(multiples))
+def Tile(x: Value, counts: Value) -> Value:
+    x = ranked(x, len(multiples := _per_axis(counts, x)))
     if all(1 in pair for pair in zip(x.shape, multiples, strict=True)):  # no copy is needed
         return T.broadcast_to(x, [size * times for size, times in zip(x.shape, multiples, strict=True)])
     return T.tile(x, multiples)
@@ -181,8 +186,8 @@ def BroadcastTo(x: Value, shape: Sizes) -> Value:
 
 
 @op
-def Pad(x: Value, paddings: Sizes, value: Value | float = 0) -> Value:
-    for amount in paddings:
+def Pad(x: Value, amounts: Value, value: Value | float = 0) -> Value:
+    for amount in (paddings := _per_axis(amounts, x, 2)):
         require_natural(amount, "a padding is negative")
     return windows.pad(ranked(x, len(paddings) // 2), pairs(paddings), value=value)
 
@@ -191,8 +196,8 @@ op.add("PadV2", Pad)
 
 
 @op
-def MirrorPad(x: Value, paddings: Sizes, *, mode: Literal["REFLECT", "SYMMETRIC"]) -> Value:
-    x = ranked(x, len(paddings) // 2)
+def MirrorPad(x: Value, amounts: Value, *, mode: Literal["REFLECT", "SYMMETRIC"]) -> Value:
+    x = ranked(x, len(paddings := _per_axis(amounts, x, 2)) // 2)
     for size, pair in zip(x.shape, pairs(paddings), strict=True):
         require_natural(smallest(*pair), "a padding is negative")
         if pair != (0, 0):

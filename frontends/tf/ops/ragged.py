@@ -14,6 +14,7 @@ from bridge._errors import Unsupported
 from bridge.frontends.registry import SizeArg
 from bridge.frontends.tf import protos
 from bridge.frontends.tf.ops.segments import bincount, extent, members
+from bridge.frontends.tf.ops.sparse import SparseFillEmptyRows
 from bridge.frontends.tf.ops.table import op
 
 
@@ -98,6 +99,12 @@ def RaggedTensorToTensor(
     table = full([product(shape) + 1, *values.shape[1:]], default, values.dtype)
     table = T.index_put(table, [T.where(fits, flat, product(shape))], values)
     return T.reshape(table[:-1], [*shape, *values.shape[1:]])
+
+
+@op
+def RaggedFillEmptyRows(rows: Value, values: Value, count: SizeArg, default: Value) -> Sequence[Value]:
+    indices, *rest = SparseFillEmptyRows(rows[:, None], values, [count], default)
+    return indices[:, 0], *rest
 
 
 @op

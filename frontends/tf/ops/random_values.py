@@ -5,11 +5,9 @@ from collections.abc import Sequence
 import torch
 
 from bridge._builder import T, Value
-from bridge._builder.formats.tf_semantics import ranked
+from bridge._builder.formats.tf_semantics import multinomial, uniform
 from bridge._builder.graph.constants import literal
-from bridge._builder.graph.sizes import largest
 from bridge._builder.operations import control, sorting, windows
-from bridge._builder.operations.gradients import stop_gradient
 from bridge._builder.operations.indexing import gather, require_all
 from bridge._builder.operations.resize import float32
 from bridge._builder.operations.tensors import cast, from_sizes, full
@@ -41,34 +39,26 @@ def TruncatedNormal(shape: Sizes, *, dtype: int) -> Value:
     return control.loop(redrawn, literal(True), [full(shape, 2, protos.dtype(dtype))])[0]
 
 
-def _uniform(shape: Sizes) -> Value:
-    """In float32, whatever the module's dtype."""
-    return T.rand_like(float32(full(shape, 0, torch.int64)))
-
-
 @op
 def RandomUniformInt(shape: Sizes, low: Value, high: Value) -> Value:
     start, stop = cast(low, torch.int64), cast(high, torch.int64)
     require_all((start < stop) & (stop - start > 0), "the range is empty, or wider than 63 bits")
-    a, b, c = (cast(_uniform(shape) * 2.0**_BITS, torch.int64) for _ in range(3))
+    a, b, c = (cast(uniform(shape) * 2.0**_BITS, torch.int64) for _ in range(3))
     return cast(((a * 2**_BITS + b) * 2**_BITS + c) % (stop - start) + start, low.dtype)
 
 
 @op
 def RandomShuffle(x: Value) -> Value:
-    return gather(x, 0, sorting.ascending(_uniform(x.shape[:1]))) if x.ndim else x
+    return gather(x, 0, sorting.ascending(uniform(x.shape[:1]))) if x.ndim else x
 
 
 @op
 def Multinomial(logits: Value, count: SizeArg, *, output_dtype: int) -> Value:
-    logits = float32(stop_gradient(ranked(logits, 2)))
-    sums = T.cumsum(T.softmax(T.where(T.isnan(logits) | T.isinf(logits), -torch.inf, logits), 1), 1)[:, None]
-    draws = _uniform([logits.shape[0], largest(count, 0), 1]) * sums[..., -1:]
-    return T.sum(cast(sums <= draws, protos.dtype(output_dtype)), [2])
+    return multinomial(logits, count, protos.dtype(output_dtype))
 
 
 def _whole_up_to(last: Value) -> Value:
-    return T.floor(_uniform(last.shape) * (T.relu(last) + 1.0))
+    return T.floor(uniform(last.shape) * (T.relu(last) + 1.0))
 
 
 @op
@@ -84,7 +74,7 @@ def SampleDistortedBoundingBoxV2(
 ) -> Sequence[Value]:
     image, (narrowest, widest) = float32(image_size[:2]), aspect_ratio_range
     least, most = (T.prod(image, 0) * share for share in area_range)
-    ratio = _uniform([max_attempts]) * (widest - narrowest) + narrowest
+    ratio = uniform([max_attempts]) * (widest - narrowest) + narrowest
 
     def area(height: Value) -> Value:
         return height * T.round(height * ratio)

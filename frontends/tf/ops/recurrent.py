@@ -136,4 +136,7 @@ def GRUBlockCell(
         h0=ranked(h, 2)[None],
         reset_after=False,
     )
-    return None, None, None, y[0]
+    given = recurrent.arguments_of(y.args[0])  # the gates must train the very tensors that the op was given
+    sums, of_state = F.linear(x, given.w_ih[0], given.bias_ih[0]), given.w_hh[0]
+    reset, update, _ = chunk(T.sigmoid(sums + F.linear(h, of_state)), 1, 3)
+    return reset, update, chunk(T.tanh(sums + F.linear(reset * h, of_state)), 1, 3)[2], y[0]

@@ -12,7 +12,7 @@ from bridge._builder.graph.constants import literal
 from bridge._builder.graph.sizes import axis_of, largest
 from bridge._builder.operations import indexing
 from bridge._builder.operations.tensors import as_value, cast
-from bridge._errors import Invalid
+from bridge._errors import Invalid, Unsupported
 from bridge.frontends.registry import Sizes
 from bridge.frontends.tf.ops.axes import permuted
 from bridge.frontends.tf.ops.table import op
@@ -20,6 +20,12 @@ from bridge.frontends.tf.ops.table import op
 _LONGEST_WINDOW = 1 << 20
 _MEL_FLOOR = 1e-12
 _PARTS_OF_A_HERTZ = 2**20  # a float32 of 8 or more has no finer ones
+
+
+def not_complex(x: Value) -> Value:
+    if x.dtype.is_complex:
+        raise Unsupported("it is not supported on complex numbers")
+    return x
 
 
 def conjugate(x: Value) -> Value:

@@ -1,18 +1,20 @@
 """Sparse tensors, which a graph holds as three dense ones: indices, values and a shape."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Literal
 
 import torch
 
 from bridge._builder import Dim, T, Value
 from bridge._builder.formats.tf_semantics import ranked
-from bridge._builder.graph.sizes import axis_of, is_negative, largest, product
+from bridge._builder.graph.sizes import axis_of, is_negative, largest, product, smallest
 from bridge._builder.operations import indexing, sorting, windows
 from bridge._builder.operations.gradients import stop_gradient
 from bridge._builder.operations.indexing import gather, gather_nd, require_all, unwrapped
-from bridge._builder.operations.tensors import as_value, cast, from_sizes, full, reduce, to_sizes
+from bridge._builder.operations.tensors import as_value, cast, from_sizes, full, squeeze, to_sizes
 from bridge.frontends.registry import Ints, SizeArg, Sizes
+from bridge.frontends.tf.ops.elementwise import Div
 from bridge.frontends.tf.ops.segments import bincount, extent, members, segments
 from bridge.frontends.tf.ops.signals import conjugate
 from bridge.frontends.tf.ops.table import op
@@ -80,6 +82,18 @@ def SparseSlice(indices: Value, values: Value, shape: Value, start: Value, size:
 
 
 @op
+def SparseSplit(axis: int, indices: Value, values: Value, shape: Value, *, num_split: int) -> Sequence[Value]:
+    whole = to_sizes(shape)[axis := axis_of(axis, len(to_sizes(shape)))]
+    is_split = T.eq(T.arange(shape.shape[0]), axis)
+    ends = [whole // num_split * i + smallest(whole % num_split, i) for i in range(num_split + 1)]
+    pieces = [
+        SparseSlice(indices, values, shape, cast(is_split, shape.dtype) * a, T.where(is_split, b - a, shape))
+        for a, b in pairwise(ends)
+    ]
+    return [part for parts in zip(*pieces, strict=True) for part in parts]
+
+
+@op
 def SparseConcat(*parts: Value, concat_dim: int) -> Sequence[Value]:
     count = len(parts) // 3
     shapes, moved = list(map(to_sizes, parts[2 * count :])), []
@@ -91,6 +105,18 @@ def SparseConcat(*parts: Value, concat_dim: int) -> Sequence[Value]:
     return *SparseReorder(T.cat(moved), stop_gradient(T.cat(parts[count : 2 * count])), shape), from_sizes(
         shape
     )
+
+
+@op
+def SparseAdd(*parts: Value) -> Sequence[Value]:
+    a, a_values, shape, b, b_values, _, least = parts
+    indices = T.cat([a, b])
+    _, firsts, ids, counts = sorting.unique(
+        _flat(indices, to_sizes(shape)), 0, by_value=True, nans_are_equal=True
+    )
+    sums = segments("sum", T.cat([a_values, b_values]), ids, firsts.shape[0])
+    kept = T.nonzero(T.eq(counts, 1) | (T.abs(sums) >= least))[:, 0]
+    return gather(indices, 0, gather(firsts, 0, kept)), gather(sums, 0, kept), shape
 
 
 @op
@@ -108,19 +134,41 @@ def SparseTensorDenseMatMul(
     return segments("sum", terms, rows, shape[adjoint_a])
 
 
-@op
-def SparseReduceSum(indices: Value, values: Value, shape: Sizes, axes: Ints, *, keep_dims: bool) -> Value:
-    summed = {axis_of(axis, len(shape)) for axis in axes}
-    sizes = [1 if axis in summed else size for axis, size in enumerate(shape)]
-    at = indices * from_sizes([int(axis not in summed) for axis in range(len(shape))])
-    return reduce(
-        torch.sum, SparseTensorDenseAdd(at, values, sizes, full(sizes, 0, values.dtype)), summed, keep_dims
-    )
+def _groups(indices: Value, shape: Sizes, axes: Ints) -> tuple[Value, list[Dim]]:
+    """Each value's place in the flattened result of a reduction, and the shape of that."""
+    reduced = {axis_of(axis, len(shape)) for axis in axes}
+    sizes = [1 if axis in reduced else size for axis, size in enumerate(shape)]
+    return _flat(indices * from_sizes([int(axis not in reduced) for axis in range(len(shape))]), sizes), sizes
+
+
+def _reduction(how: str) -> Callable[..., Value]:
+    def run(indices: Value, values: Value, shape: Sizes, axes: Ints, *, keep_dims: bool) -> Value:
+        ids, sizes = _groups(indices, shape, axes)
+        y = T.where(members(ids, product(sizes)) > 0, segments(how, values, ids, product(sizes)), 0)
+        return squeeze(T.reshape(y, sizes), () if keep_dims else axes)
+
+    return run
+
+
+op.add_all({"SparseReduceSum": "sum", "SparseReduceMax": "amax"}, _reduction)
 
 
 @op
-def SparseDenseCwiseMul(indices: Value, values: Value, shape: Sizes, dense: Value) -> Value:
-    return values * gather_nd(T.broadcast_to(dense, shape), unwrapped(indices))
+def SparseSoftmax(indices: Value, values: Value, shape: Sizes) -> Value:
+    indices, values = SparseReorder(indices, values, shape)
+    ids, sizes = _groups(indices, shape, [-1])
+    powers = T.exp(values - gather(segments("amax", stop_gradient(values), ids, product(sizes)), 0, ids))
+    return powers / gather(segments("sum", powers, ids, product(sizes)), 0, ids)
+
+
+def _with_dense(function: Callable[[Value, Value], Value]) -> Callable[..., Value]:
+    def run(indices: Value, values: Value, shape: Sizes, dense: Value) -> Value:
+        return function(values, gather_nd(T.broadcast_to(dense, shape), unwrapped(indices)))
+
+    return run
+
+
+op.add_all({"SparseDenseCwiseMul": T.mul, "SparseDenseCwiseDiv": Div}, _with_dense)
 
 
 @op
