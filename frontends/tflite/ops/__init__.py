@@ -13,6 +13,7 @@ from bridge.frontends.tflite.ops import (  # noqa: F401
     movement,
     reductions,
     rnn,
+    selection,
 )
 from bridge.frontends.tflite.ops.table import op
 
