@@ -170,7 +170,8 @@ def test_a_back_end_keeps_what_it_accepts():
     assert ops == {*kept, torch.tanh, torch.mul, torch.add}
 
 
-def test_a_call_with_no_decomposition_is_refused_unless_accepted():
+def test_a_call_with_no_decomposition_is_refused_unless_accepted(monkeypatch):
+    monkeypatch.delitem(DECOMPOSITIONS, torch.det)
     program = program_for(T.det, [X[..., :3]], dynamic=(1, 2))
     assert lowered(program, lambda node: node.op is torch.det).outputs[0].op is torch.det
     with pytest.raises(bridge.BridgeError, match=r"cannot lower det at .* no decomposition"):

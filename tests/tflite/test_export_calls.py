@@ -197,7 +197,6 @@ def test_failed_assertion_stops_the_runtime(xnnpack):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: T.det(x[:, 0] @ T.permute(x[:, 0], [1, 0])), "det at .* no TFLite form"),
         (lambda x: cast(x, torch.float64), "do not compute in torch.float64"),
         (lambda x: T.real(FFT.rfft(x, x.shape[0], 0)), "fft_rfft at .* must be fixed"),
         (lambda x: F.interpolate(x[None], [5, 5], mode="area"), "interpolate at .* 'area'"),
