@@ -19,6 +19,7 @@ from bridge._native.extents import example
 from bridge._native.function import NativeFunction
 from bridge._native.plan import planned
 from bridge._native.shortcuts import only
+from bridge._native.stages import Stage
 from bridge._passes.hooks import copied
 from bridge._runtime.module import ConvertedModule
 from bridge._runtime.signature import Port
@@ -68,6 +69,7 @@ class Version(NamedTuple):
             *([f"for these sizes alone: {self.why_fixed!r}"] if self.why_fixed else []),
             f"native: {plan.native_calls} calls in {plan.listing.kernels} kernels",
             *(f"in torch: {n} x {name}, because {why}" for (name, why), n in plan.torch_calls.items()),
+            *(str(step.function) for step in plan.steps if isinstance(step.function, Stage)),
             f"arena: {example(plan.listing.arena):,} bytes{at}; packed weights: {weights:,} bytes",
         ]
         return "\n    ".join([f"  {title}", *lines])

@@ -14,7 +14,7 @@ from torch import fx
 from bridge._builder.graph.nodes import Block, Constant, Node, Results, Value, map_nodes
 from bridge._builder.programs.emit import to_function
 from bridge._builder.vocabulary import CONVS
-from bridge._native import tensors
+from bridge._native import stages, tensors, upsampling  # noqa: F401  (its rule)
 from bridge._native.extents import Extent, Int, usual
 from bridge._native.scheduling import elementwise, indexing, layers, quantization  # noqa: F401  (their rules)
 from bridge._native.scheduling.fusion import shared_values
@@ -35,7 +35,7 @@ _ROWS_THAT_REPAY_TURNING = 64
 class TorchStep(NamedTuple):
     """Calls that run in torch. A value is in the arena, or else it stays in Python under its number."""
 
-    function: fx.GraphModule
+    function: fx.GraphModule | stages.Stage
     inputs: Sequence[View | Extent | int]
     results: Sequence[View | int]
 
@@ -73,7 +73,8 @@ class Walker(Schedule):
         last_reader = {x: node for node in block.nodes for x in node.inputs} | dict.fromkeys(block.results)
         for in_torch, nodes in groupby(self.strands.ordered(block.nodes, reasons), reasons.__contains__):
             if in_torch:
-                self._in_torch(list(nodes), reasons, last_reader)
+                for part in stages.split(list(nodes)):
+                    self._in_torch(part, reasons, last_reader)
                 continue
             for node in nodes:
                 self.values[node] = self._natively(node)
@@ -112,6 +113,9 @@ class Walker(Schedule):
         self.values.update(zip(results, made, strict=True))
         self.main.call_host(len(self.steps), [x for x in (*given, *made) if isinstance(x, View)])
         self.main.cycles += _TORCH_CYCLES * len(nodes)
+        if stages.is_stage(inputs, nodes, results):
+            self.steps.append(TorchStep(stages.Stage(self.target, inputs, nodes, results), given, made))
+            return
         self.steps.append(TorchStep(to_function(inputs, nodes, results), given, made))
         self.torch_calls.update((node.op_name, reasons[node]) for node in nodes if not _is_part(node))
 
@@ -158,7 +162,7 @@ def _scan(
     s: Walker, node: Results, body: Block, carried: Sequence[Tensor], sequences: Sequence[Tensor]
 ) -> Sequence[Tensor]:
     s.hold_captures(body)
-    rows, steps = [s.held(x) for x in sequences], sequences[0].shape[0]
+    rows, steps = s.strands.held(node, sequences), sequences[0].shape[0]
     if steps == 1:
         results = s.block(body, [*map(s.shared, carried), *(tensors.selected(x, 0, 0) for x in rows)])
         formulas = [x for x in results if isinstance(x, Formula)]
