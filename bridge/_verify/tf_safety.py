@@ -10,7 +10,7 @@ from bridge.frontends.tf import protos
 _HARMLESS = (
     *("Var", "ReadVariableOp", "Assign", "Resource", "RestoreV2", "TensorArray", "Assert", "CheckNumerics"),
     *("If", "Case", "While", "StatefulPartitionedCall", "Random", "TruncatedNormal", "CudnnRNN", "Rng"),
-    *("HashTable", "MutableHashTable", "LookupTable"),
+    *("HashTable", "MutableHashTable", "LookupTable", "Multinomial", "SampleDistortedBoundingBox"),
 )
 _UNMARKED = ("ReadFile", "MatchingFiles", "ImmutableConst", "PyFuncStateless", "Abort", "Debug")
 
