@@ -291,6 +291,14 @@ lead:
   ret void
 }}
 
+; A call does not count while it is in Python, where it may make another.
+define internal i32 @pausing_host(ptr %step, i32 %number) {{
+  atomicrmw sub ptr {_AT["callers"]}, i64 1 monotonic
+  %status = call i32 @host(ptr %step, i32 %number)
+  atomicrmw add ptr {_AT["callers"]}, i64 1 monotonic
+  ret i32 %status
+}}
+
 define internal i32 @with_team(ptr %model, ptr %table, ptr %step, i64 %threads) {{
   %team = alloca [3 x i64]
   %named = insertvalue {{ptr, i64, i64}} {{ptr @share, i64 0, i64 0}}, i64 %threads, 1
@@ -298,7 +306,7 @@ define internal i32 @with_team(ptr %model, ptr %table, ptr %step, i64 %threads) 
   %is_alone = icmp eq i64 %threads, 1
   %given = select i1 %is_alone, ptr null, ptr %team
   atomicrmw add ptr {_AT["callers"]}, i64 1 monotonic
-  %status = call i32 %model(ptr %table, ptr @host, ptr %step, ptr %given)
+  %status = call i32 %model(ptr %table, ptr @pausing_host, ptr %step, ptr %given)
   atomicrmw sub ptr {_AT["callers"]}, i64 1 monotonic
   ret i32 %status
 }}
