@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from bridge._builder.graph.nodes import Dim, Node, Value, map_nodes
 from bridge._builder.lowering.table import decomposes
 from bridge._builder.operations import recurrent
-from bridge._builder.operations.fixed_point import grid_behind, integer_operands, known
+from bridge._builder.operations.fixed_point import grid_behind, high_half, integer_operands, known
 from bridge._builder.operations.quantization import Grid, grid_of
 from bridge._builder.operations.tensors import cast
 from bridge._builder.programs.layout import cancel_transposes
@@ -25,6 +27,11 @@ def _real(q: Value, grid: Any, like: Value) -> Value:
 def _exactly(operands: Sequence[Value], weight_scale: Value | None, sizes: Sequence[Dim], text: str) -> Value:
     y = ops.exactly(kernel := parsed(text), integer_operands(operands, weight_scale, kernel), sizes)
     return y if kernel.output is None else _real(y, kernel.output, operands[0])
+
+
+@decomposes(high_half)
+def _high_half(a: Value, b: Value) -> Value:
+    return cast((cast(a, torch.int64) * cast(b, torch.int64)) >> 32, torch.int32)
 
 
 def integer_lstm(arguments: Any) -> tuple[Value, ...]:

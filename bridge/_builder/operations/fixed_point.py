@@ -107,6 +107,24 @@ def _scan(sequence: Value, body: Callable[..., Sequence[Value]], *carried: Value
     return control.scan(lambda *arguments: [*body(*arguments)] * 2, carried, [sequence])
 
 
+@generic.largest.register
+def _largest(x: Value) -> float:
+    return generic.largest(x.tensor) if isinstance(x, Constant) else torch.iinfo(x.dtype).max + 1
+
+
+@generic.high_half.register
+def _high_half(a: Value, b: Value) -> Value:
+    return call(high_half, a, b)
+
+
+def high_half(a: Tensor, b: Tensor) -> Tensor:
+    """A call that only lowering records. In plain calls, a constant's widening would be folded and lost."""
+    return generic.high_half(a, b)
+
+
+types(high_half)(vocabulary.RULES[torch.mul])
+
+
 @generic.sums.register
 def _sums(x: Value, zero: int, op: Any, weight: Value, weight_zero: int, *rest: Any) -> Value:
     """In integer products where a back end may have them, and otherwise in floats that are wide enough."""

@@ -87,8 +87,9 @@ def exact_product(s: Schedule, windows: Windows, zero: Tensor, weights: np.ndarr
 
     A `zero` that is not one constant needs windows without padding.
     """
-    q, known, rows = s.held(windows.x.inner), number_in(zero), weights.reshape(len(weights), -1)
+    q, known, rows = windows.x.inner, number_in(zero), weights.reshape(len(weights), -1)
     excess = np.maximum(rows.max(1) - 127, 0) + np.minimum(rows.min(1) + 128, 0)  # over int8
+    q = s.held(q) if excess.any() or known is None else q
     narrow = (rows - excess[:, None]).astype(np.int8).reshape(weights.shape)
     sums = _integer_sums(s, windows, q, known or 0, narrow)
     if excess.any():

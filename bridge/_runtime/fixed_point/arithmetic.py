@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from bridge._runtime.fixed_point.generic import constant, wide
+from bridge._runtime.fixed_point.generic import cast, constant, high_half, wide
 from bridge._runtime.quantization import rounded
 
 Rescaler = Callable[[Any], Any]
@@ -48,6 +48,25 @@ def rescaler(like: Any, real: Any) -> Rescaler:
 
 def rescaled(x: Any, real: Any) -> Any:
     return rescaler(x, real)(x)
+
+
+def narrow_rescaled(x: Any, real: Any, reach: float, keeps_negatives: bool = True) -> Any:
+    """`rescaled` of `x` within `reach`, in 32 bits if they suffice, which compiles to half the steps."""
+    multiplier, exponent = split(real)
+    left, right = np.maximum(exponent, 0), np.maximum(-exponent, 0)
+    if reach * 2.0 ** np.max(left) >= 2**29 or np.max(right) > 28:
+        return rescaled(x, real)
+    x, half = cast(x, torch.int32), 1 + ((1 << right) & -2)
+    numbers = left + 2, multiplier, half, (right > 0) * -2, right + 1
+    more, multiplier, half, less, shift = (
+        constant(x, np.asarray(n, np.int32)) for n in map(_one_if_alike, numbers)
+    )
+    twice = high_half(x << more, multiplier)
+    return (twice + half + torch.bitwise_and(twice >> 31, less) if keeps_negatives else twice + half) >> shift
+
+
+def _one_if_alike(numbers: Any) -> Any:
+    return np.min(numbers) if np.ptp(numbers) == 0 else numbers
 
 
 def coarse_rescaler(like: Any, real: Any) -> Rescaler:

@@ -43,6 +43,18 @@ def sums(x: Any, zero: int, op: Callable[..., Any], weight: Any, weight_zero: in
     return op(x.double() - zero, weight.double() - weight_zero, *rest).round().long()
 
 
+@singledispatch
+def high_half(a: Any, b: Any) -> Any:
+    """Of the product of two int32."""
+    return ((a.long() * b) >> 32).int()
+
+
+@singledispatch
+def largest(x: Any) -> float:
+    """A bound on the magnitudes of integers."""
+    return x.double().abs().max().item() if x.numel() else 0
+
+
 def cast(x: Any, dtype: torch.dtype) -> Any:
     return x if x.dtype == dtype else apply(x, Tensor.to, dtype)
 

@@ -1,5 +1,6 @@
 """Products, convolutions, pools and resizing. Images are channels last, and weights are as torch has them."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,8 +8,14 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from bridge._runtime.fixed_point.arithmetic import coarse_rescaler, divided, rescaled, saturated
-from bridge._runtime.fixed_point.generic import apply, arange, cast, constant, sums, taken, wide
+from bridge._runtime.fixed_point.arithmetic import (
+    coarse_rescaler,
+    divided,
+    narrow_rescaled,
+    rescaled,
+    saturated,
+)
+from bridge._runtime.fixed_point.generic import apply, arange, cast, constant, largest, sums, taken, wide
 from bridge._runtime.fixed_point.kernel import Operand
 from bridge._runtime.quantization import Grid
 
@@ -93,7 +100,9 @@ def exact_layer(layer: Callable[..., Any]) -> Callable[..., Any]:
         totals, real = _biased(layer(x, weight, **options), bias), x.scale * weight.scale / y.scale
         if x.q.dtype == torch.int16 and (bias is None or bias.q.dtype == torch.int64):
             return coarse_rescaler(totals, real)(totals)
-        return rescaled(totals, real)
+        terms = math.prod(weight.q.shape[1:]) if layer is conv else math.inf
+        reach = terms * 256**x.q.dtype.itemsize * 256 + (largest(bias.q) if bias else 0)
+        return narrow_rescaled(totals, real, reach, y.zero > torch.iinfo(y.dtype).min)
 
     return run
 

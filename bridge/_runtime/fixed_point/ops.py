@@ -3,6 +3,7 @@
 An exact form takes the result's grid and `Operand`s. Its result is less the zero point, and not yet clamped.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
@@ -28,25 +29,49 @@ class Forms(NamedTuple):
 
 def _on_one_scale(a: Operand, b: Operand, bits: int) -> tuple[Any, Any, float]:
     step = 2 * max(a.scale, b.scale)
-    x, y = (p.centred << (bits - 1) if 2 * p.scale == step else _raised(p, bits, step) for p in (a, b))
-    return x, y, step / 2**bits
-
-
-def _raised(x: Operand, bits: int, step: float) -> Any:
-    return rescaled(x.centred << bits, x.scale / step)
+    return (
+        rescaled(a.centred << bits, a.scale / step),
+        rescaled(b.centred << bits, b.scale / step),
+        step / 2**bits,
+    )
 
 
 def _sum(op: Any, y: Grid, a: Operand, b: Operand, pot_scale_int16: bool = True) -> Any:
+    are_bytes = y.dtype.itemsize == a.q.dtype.itemsize == b.q.dtype.itemsize == 1
+    if are_bytes and (form := _linear_form(op, y, *(Grid(x.q.dtype, *x[1:]) for x in (a, b)))):
+        first, second, offset, shift = form
+        return (cast(a.q, torch.int32) * first + cast(b.q, torch.int32) * second + offset) >> shift
     shifts = [math.log2(y.scale / x.scale) for x in (a, b)]
     are_powers = all(abs(p - round(p)) < 1e-3 for p in (math.log2(y.scale), *shifts))
     if y.dtype == torch.int16 and pot_scale_int16 and are_powers and round(min(shifts)) == 0:
         return op(*(halved(x.centred, round(shift)) for x, shift in zip((a, b), shifts, strict=True)))
+    return _rescaled_sum(op, y, a, b)
+
+
+def _rescaled_sum(op: Any, y: Grid, a: Operand, b: Operand) -> Any:
     left, right, step = _on_one_scale(a, b, 15 if y.dtype == torch.int16 else 20)
-    return rescaled(cast(op(left, right), torch.int32), step / y.scale)
+    return rescaled(op(left, right), step / y.scale)
+
+
+@lru_cache(maxsize=1024)
+def _linear_form(op: Any, y: Grid, a: Grid, b: Grid) -> tuple[int, ...] | None:
+    """Two factors, an offset and a shift that give the kernel's sum of every pair of bytes in fewer steps."""
+    p, q, limits = tables.every(a.dtype)[:, None], tables.every(b.dtype), torch.iinfo(y.dtype)
+    levels = _rescaled_sum(op, y, Operand(p, *a[1:]), Operand(q, *b[1:]))
+    shift, low, high = 31 - int(levels.abs().max() + 2).bit_length(), limits.min - y.zero, limits.max - y.zero
+    # A saturated result is bounded on one side only, and by int32 on the other.
+    least = torch.where(levels > low, levels.clamp(max=high) << shift, -(2**31))
+    beyond = torch.where(levels < high, (levels.clamp(min=low) + 1) << shift, 2**31)
+    first, second = round(a.scale / y.scale * 2**shift), round(op(0, 1).item() * b.scale / y.scale * 2**shift)
+    for i, j in itertools.product((0, 1, -1, 2, -2), repeat=2) if shift > 8 else ():
+        sums = p * (first + i) + q * (second + j)
+        if (offset := int((least - sums).max())) < (beyond - sums).min() and abs(offset) < 2**31:
+            return first + i, second + j, offset, shift
+    return None
 
 
 def _squared_difference(y: Grid, a: Operand, b: Operand) -> Any:
-    left, right, step = _on_one_scale(a, b, 0 if y.dtype == torch.int16 else 7)
+    left, right, step = _on_one_scale(a, b, 7)
     return rescaled((left - right) * (left - right), step * step / y.scale)
 
 
