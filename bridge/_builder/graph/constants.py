@@ -96,4 +96,10 @@ def number_in(x: Any) -> Any:
 def is_zero(x: Value) -> bool:
     while x.op in (torch.broadcast_to, torch.reshape, torch.permute, torch.unsqueeze, torch.select):
         x = x.args[0]
-    return isinstance(x, Constant) and not x.tensor.any()
+    return isinstance(x, Constant) and not x.tensor.any() and not _is_held(x)
+
+
+def _is_held(x: Node) -> bool:
+    if not isinstance(x, Constant):
+        return False
+    return x.is_held or any(map(_is_held, x.view[1][:1] if x.view else x.origin.inputs if x.origin else ()))

@@ -36,7 +36,7 @@ class Variable(Constant):
 def unfolded(constants: Iterable[Node]) -> set[Constant]:
     """The constants to compute at run time instead, each from its `view` or its `origin`."""
     used = _weights(constants)
-    shared = _reparametrised(used) | _operands_to_hold(used)
+    shared = _reparametrised(used) | _operands_to_hold(used) | _held(used)
     while True:
         computed = _derived(used | shared, _sources)
         if (found := _shared(_leaves(used, computed))) <= shared:
@@ -47,7 +47,9 @@ def unfolded(constants: Iterable[Node]) -> set[Constant]:
 def formerly_unfolded(constants: Iterable[Node]) -> set[Constant]:
     """Likewise in the first release, whose keys a stored `state_dict` may have. It did not see through a
     layer's renaming of its weights, or compare forms of which none was the weight itself."""
-    return _derived(_weights(map(plain, constants)), lambda x: [] if _is_renamed(x) else _sources(x))
+    constants = list(constants)
+    former = _derived(_weights(map(plain, constants)), lambda x: [] if _is_renamed(x) else _sources(x))
+    return former | {x for x in unfolded(constants) if _held([x])} if _held(_weights(constants)) else former
 
 
 def stored(constants: Iterable[Node]) -> set[Constant]:
@@ -58,6 +60,10 @@ def stored(constants: Iterable[Node]) -> set[Constant]:
 
 def _weights(constants: Iterable[Node]) -> set[Constant]:
     return {x for x in constants if isinstance(x, Constant) and x.kind != Kind.LITERAL}
+
+
+def _held(used: Iterable[Constant]) -> set[Constant]:
+    return {x for x in _ancestry(used, _parents) if x.is_held}
 
 
 def _reparametrised(used: set[Constant]) -> set[Constant]:

@@ -56,7 +56,7 @@ def record_layer(
     states = [None if is_all_zero(state) else flat(state)[None] for state in initial]
     y, *finals = getattr(recurrent, layer.kind)(
         x,
-        layer_name(step),
+        "" if layer.is_packed else layer_name(step),
         **weights.arguments_of(layer, new, x.dtype),
         **dict(zip(("h0", "c0"), states, strict=False)),
         mask=None if mask is None else flat(mask, steps)[..., 0],

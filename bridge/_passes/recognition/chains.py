@@ -10,6 +10,7 @@ import torch
 from bridge._builder import Block, Node, Value
 from bridge._passes.recognition.candidates import Candidates
 from bridge._passes.recognition.cells import Cell
+from bridge._passes.recognition.contents import is_all_zero
 from bridge._passes.recognition.first_steps import step_before
 from bridge._passes.recognition.graph import Users, depends_on, in_order, local_inputs
 from bridge._passes.recognition.masks import Mask, Select, guard_of, selects_of
@@ -42,17 +43,17 @@ class Chain:
 
 def links_of(candidates: Candidates) -> dict[Cell, list[Link]]:
     """Each cell's readings, with the likeliest first."""
+    states = {span for steps in candidates.readings.values() for step in steps for span in step.before}
     links = {
-        cell: [_link(cell, step, candidates.users) for step in sorted(steps, key=_plausibility)[::-1]]
+        cell: [_link(cell, step, candidates.users, states) for step in sorted(steps, key=_plausibility)[::-1]]
         for cell, steps in candidates.readings.items()
     }
     made = {cell.output for cell in links}
     for step in (step for steps in candidates.readings.values() for step in steps):
-        if step.before[0] not in made and (first := step_before(step)):
-            h, *c = first.after
-            cell = Cell(first.layer.kind, h, c[0] if c else None, h, [], {}, {}, [])
+        if step.before[0] not in made and not step.layer.is_packed and (first := step_before(step)):
+            cell = first.as_cell()
             links[cell] = [Link(cell, first, None, (None,) * len(first.after), [])]
-            made.add(h)
+            made.add(cell.output)
     return links
 
 
@@ -117,7 +118,7 @@ def _can_join(chain: Chain, link: Link, masked: bool, levels: dict[Node, int]) -
     return all(levels.get(x, 0) < chain.level for x in link.needs)
 
 
-def _link(cell: Cell, step: Step, users: Users) -> Link:
+def _link(cell: Cell, step: Step, users: Users, states: Container[Span]) -> Link:
     selects = [list(selects_of(new, users)) for new in step.after]
     mask = None
     if selects[0] or step.before[0].op is torch.where:
@@ -125,11 +126,15 @@ def _link(cell: Cell, step: Step, users: Users) -> Link:
     if mask and any(depends_on([mask.value], new.value) for new in step.after):
         mask = None
     selects = [[select for select in found if select.mask == mask] for found in selects]
-    held = tuple(
-        next((select.span for select in found if select.other == old), None)
-        for found, old in zip(selects, step.before, strict=True)
-    )
+    held = tuple(_held(found, old, states) for found, old in zip(selects, step.before, strict=True))
     return Link(cell, step, mask, held, [select for select in selects[0] if select.span.is_whole])
+
+
+def _held(selects: list[Select], old: Span, states: Container[Span]) -> Span | None:
+    """An op takes no tensor for a state of zeros, so any zeros may stand for that."""
+    same = [select for select in selects if select.other == old]
+    zeros = (s for s in selects if s.span in states and is_all_zero(s.other.value) and is_all_zero(old.value))
+    return next((select.span for select in same or zeros), None)
 
 
 def _plausibility(step: Step) -> tuple[bool, bool, int]:

@@ -3,6 +3,7 @@
 import torch
 
 from bridge._builder import Constant, Kind, Value, vocabulary
+from bridge._builder.graph.constants import is_zero
 
 _KEEP_ELEMENTS = (*vocabulary.VIEWS, *vocabulary.CASTS, torch.tile, torch.clone)
 
@@ -22,7 +23,7 @@ def is_all_zero(x: Value) -> bool:
         x = x.args[0]
     if x.op in (torch.cat, torch.stack):
         return all(map(is_all_zero, x.args[0]))
-    return isinstance(x, Constant) and not x.tensor.any()
+    return is_zero(x)
 
 
 def counts_steps(x: Value) -> bool:

@@ -44,11 +44,11 @@ def effects(block: Block) -> list[Node]:
     return [node for node in block.nodes if type(node) is Node]
 
 
-def users_of(nodes: Iterable[Node], results: Iterable[Node]) -> Users:
+def users_of(nodes: Iterable[Node], results: Iterable[Node], inputs: Inputs) -> Users:
     """Who reads each node. A result is read by a node that has no op."""
     users: Users = defaultdict(list)
     for node in nodes:
-        for operand in dict.fromkeys(node.inputs):
+        for operand in dict.fromkeys(inputs(node)):
             users[operand].append(node)
     outside = Node()
     for result in results:

@@ -10,7 +10,15 @@ from torch.nn import functional
 from bridge._builder import Node, Value, vocabulary
 from bridge._passes.recognition.affine import is_product
 from bridge._passes.recognition.graph import Users, is_local
-from bridge._passes.recognition.spans import Span, changes_nothing, columns, joined, slices_columns, width_of
+from bridge._passes.recognition.spans import (
+    Span,
+    changes_nothing,
+    columns,
+    is_one_step,
+    joined,
+    slices_columns,
+    width_of,
+)
 
 _MOST_READERS = 2000  # far more than one step of a deep stack of cells
 _SWAPPED = {torch.lt: torch.gt, torch.gt: torch.lt, torch.le: torch.ge, torch.ge: torch.le}
@@ -129,6 +137,8 @@ def _keeps_rows_apart(user: Value, x: Value) -> bool:
         return False
     if user.op in vocabulary.ELEMENTWISE or joined(user) or slices_columns(user) or changes_nothing(user):
         return True
+    if is_one_step(user):
+        return x not in user.args[0].args[0].inputs  # or it is a weight
     if user.op in vocabulary.SOFTMAXES:
         return user.args[1] in (-1, x.ndim - 1)
     along_features = is_product(user) or (user.op is functional.layer_norm and len(user.args[1]) == 1)

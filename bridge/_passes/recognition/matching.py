@@ -30,14 +30,17 @@ def plan_block(block: Block, plan: Plan) -> list[Finding]:
         return findings + _grouped(_plan_chains(block, candidates, plan, shortest=1) + candidates.misses)
 
 
+def as_one_op(call: Node) -> Finding:
+    return Finding(call.label, call.op_name.partition(".")[0], True, "the source has it as one op")
+
+
 def _plan_inner(block: Block, plan: Plan) -> list[Finding]:
     findings, in_use = [], set(block.nodes)
     for node in block.nodes:
         if not isinstance(node, Results):
             continue
         if node.op in recurrent.CALLS:
-            kind = node.op.__name__.split(".")[0]
-            findings.append(Finding(node.label, kind, True, "the source has it as one op"))
+            findings.append(as_one_op(node))
         elif node.op in (Scan, While):
             findings += _plan_loop(node, [i for i, x in enumerate(node.values) if x in in_use], plan)
         else:
@@ -69,19 +72,22 @@ def _plan_scan(node: Node, used: list[int], plan: Plan) -> list[Finding]:
     layers = prove_layers(loop, candidates)
     needs = [*node.inputs, *loop.projections.captures]
     plan[node] = Replacement(needs, partial(unlooped, loop, layers))
+    plan.steps += [layer.step for layer in layers]
     detail = "a loop became one call" + (f" for each of its {len(layers)} cells" if layers[1:] else "")
     fused = {layer.step.after[-1].value for layer in layers}
     left = [
         Finding(cell.output.value.label, cell.kind, False, "its new state is not what the loop carries")
         for cell, steps in candidates.readings.items()
-        if steps[0].after[-1].value not in fused
+        if steps[0].after[-1].value not in fused and not steps[0].layer.is_packed
     ]
     found = [Finding(place_of(layer.step), layer.step.layer.kind, True, detail) for layer in layers]
     return found + left + candidates.misses
 
 
 def _left_as_loop(node: Node, candidates: Candidates, reason: str) -> list[Finding]:
-    kinds = [cell.kind for cell in candidates.readings] + [miss.kind for miss in candidates.misses]
+    kinds = [cell.kind for cell in candidates.readings if cell.matrices] + [
+        miss.kind for miss in candidates.misses
+    ]
     if not kinds and not _is_recurrent(node):
         return []
     return [Finding(node.label, kinds[0] if kinds else "unknown", False, reason if kinds else _NO_CELL)]

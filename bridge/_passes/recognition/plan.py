@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from bridge._builder import Block, Node, Value
 from bridge._builder.programs.program import Rewriter
 from bridge._passes.recognition.graph import effects, in_order
+from bridge._passes.recognition.steps import Step
 from bridge._passes.recognition.tidying import tidied
 
 
@@ -16,6 +17,9 @@ class Replacement(NamedTuple):
 
 
 class Plan(dict[Node, Replacement]):
+    def __init__(self) -> None:
+        self.steps: list[Step] = []  # those that its calls stand for
+
     def needs(self, node: Node) -> Sequence[Node]:
         return self[node].needs if node in self else node.inputs
 

@@ -10,6 +10,7 @@ import torch
 from bridge._builder import Dim, T, Value, vocabulary
 from bridge._builder.graph.sizes import with_rank
 from bridge._builder.operations.indexing import slice_axis
+from bridge._builder.operations.recurrent import CALLS
 from bridge._passes.recognition.findings import Refusal
 from bridge._passes.recognition.graph import is_local
 
@@ -121,6 +122,12 @@ def _changes_leading_ones(x: Value) -> bool:
     return rows_of(x) == rows_of(x.args[0]) and x.shape[-1] == x.args[0].shape[-1]
 
 
+def is_one_step(x: Value) -> bool:
+    """Whether `x` is a result of a recurrent op that runs a single step, less that axis."""
+    call = x.args[0].args[0] if x.op is torch.select and x.args[0].op is operator.getitem else None
+    return call is not None and call.op in CALLS and x.args[1:] == (0, 0) and call.args[0].shape[0] == 1
+
+
 def rows_of(x: Value) -> tuple[Dim, ...]:
     """The sizes before the last, less any leading ones."""
     return tuple(itertools.dropwhile(lambda size: size == 1, x.shape[:-1]))
@@ -137,7 +144,7 @@ def of_rank(x: Value, rank: int, kept: int = 0) -> Value:
 
 
 def _source(x: Value, start: int, stop: int) -> tuple[Value, int] | None:
-    if (changes_nothing(x) or _changes_leading_ones(x)) and width_of(x.args[0]):
+    if (changes_nothing(x) or (_changes_leading_ones(x) and not is_one_step(x))) and width_of(x.args[0]):
         return x.args[0], 0
     if slices_columns(x):
         return x.args[0], range(x.args[0].shape[-1])[x.args[1][-1]].start

@@ -34,6 +34,11 @@ class Layer(NamedTuple):
         return [block for _, gates in self.matrices for gate in gates for block in gate]
 
     @property
+    def is_packed(self) -> bool:
+        """Whether the source has each step as one op, whose weights are already the fused op's."""
+        return len(self.matrices[0][1]) == 1
+
+    @property
     def rounding(self) -> str:
         return max(block.rounds for block in self.blocks)
 
@@ -55,6 +60,11 @@ class Step:
     @property
     def output(self) -> Value:
         return self.after[0].value
+
+    def as_cell(self) -> Cell:
+        """For a step that was not read from one."""
+        h, *c = self.after
+        return Cell(self.layer.kind, h, c[0] if c else None, h, [], {}, {}, [])
 
 
 def steps_of(cell: Cell, users: Users) -> list[Step]:

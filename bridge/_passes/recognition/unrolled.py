@@ -23,6 +23,7 @@ from bridge._passes.recognition.spans import Span, of_rank, tiles
 
 # Each round settles every value that the last one found in use. Whatever is left is computed twice.
 _MOST_ROUNDS = 4
+_GATE_IN_USE = "a gate is used outside the cell"
 
 
 def plan_unrolled(block: Block, candidates: Candidates, plan: Plan, shortest: int) -> list[Finding]:
@@ -30,19 +31,22 @@ def plan_unrolled(block: Block, candidates: Candidates, plan: Plan, shortest: in
     links, findings = links_of(candidates), []
     last: set[Cell] = set()
     for _ in range(_MOST_ROUNDS):
-        chains = [chain for chain in find_chains(block, links, last) if len(chain.links) >= shortest]
+        chains = [chain for chain in find_chains(block, links, last) if _is_long(chain, shortest)]
         draft = _replacements(chains)
         opened, ended = _looked_into(block, chains, draft, plan)
         if not opened and not ended:
             break
         last |= ended
         for cell in opened:
-            del links[cell]
-            findings.append(
-                Finding(cell.output.value.label, cell.kind, False, "a gate is used outside the cell")
-            )
+            if not links.pop(cell)[0].step.layer.is_packed:
+                findings.append(Finding(cell.output.value.label, cell.kind, False, _GATE_IN_USE))
     plan |= draft
+    plan.steps += [link.step for chain in chains for link in chain.links]
     return _described(chains) + findings
+
+
+def _is_long(chain: Chain, shortest: int) -> bool:
+    return len(chain.links) >= (2 if chain.links[0].step.layer.is_packed else shortest)
 
 
 def _looked_into(

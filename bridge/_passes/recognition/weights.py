@@ -30,7 +30,11 @@ def arguments_of(layer: Layer, new: New, dtype: torch.dtype) -> dict[str, Any]:
     heights = {field: len(blocks[0][0].rows) for field, blocks in layer.matrices}
     for field, gates in layer.vectors:
         if any(gate != Vector() for gate in gates):
-            size = heights["w_proj" if field == "proj_bias" else "w_hh"]
+            size = (
+                gates[0].parts[0].width
+                if layer.is_packed
+                else heights["w_proj" if field == "proj_bias" else "w_hh"]
+            )
             parts = [_vector(gate, size, new, dtype) for gate in gates]
             arguments[field] = [_fixed_if_literal(T.cat(_negating(parts, negated)))]
     arguments["compute"] = layer.rounding or "float"
