@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from bridge._builder.operations.fixed_point import high_half
 from bridge._native.emitters.functions import Function, Pointers
 from bridge._native.extents import Int
 from bridge._native.tensors import PRODUCT, TAKE, Formula, Tensor, View, number_in, parts
@@ -24,6 +25,19 @@ def _extreme(held: Callable[[Lanes, Lanes], Lanes]) -> Callable[[Lanes, Lanes], 
 
 def _rounding(name: str) -> Callable[[Lanes], Lanes]:
     return lambda x: x.intrinsic(name) if x.is_float else x
+
+
+def _high_half(a: Lanes, b: Lanes) -> Lanes:
+    """The even lanes and the odd ones are multiplied where they lie, which spares widening and narrowing."""
+    count = a.count + a.count % 2
+
+    def as_pairs(x: Lanes) -> Lanes:
+        return x.made(f"bitcast {x.picked(range(count))} to <{count // 2} x i64>", torch.int64, count // 2)
+
+    x, y = as_pairs(a), as_pairs(b)
+    products = (x << 32 >> 32) * (y << 32 >> 32), (x >> 32) * (y >> 32)
+    even, odd = (p.made(f"bitcast {p} to <{count} x i32>", torch.int32, count) for p in products)
+    return even.picked((lane + 1 if lane % 2 == 0 else count + lane for lane in range(a.count)), odd)
 
 
 # Of float32 alone.
@@ -63,6 +77,7 @@ ARITHMETIC: dict[Any, Callable[..., Lanes]] = {
     torch.bitwise_xor: operator.xor,
     torch.bitwise_not: operator.invert,
     torch.where: where,
+    high_half: _high_half,
 }
 _OPERATIONS: dict[Any, Callable[..., Lanes]] = {
     **MATHS,

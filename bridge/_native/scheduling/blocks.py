@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
+from bridge._builder.graph.constants import number_in
 from bridge._builder.graph.nodes import Block, Constant, Node, Results, Value, map_nodes
 from bridge._builder.programs.emit import to_function
 from bridge._builder.vocabulary import CONVS
@@ -26,6 +27,7 @@ from bridge._native.strands import Strands
 from bridge._native.target import Target
 from bridge._native.tensors import Formula, Tensor, View
 from bridge._runtime.control_flow import If, Scan, While
+from bridge._runtime.integer import integer_conv
 
 _TORCH_CYCLES = 10_000  # a guess for each call
 _UNBOUNDED = 2**62
@@ -91,8 +93,9 @@ class Walker(Schedule):
             return self.values[node.args[0]][node.args[1]]
         self.native_calls += 1
         call = Call(node.op, node.dtype, shape_of(node)) if isinstance(node, Value) else node
-        pending = self.values.get(node.args[0]) if node.op in CONVS else None
-        if isinstance(pending, Padded) and pending.value == 0:
+        pending = self.values.get(node.args[0]) if node.op in (*CONVS, integer_conv) else None
+        zero = number_in(node.args[2]) if node.op is integer_conv else 0
+        if isinstance(pending, Padded) and pending.value == zero:
             return RULES[node.op](self, call, pending, *map_nodes(node.args[1:], self.tensor))
         options = {} if node.op in (Scan, While) else map_nodes(node.kwargs, self.tensor)
         return RULES[node.op](self, call, *map_nodes(node.args, self.tensor), **options)

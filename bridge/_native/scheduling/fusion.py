@@ -5,9 +5,10 @@ from collections.abc import Container, Hashable
 
 from bridge._builder import vocabulary
 from bridge._builder.graph.nodes import Block, Node, Value
+from bridge._builder.operations.fixed_point import high_half
 from bridge._runtime.quantization import dequantize
 
-_FUSING = frozenset((*vocabulary.ELEMENTWISE, dequantize))
+_FUSING = frozenset((*vocabulary.ELEMENTWISE, dequantize, high_half))
 
 
 def shared_values(block: Block, in_torch: Container[Node]) -> set[Node]:
