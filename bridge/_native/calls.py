@@ -13,6 +13,7 @@ from bridge._native import extents
 from bridge._native.extents import Extent, Int, Unknowns
 from bridge._native.plan import Plan
 
+PATIENCE = 10_000  # calls of one set of dynamic sizes, which about pay for a function of their own
 _REMEMBERED = 256  # sets of sizes
 _LONG_CYCLES = 50_000  # a shorter call would wait longer for the interpreter's lock than it runs
 
@@ -36,7 +37,7 @@ class Sizes:
     state: Sequence[tuple[int, ...]]
     written: Sequence[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
     unlocks: int  # whether the call releases the interpreter's lock
-    calls: float = 0  # so far
+    calls: int = 0  # so far
 
     def of(self, x: Int) -> int:
         return extents.evaluated(x, self._value)

@@ -6,19 +6,22 @@ then on, each size that has been seen to change is dynamic, and those that chang
 
 import math
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from threading import RLock
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from bridge._errors import BridgeError
-from bridge._native.versions import Dims, Shapes, Signature, Version, compiled, tensors_in
+from bridge._native import calls
+from bridge._native.versions import Dims, Shapes, Signature, Version, compiled
 
 MOST_FUNCTIONS = 32
 # A call that is empty, or too small for a dynamic function, is quick in torch. So many get a function.
 RARE_CALLS = 32
+# Sizes that a dynamic function takes gain little from their own, which may pack the weights once more.
+_MOST_PROMOTED, _MANY_WEIGHT_BYTES = 4, 2**25
 
 
 @dataclass
@@ -35,37 +38,50 @@ class Functions:
         self.kept: dict[Hashable, Version] = {}
         self.calls_in_torch = 0  # for their sizes
         self._families: dict[Hashable, _Family] = {}
-        self._compiling = RLock()
+        self._promoted, self._compiling = 0, RLock()
 
     def for_call(
         self, model: nn.Module, signature: Signature, call: Any, is_own: bool = False
     ) -> Version | None:
         """`call` is the positional and the named arguments. If `is_own`, no size is dynamic."""
-        given = tensors_in(call)
-        if version := self.kept.get(signature) or (not is_own and self._dynamic_for(signature, given)):
+        if version := self._found(signature, is_own):
             return version
         with self._compiling:
-            if version := self.kept.get(signature) or (not is_own and self._dynamic_for(signature, given)):
+            if version := self._found(signature, is_own):  # another thread has compiled it
                 return version
-            family, shapes = self._families.setdefault(signature.family, _Family()), signature.shapes
-            others = [x for x in self.kept.values() if x.has(signature)]
-            if is_own or any(x.sizes(given) for x in others) or not family.seen:
+            family = self._families.setdefault(signature.family, _Family())
+            if is_own or not family.seen:
                 return self._added(signature, compiled(model, signature, call), family)
-            is_small = 0 in map(math.prod, shapes) or any(
-                _count(shapes) <= _count(x.signature.shapes) for x in others
-            )
-            if is_small and family.rare_calls < RARE_CALLS:
+            for version, sizes in self._taking(signature):
+                sizes.calls = 0
+                if self._promoted >= _MOST_PROMOTED or version.weight_bytes > _MANY_WEIGHT_BYTES:
+                    return version
+                self._promoted += 1
+                return self._added(signature, compiled(model, signature, call), family)
+            examples = [_count(x.signature.shapes) for x in self.kept.values() if x.has(signature)]
+            is_empty = 0 in map(math.prod, signature.shapes)
+            if family.rare_calls < RARE_CALLS and (
+                is_empty or _count(signature.shapes) <= max(examples, default=0)
+            ):
                 family.rare_calls += 1
                 self.calls_in_torch += 1
                 return None
             return self._generalised(model, signature, call, family)
 
-    def _dynamic_for(self, signature: Signature, given: Sequence[Tensor]) -> Version | None:
-        for version in list(self.kept.values()):
-            if version.function and version.has(signature) and (sizes := version.sizes(given)):
-                sizes.calls += 1
-                return version if sizes.calls <= version.function.patience else None
+    def _found(self, signature: Signature, is_own: bool) -> Version | None:
+        if (own := self.kept.get(signature)) or is_own:
+            return own
+        for version, sizes in self._taking(signature):
+            sizes.calls += 1
+            return version if sizes.calls <= calls.PATIENCE else None
         return None
+
+    def _taking(self, signature: Signature) -> Iterator[tuple[Version, calls.Sizes]]:
+        """The dynamic functions that do, the oldest and so the most special first."""
+        for version in list(self.kept.values()):
+            function = version.function if version.has(signature) else None
+            if function and function.is_dynamic and (sizes := function.sizes_of(*signature.shapes)):
+                yield version, sizes
 
     def _generalised(self, model: nn.Module, signature: Signature, call: Any, family: _Family) -> Version:
         dims = _general([*family.seen, signature.shapes])
@@ -84,15 +100,16 @@ class Functions:
         self.kept[key], family.rare_calls = version, 0
         if version.function:
             family.seen.append(version.signature.shapes)
-        # A dynamic function is worth many, so it goes last.
-        while len(self.kept) > MOST_FUNCTIONS:
-            del self.kept[min(list(self.kept)[:-1], key=lambda key: not isinstance(key, Signature))]
-        alive = {version.signature.family for version in self.kept.values()}
-        self._families = {name: family for name, family in self._families.items() if name in alive}
-        for own in (key for key in self.kept if isinstance(key, Signature)):
-            for other in self.kept.values():
-                if other.function and other.has(own) and (sizes := other.function.sizes_of(*own.shapes)):
-                    sizes.calls = math.inf  # so that a dynamic function leaves these sizes to their own
+        for own in [x for x in self.kept if isinstance(x, Signature)]:
+            for _, sizes in self._taking(own):
+                if own is not key and self.kept[own].weight_bytes > _MANY_WEIGHT_BYTES:
+                    del self.kept[own]
+                    break
+                sizes.calls = calls.PATIENCE  # so that the dynamic function leaves them alone
+        while len(self.kept) > MOST_FUNCTIONS:  # a dynamic function is worth many, so it goes last
+            del self.kept[min(list(self.kept)[:-1], key=lambda x: not isinstance(x, Signature))]
+        alive = {x.signature.family for x in self.kept.values()}
+        self._families = {name: x for name, x in self._families.items() if name in alive}
         return version
 
 

@@ -11,12 +11,9 @@ from bridge._native.calls import Sizes, checker
 from bridge._native.extents import Extent
 from bridge._native.plan import Plan
 from bridge._native.scheduling.main_function import POLL
-from bridge._native.scheduling.rules import BY_VALUES
 from bridge._native.target import Target
 from bridge._native.tensors import View
 
-# So many calls of one set of dynamic sizes about pay for a function of their own.
-_PATIENCE, _PATIENCE_IN_TORCH = 10_000, 100
 # Inductor's own, which spare the dispatcher. With torch.empty, a small model's call would take twice as long.
 guards: Any = torch._C._dynamo.guards
 
@@ -29,7 +26,6 @@ class NativeFunction:
         self.plan = plan._replace(listing=plan.listing._replace(ir=""))
         self.sizes_of, self.is_dynamic = checker(self.plan), bool(plan.unknowns.all)
         self._fixed = None if self.is_dynamic else self.sizes_of(*plan.shapes[: plan.inputs])
-        self.patience = _PATIENCE_IN_TORCH if any(BY_VALUES in x for x in plan.torch_calls) else _PATIENCE
         self.idle: list[Workspace] = []
 
     def sizes(self, params: Sequence[Tensor]) -> Sizes | None:

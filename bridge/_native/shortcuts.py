@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from bridge._native import function, machine
+from bridge._native import calls, function, machine
 from bridge._native.extents import is_fixed
 from bridge._native.function import NativeFunction
 from bridge._runtime.state import State
@@ -66,7 +66,7 @@ def shortcut(native: NativeFunction, args: Sequence[Tensor], kept: Sequence[Stat
         shapes = [f"{x}.shape, " for x in (*given, *(f"state{i}" for i in range(len(kept))))]
         conditions += [f"{x}.is_contiguous()" for x, fixed in zip(given, dims, strict=True) if None in fixed]
         conditions += [
-            f"(sizes := sizes_of({''.join(shapes[: plan.inputs])})) and sizes.calls < {native.patience}"
+            f"(sizes := sizes_of({''.join(shapes[: plan.inputs])})) and sizes.calls < {calls.PATIENCE}"
         ]
         conditions += [f"sizes.state == [{''.join(state)}]"] if (state := shapes[plan.inputs :]) else []
         preparations += ["sizes.calls += 1", "space.sizes is sizes or space.fit(sizes)"]

@@ -14,7 +14,6 @@ from bridge._builder.programs.program import Program
 from bridge._conversion import program_of
 from bridge._errors import BridgeError
 from bridge._native import target
-from bridge._native.calls import Sizes
 from bridge._native.extents import example
 from bridge._native.function import NativeFunction
 from bridge._native.plan import planned
@@ -51,15 +50,15 @@ class Version(NamedTuple):
         pairs = zip(chain(*(port.dims or () for port in self.ports)), chain(*signature.shapes), strict=True)
         return all(n == (dim if isinstance(dim, int) else named.setdefault(dim, n)) for dim, n in pairs)
 
-    def sizes(self, given: Sequence[Tensor]) -> Sizes | None:
-        return self.function.sizes(given) if self.function else None
+    @property
+    def weight_bytes(self) -> int:
+        return sum(block.numel() for block in self.function.plan.listing.constants) if self.function else 0
 
     def __str__(self) -> str:
         title = ", ".join(map(str, self.ports))
         if self.function is None:
             return f"  {title}\n    all in torch: {self.why_not!r}"
         plan = self.function.plan
-        weights = sum(block.numel() for block in plan.listing.constants)
         at = (
             f" at {', '.join(str(list(x)) for x in self.signature.shapes)}"
             if self.function.is_dynamic
@@ -70,7 +69,7 @@ class Version(NamedTuple):
             f"native: {plan.native_calls} calls in {plan.listing.kernels} kernels",
             *(f"in torch: {n} x {name}, because {why}" for (name, why), n in plan.torch_calls.items()),
             *(str(step.function) for step in plan.steps if isinstance(step.function, Stage)),
-            f"arena: {example(plan.listing.arena):,} bytes{at}; packed weights: {weights:,} bytes",
+            f"arena: {example(plan.listing.arena):,} bytes{at}; packed weights: {self.weight_bytes:,} bytes",
         ]
         return "\n    ".join([f"  {title}", *lines])
 
@@ -109,7 +108,7 @@ def compiled(model: nn.Module, signature: Signature, call: Any, dims: Dims | Non
     cpu = target.host()
     with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
         if not isinstance(model, ConvertedModule):
-            program, packed = _traced(model, *call, (tuple(free),) if dims else None)
+            program, packed = _traced(model, call, (tuple(free),) if dims else None)
             return version(program, [state for state in states if state.kept], packed)
         try:
             program = program_of(model, call[0], free if dims else {}, keeps_foreign=True)
@@ -132,9 +131,8 @@ class _OnTensors(nn.Module):
         return tensors_in(self.model(*args, **named))
 
 
-def _traced(
-    model: nn.Module, args: Sequence[Any], named: dict[str, Any], free: Any
-) -> tuple[Program, _Packer]:
+def _traced(model: nn.Module, call: Any, free: Any) -> tuple[Program, _Packer]:
+    args, named = call
     results = copied(model)(*args, **named)  # on a copy, whose state may move
     inputs = [x.detach().clone() for x in tensors_in((args, named))]
     program = program_of(_OnTensors(model, (args, named)), inputs, free)

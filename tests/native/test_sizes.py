@@ -19,7 +19,8 @@ from bridge._builder.operations import control, indexing
 from bridge._builder.operations.tensors import as_value, cast, to_sizes
 from bridge._builder.programs.emit import to_module
 from bridge._builder.programs.program import Program, State, placeholder
-from bridge._native import families, function
+from bridge._native import calls as native_calls
+from bridge._native import families
 from bridge._runtime.signature import Port, Signature
 from tests.calls import CALLS, X, module_of, windows_of
 from tests.native.checks import assert_matches, check_sizes, listed, stored, whole
@@ -166,7 +167,7 @@ def test_a_hundred_sizes_compile_three_times_and_the_arena_is_linear():
 
 
 def test_sizes_that_keep_coming_back_get_their_own_function(monkeypatch):
-    monkeypatch.setattr(function, "_PATIENCE", 10)
+    monkeypatch.setattr(native_calls, "PATIENCE", 10)
     monkeypatch.setattr(families, "RARE_CALLS", 3)
     fast = bridge.compile(module := dynamic(lambda x: x[:, 2:] * 2.0, *LENGTH[0]))
     counts = []
@@ -179,6 +180,17 @@ def test_sizes_that_keep_coming_back_get_their_own_function(monkeypatch):
     run(fast, module, whole(2, 7, 4))
     dynamic_one.idle[0].fit = None  # it would fail at new sizes
     run(fast, module, whole(2, 9, 4))
+
+
+@pytest.mark.parametrize(("heavy", "dynamic_ones"), [(2**25, [False, True, *[False] * 4]), (0, [True])])
+def test_few_sizes_get_their_own_function_and_none_if_weights_are_many(monkeypatch, heavy, dynamic_ones):
+    monkeypatch.setattr(native_calls, "PATIENCE", 2)
+    monkeypatch.setattr(families, "_MANY_WEIGHT_BYTES", heavy)
+    fast = bridge.compile(module := dynamic(lambda x: x * stored(whole(4)), *LENGTH[0]))
+    for steps in [*range(1, 9)] * 7:
+        run(fast, module, whole(2, steps, 4))
+    assert [x.is_dynamic for x in functions_of(fast)] == dynamic_ones
+    assert set(fast._shortcuts) <= set(functions_of(fast))
 
 
 def test_threads_and_streams_share_a_dynamic_function():

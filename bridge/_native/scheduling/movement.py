@@ -112,7 +112,7 @@ def _full(s: Schedule, node: Call, _: Any, number: Int) -> Tensor:
 
 @native(torch.arange, takes_empty=True)
 def _arange(s: Schedule, node: Call, _: Int) -> Tensor:
-    return s.ramp(*node.shape)
+    return s.ramp(node.shape[0])
 
 
 @native(torch.cat, takes_empty=True)
