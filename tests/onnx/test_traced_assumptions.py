@@ -30,7 +30,7 @@ def exported(function):
 def test_calls_that_torch_writes_wrongly():
     def function(x):
         pools = F.adaptive_avg_pool1d(x, 5), F.adaptive_max_pool2d(x, (None, 4)), F.adaptive_avg_pool2d(x, 2)
-        return *pools, F.logsigmoid(x * 50), x.chunk(2, 2)[1]
+        return *pools, F.logsigmoid(x * 50), x.chunk(2, 2)[1], x.squeeze(1), x[:, None].squeeze((1, 2))
 
     model = exported(function)
     for x in (torch.randn(3, 4, 24), torch.randn(1, 4, 3)):

@@ -148,7 +148,7 @@ class Conditions(TorchFunctionMode):
 def _squeeze(input: Tensor, dim: Any = None) -> Tensor | None:
     """A test of a size too. torch would write it for a size of 1, and type it for any other."""
     axes = [dim] if isinstance(dim, int) else range(input.ndim) if dim is None else dim
-    if not input.ndim or all(isinstance(input.shape[axis], int) for axis in axes):
+    if not input.ndim or all(isinstance(input.shape[axis], int) and input.shape[axis] == 1 for axis in axes):
         return None
     for axis in sorted((axis % input.ndim for axis in axes), reverse=True):
         input = input.select(axis, 0) if input.shape[axis] == 1 else input
