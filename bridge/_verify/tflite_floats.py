@@ -27,6 +27,14 @@ def rounds(model: Any) -> bool:
     return any(map(_is_quantized, made)) or any(_hybrid_weights(model))
 
 
+def is_full_integer(model: Any) -> bool:
+    """Whether it rounds, and meets floats only to quantise and dequantise them."""
+    steps = {id(o) for _, o in operators(model, (_OPS.QUANTIZE, _OPS.DEQUANTIZE))}
+    others = ((g, o) for g in model.subgraphs for o in g.operators or () if id(o) not in steps)
+    used = (g.tensors[i] for g, o in others for i in (*ints(o.inputs), *ints(o.outputs)) if i >= 0)
+    return rounds(model) and all(tensor.type != _TYPES.FLOAT32 for tensor in used)
+
+
 def dequantize_hybrid_weights(model: Any) -> None:
     for graph, operator, position in list(_hybrid_weights(model)):
         tensor = graph.tensors[operator.inputs[position]]

@@ -13,18 +13,21 @@ from bridge._builder.formats.tflite_schema import schema
 from bridge._native_logs import without_native_logs
 from bridge._runtime.signature import Signature
 from bridge._verify import tflite_floats
-from bridge._verify.runner import Arrays, Calls, Inner, Names, Runner
+from bridge._verify.runner import Arrays, Calls, Inner, Names, Refused, Runner, refusals
 from bridge.frontends.request import Request
 from bridge.frontends.tflite.flatbuffer import ints
+
+_REFERENCE, _PLAIN = OpResolverType.BUILTIN_REF, OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+_SOFTMAX = schema.BuiltinOperator.SOFTMAX
+_FLATTEST = 512  # the sum of exponentials at which the reference softmax of bytes ends the process
 
 
 def as_converted(model: Path | bytes, signature: str | None) -> Runner:
     """It runs `signature` if it has one of that name, and otherwise its first subgraph."""
     unpacked = _unpacked(content := model.read_bytes() if isinstance(model, Path) else model)
     first, aliases = unpacked.subgraphs[0], _choose(unpacked, signature)
-    runner = _Lite(
-        content if unpacked.subgraphs[0] is first else _packed(unpacked), OpResolverType.AUTO, True
-    )
+    kernels = _REFERENCE if tflite_floats.is_full_integer(unpacked) else OpResolverType.AUTO
+    runner = _Lite(content if unpacked.subgraphs[0] is first else _packed(unpacked), kernels, True)
     runner.aliases = _aliased(unpacked.subgraphs[0], aliases)
     return runner
 
@@ -38,7 +41,8 @@ def as_source(model: Path | bytes, request: Request, signature: Signature) -> Ru
     whole = _packed(unpacked)
     if request.compute == "float":
         tflite_floats.dequantize_hybrid_weights(unpacked)
-    runner = _Lite(_packed(unpacked), OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES, False, whole)
+    kernels = _REFERENCE if tflite_floats.is_full_integer(unpacked) else _PLAIN
+    runner = _Lite(_packed(unpacked), kernels, False, whole)
     runner.aliases = _aliased(unpacked.subgraphs[0], aliases)
     return runner
 
@@ -58,7 +62,25 @@ class _Lite(Runner):
         self.dims = [
             [size if size >= 0 else None for size in x["shape_signature"].tolist()] for x in details[0]
         ]
-        self.rounds = tflite_floats.rounds(_unpacked(content))
+        self.rounds = tflite_floats.rounds(model := _unpacked(content))
+        self.is_exact = kernels == _REFERENCE and tflite_floats.is_full_integer(model)
+        logits = (g.tensors[o.inputs[0]] for g, o in tflite_floats.operators(model, (_SOFTMAX,)))
+        self._may_abort = kernels == _REFERENCE and any(
+            x.type in (schema.TensorType.INT8, schema.TensorType.UINT8)
+            and not 0 < (ints(x.shapeSignature) or ints(x.shape) or (0,))[-1] < _FLATTEST
+            for x in logits
+        )
+
+    def run(self, calls: Calls) -> Calls:
+        if self._may_abort:
+            with refusals():
+                found = _Lite(self._content, _PLAIN, self._strict).squashed(calls, (_SOFTMAX,))
+            sums = (np.exp(x - x.max(-1, keepdims=True)).sum(-1) for each in found for x in each.values())
+            if any(
+                (total > 0.8 * _FLATTEST).any() for total in sums
+            ):  # the kernels before it differ a little
+                raise Refused("LiteRT's reference kernel cannot take so flat a softmax")
+        return super().run(calls)
 
     def reset(self) -> None:
         """A new interpreter, because `reset_all_variables` leaves resources alone."""
@@ -86,10 +108,12 @@ class _Lite(Runner):
         return _Lite(self._stored, OpResolverType.AUTO, self._strict)
 
     def other_kernels(self) -> Sequence[Runner]:
-        others = (OpResolverType.AUTO, OpResolverType.BUILTIN_REF)
+        others = (
+            kernels for kernels in (OpResolverType.AUTO, _REFERENCE, _PLAIN) if kernels != self._kernels
+        )
         runners = [_Lite(self._content, kernels, self._strict) for kernels in others]
         model = _unpacked(self._content)
-        if tflite_floats.dequantize_lstms(model):  # all three share one integer LSTM kernel
+        if tflite_floats.dequantize_lstms(model):  # as other runtimes compute an integer LSTM
             runners.append(_Lite(_packed(model), self._kernels, self._strict))
         return runners
 
@@ -101,9 +125,10 @@ class _Lite(Runner):
         names = _names(graph)
         return [Inner(names[i], names[makers[i]], x) for i, x in zip(graph.outputs, values, strict=True)]
 
-    def squashed(self, calls: Calls) -> Sequence[Mapping[str, np.ndarray]]:
+    def squashed(
+        self, calls: Calls, kinds: tuple[int, ...] = (_SOFTMAX, schema.BuiltinOperator.LOGISTIC)
+    ) -> Sequence[Mapping[str, np.ndarray]]:
         graph = (model := _unpacked(self._content)).subgraphs[0]
-        kinds = schema.BuiltinOperator.SOFTMAX, schema.BuiltinOperator.LOGISTIC
         if not (operators := [o for g, o in tflite_floats.operators(model, kinds) if g is graph]):
             return ()
         graph.outputs, names = list(dict.fromkeys(int(o.inputs[0]) for o in operators)), _names(graph)

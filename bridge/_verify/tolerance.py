@@ -25,6 +25,7 @@ class Rule(NamedTuple):
     rounds: bool = False
 
 
+EXACT = Rule(0, 0, 0)
 FLOAT = Rule(1e-4, 8, 1e-2)
 HALF = Rule(2e-2, 8, 1e-2)
 CALIBRATED = Rule(2e-2, 2, 0.25, rounds=True)
@@ -78,7 +79,7 @@ def typical_error(gaps: Arrays, values: Arrays) -> float:
 def tolerance(values: Arrays, noises: Sequence[Arrays], rule: Rule, columns: bool = False) -> Tolerance:
     """For a tensor that took each of `values`. Each of `noises` is how far a harmless change moved them."""
     dtype, scale = values[0].dtype, scale_of(values)
-    if dtype.kind not in "fc" and not rule.rounds:
+    if rule is EXACT or (dtype.kind not in "fc" and not rule.rounds):
         return Tolerance(0.0)
     typical = rule.margin * max((typical_error(gaps, values) for gaps in noises), default=0.0)
     if _is_label(dtype):  # rounding flips the few that were nearly tied
