@@ -45,6 +45,7 @@ class Runner(ABC):
     dims: Sequence[Sequence[int | str | None] | None] | None = None  # that a converted model's inputs declare
     is_static = False  # whether its runtime takes one size only, so that no other is tried
     rounds = False  # whether it rounds activations to integers
+    is_exact = False  # whether it is a full-integer model on LiteRT's reference kernels
     tokenizer: Tokenizer | None = None  # of a model that takes ids where its source takes text
 
     @property
