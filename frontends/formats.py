@@ -4,7 +4,7 @@ import os
 import re
 import stat
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -49,6 +49,11 @@ def op_counts(model: Any, weights: Path | None = None) -> Counter[str]:
     """How often the source uses each of its format's ops."""
     with blamed(model := normalised(model)):
         return _frontend(format_of(model)).op_counts(model, *filter(None, [weights]))
+
+
+def tensorflow_node(node_def: bytes, name: str, inputs: Sequence[Any], ports: Collection[int]) -> Any:
+    """Records a `NodeDef` that a file of another format holds, and gives its results by port."""
+    return _frontend("tf.single_ops").converted(node_def, name, inputs, ports)
 
 
 def normalised(model: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from bridge._builder import Dim, T, Value
+from bridge._builder import Constant, Dim, T, Value
 from bridge._builder.graph.sizes import largest
 from bridge._builder.operations import windows
 from bridge._builder.operations.indexing import gather, unwrapped
@@ -49,6 +49,8 @@ class TensorList:
         if self.grows:
             old = _lengthened(old, to_sizes(T.amax(indices, [0]))[0] + 1)
         rows = T.reshape(rows, [rows.shape[0], *old.shape[1:]])  # or another shape might broadcast
+        if old.shape[0] == 1 and isinstance(indices, Constant) and indices.tensor.tolist() == [0]:
+            return self.holding(rows)  # so that a loop which keeps its last result does not read the list
         return self.holding(T.index_put(old, [cast(unwrapped(indices), torch.int64)], rows))
 
     def write_from(self, start: Dim, rows: Value) -> "TensorList":
