@@ -176,7 +176,7 @@ class _Task(MainFunction):
                 self.code.branch(is_mine, units[number], lambda: unit(index, number + 1))
 
         s.main = self
-        self.code.loops([len(units)], lambda indices: unit(*indices))
+        self.code.loops([len(units)], lambda indices: unit(indices[0]))
         self.code.lines.insert(1, f"%arguments = alloca i64, i32 {self._most_operands}")
         s.main = self._main
 

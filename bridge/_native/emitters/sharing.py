@@ -56,7 +56,7 @@ class Shareable(Function):
         lines = "\n".join([self.lines[0], *loads, *self.lines[1:]])
         return f"(ptr %given, i64 %first, i64 %end, ptr %team) #0 {{\n{lines}\nret void\n}}"
 
-    def loops(self, counts: Sequence[Int], body: Callable[[Sequence[Index]], None]) -> None:
+    def loops(self, counts: Sequence[Int], body: Callable[[Sequence[Index]], object]) -> None:
         """The kernel's outermost loops, each of at least one step."""
         depth = 0
         while bounds(self.cycles)[1] >= LEAST_SHARED_CYCLES and depth < len(counts):
@@ -158,4 +158,5 @@ def threads_in(caller: Function) -> str:
         return [caller.run(Pointer("%team", torch.int64, 1), 1)]
 
     one = Lanes.of(caller, 1, torch.int64, 1)
-    return caller.lane(*caller.branch(caller.emit("icmp ne ptr %team, null"), read, lambda: [one]))
+    (threads,) = caller.branch(caller.emit("icmp ne ptr %team, null"), read, lambda: [one])
+    return caller.lane(threads)
