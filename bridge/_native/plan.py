@@ -13,6 +13,7 @@ from bridge._builder.programs.program import Program
 from bridge._builder.vocabulary import FFTS
 from bridge._errors import BridgeError
 from bridge._native import tensors
+from bridge._native.attention import in_blocks
 from bridge._native.extents import Unknowns, largest, same
 from bridge._native.scheduling.blocks import TorchStep, Walker
 from bridge._native.scheduling.main_function import Listing
@@ -43,7 +44,7 @@ def planned(program: Program, target: Target, example: Sequence[Sequence[int]] =
     solver = Solver()
     with scope.program_scope(), scope.setting(sizes.solver, solver if example else None):
         program = solver.program(program, example) if example else program
-        program = lowered(with_rows_apart(program), _stays_whole)
+        program = in_blocks(lowered(with_rows_apart(program), _stays_whole))
     _check_state(program)
     body, walker = program.body, Walker(target)
     params: list[Any] = [
