@@ -15,6 +15,7 @@ from torch import nn
 
 from bridge._errors import BridgeError
 from bridge._native import calls
+from bridge._native.extents import LARGEST
 from bridge._native.versions import Dims, Shapes, Signature, Version, compiled
 
 MOST_FUNCTIONS = 32
@@ -122,7 +123,7 @@ def _general(seen: Sequence[Shapes]) -> Dims:
     names: dict[tuple[int, ...], str] = {}
 
     def dim(*history: int) -> int | str:
-        is_fixed = len(set(history)) == 1 or not history[-1]
+        is_fixed = len(set(history)) == 1 or not 0 < history[-1] <= LARGEST
         return history[-1] if is_fixed else names.setdefault(history, f"n{len(names)}")
 
     return tuple(tuple(map(dim, *shapes)) for shapes in zip(*seen, strict=True))
