@@ -92,12 +92,23 @@ def _declared_inputs(model: Any) -> list[Any]:
     return getattr(model, "inputs", None) or []
 
 
+def _reads_text(layer: Any) -> bool:
+    return type(layer).__name__ in ("TextVectorization", "StringLookup") and not getattr(
+        layer, "invert", False
+    )
+
+
 def _inputs(model: Any, request: Request) -> tuple[Any, dict[str, Any]]:
     """The structure in which the model takes its inputs, and a TensorSpec for each by name."""
     if not (declared := _declared_inputs(model)):
         if not request.shapes or not model.built:
             raise BridgeError("the model does not declare its inputs; build it, and give each with shapes=")
-        specs = {name: tf.TensorSpec(shape, tf.float32) for name, shape in request.shapes.items()}
+        dtype = (
+            tf.string
+            if len(request.shapes) == 1 and any(map(_reads_text, model._flatten_layers()))
+            else tf.float32
+        )
+        specs = {name: tf.TensorSpec(shape, dtype) for name, shape in request.shapes.items()}
         return ([0] * len(specs) if len(specs) > 1 else 0), specs
     nested: Any = getattr(model, "_inputs_struct", getattr(model, "_nested_inputs", None))
     by_key = isinstance(nested, Mapping) and len(nested) == len(declared)
@@ -107,5 +118,13 @@ def _inputs(model: Any, request: Request) -> tuple[Any, dict[str, Any]]:
     ports = own.ports(
         [Port(name, torch.float32, tuple(x.shape)) for name, x in zip(names, declared, strict=True)]
     )
-    specs = {port.name: tf.TensorSpec(port.dims, x.dtype) for port, x in zip(ports, declared, strict=True)}
+    shapes = {port.name: port.dims for port in ports}
+    if any(x.dtype == tf.string for x in declared):  # no later pass frees a tokenizer's batch
+        # A Sequential takes its shape from its first call, batch and all, and runs on any other.
+        if type(model).__name__ == "Sequential" and not any(
+            getattr(x, "stateful", False) for x in model._flatten_layers()
+        ):
+            shapes = {name: dims and (None, *dims[1:]) for name, dims in shapes.items()}
+        shapes |= {name: tuple(dims) for name, dims in own.shapes.items()}
+    specs = {name: tf.TensorSpec(shapes[name], x.dtype) for name, x in zip(names, declared, strict=True)}
     return (declared[0] if len(declared) == 1 else declared) if nested is None else nested, specs

@@ -11,6 +11,7 @@ from bridge.frontends.tf.tensorflow import tf
 # Ops and outputs that only we have.
 BATCH_NORMALIZATION = "tf.nn.batch_normalization"
 LAYER_NORMALIZATION = "bridge.layer_normalization"
+INTEGER_BUCKET = "bridge.integer_bucket"
 NET_PADDING = "tf.nn.with_space_to_batch"
 LAST_CELL_STATE = 7  # of BlockLSTM
 
@@ -23,7 +24,7 @@ def simplified(nodes: Nodes, given: Collection[Ref]) -> Nodes:
     result: Nodes = {}
     for node in nodes.values():
         whole = finder.batch_norm(node) or finder.layer_norm(node) or finder.last_cell_state(node)
-        whole = whole or finder.fixed_bins(node)
+        whole = whole or finder.fixed_bins(node) or finder.integer_bucket(node)
         parts = finder.dilated_conv(node) or [whole or node]
         result |= {part.name: part for part in parts}
     return result
@@ -112,6 +113,16 @@ class _Finder:
     def _averaged(self, ref: Ref) -> Ref:
         x, axis = self.operands(ref, 2, "Mean")
         return x if self.integers(axis) == -1 and self.nodes[ref.node].attr("keep_dims") else _NOTHING
+
+    def integer_bucket(self, node: Node) -> Node | None:
+        (text,) = self.operands(Ref(node.name), 1, "StringToHashBucketFast")
+        if (number := self.operands(text, 1, "AsString")) == [_NOTHING]:
+            return None
+        attr = self.nodes[text.node].attr
+        is_plain = (
+            attr("T") in (tf.int8, tf.int16, tf.int32, tf.int64) and attr("width") == attr("precision") == -1
+        )
+        return Node(node.name, INTEGER_BUCKET, number, attrs=node.attrs) if is_plain else None
 
     def fixed_bins(self, node: Node) -> Node | None:
         """A `bincount` whose least length is its greatest, as in Keras's encodings, has that length."""

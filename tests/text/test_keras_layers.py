@@ -143,6 +143,20 @@ def test_a_file_reads_no_vocabulary_outside_its_folder(tmp_path):
     check(bridge.to_torch(path), model, column(WORDS))
 
 
+def test_a_model_that_declares_no_input_or_a_fixed_batch(keras):
+    words = keras.layers.TextVectorization(vocabulary=WORDS)
+
+    class Reader(keras.Model):
+        def call(self, x):
+            return self.words(x)
+
+    stack, reader, texts = keras.Sequential([words]), Reader(), np.array(AWKWARD, object)
+    reader.words, fixed = words, keras.Model(x := keras.Input((), 2, dtype="string", name="x"), words(x))
+    for model in (stack, reader, fixed):
+        model(tf.constant(CORPUS[:2]))
+        check(bridge.to_torch(model, shapes=None if model is stack else {"x": [None]}), words, texts)
+
+
 def test_text_out_is_refused_with_the_cut():
     keras = pytest.importorskip("keras")
     labels = keras.layers.StringLookup(vocabulary=WORDS, invert=True, name="labels")

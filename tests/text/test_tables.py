@@ -131,6 +131,19 @@ def test_an_integer_table_is_tensors_throughout(count, spread, dtype):
         bridge.tokenizer(module)
 
 
+def test_an_unknown_integer_goes_to_the_bucket_of_its_digits():
+    table = lookup.StaticVocabularyTable(
+        lookup.KeyValueTensorInitializer(np.int64([5, 9]), np.int64([0, 1])), 2**61 - 1
+    )
+    serve = tf.function(table.lookup, [tf.TensorSpec([None], tf.int64)], False)
+    edges = [sign * (10**n + d) for n in range(19) for d in (-1, 0, 8) for sign in (1, -1)]
+    x = np.int64(
+        [*edges, -(2**63), 2**63 - 1, *np.random.default_rng(0).integers(2**63, size=63) >> np.arange(63)]
+    )
+    np.testing.assert_array_equal((module := bridge.to_torch(serve))(x), serve(x))
+    np.testing.assert_array_equal(run_onnx(exported_onnx(module), x)[0], serve(x))
+
+
 def test_a_table_inside_a_loop():
     table = lookup.StaticHashTable(lookup.KeyValueTensorInitializer([1, 2, 3], [2, 3, 1]), 1)
     walk = tf.function(

@@ -13,6 +13,7 @@ from bridge._builder.operations.tensors import cast, full
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.tf import protos, tables
 from bridge.frontends.tf.graph import Node
+from bridge.frontends.tf.ops import hashes  # noqa: F401, for the keys that a table lacks
 from bridge.frontends.tf.ops.table import op
 
 _SPARSEST, _SMALL = 8, 1 << 12  # a slot for each possible key: so many for each real one, or so many in all
