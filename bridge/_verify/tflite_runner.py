@@ -13,7 +13,7 @@ from bridge._builder.formats.tflite_schema import schema
 from bridge._native_logs import without_native_logs
 from bridge._runtime.signature import Signature
 from bridge._verify import tflite_floats
-from bridge._verify.runner import Arrays, Calls, Inner, Names, Refused, Runner, refusals
+from bridge._verify.runner import Arrays, Calls, CannotCheck, Inner, Names, Refused, Runner, refusals
 from bridge.frontends.request import Request
 from bridge.frontends.tflite.flatbuffer import ints
 
@@ -80,7 +80,15 @@ class _Lite(Runner):
                 (total > 0.8 * _FLATTEST).any() for total in sums
             ):  # the kernels before it differ a little
                 raise Refused("LiteRT's reference kernel cannot take so flat a softmax")
-        return super().run(calls)
+        try:
+            return super().run(calls)
+        except Refused as error:
+            if "Flex delegate" not in str(error):
+                raise
+            raise CannotCheck(
+                "this LiteRT cannot run Flex ops, so there is nothing to compare with; "
+                "verify against the Keras or TensorFlow model that the file was made from"
+            ) from error
 
     def reset(self) -> None:
         """A new interpreter, because `reset_all_variables` leaves resources alone."""

@@ -119,10 +119,7 @@ class _Scan:
             # For each carried value that the body never looks at, the row that each step adds.
             self.rows: dict[int, Value] = {}
             for i, (param, result) in enumerate(zip(block.params, block.results, strict=False)):
-                if (
-                    readers[param] == 2
-                    and (row := self._written(param, result, initial[i], readers)) is not None
-                ):
+                if (row := self._written(param, result, initial[i], readers)) is not None:
                     self.rows[i] = row
         self.overwritten = [
             i
@@ -141,7 +138,17 @@ class _Scan:
         return None
 
     def _written(self, table: Value, result: Value, first: Value, readers: Counter[Node]) -> Value | None:
-        joined = _rows_of(result)
+        size, joined = table.shape[0] if table.dims else None, _rows_of(result)
+        fits = size is not None and (
+            first.shape[0] == self.count
+            or (isinstance(size, int) and isinstance(self.count, int) and self.count <= size)
+        )
+        if fits and result.op is torch.index_put and readers[table] == readers[result] == 1:  # of a list
+            target, (at, *more), row, *adds = result.args
+            is_step = not more and at.items is not None and at.items.tolist() == [self.step]
+            return row if target is table and is_step and not any(adds) else None
+        if not fits or readers[table] != 2:
+            return None
         if joined.op is not torch.cat or len(joined.args[0]) != 3 or joined.args[1] % joined.ndim:
             return None
         head, row, tail = joined.args[0]
@@ -152,11 +159,8 @@ class _Scan:
             x.op is not operator.getitem or x.args[0] is not table or readers[x] != 1 for x in (head, tail)
         ):
             return None
-        fits = first.shape[0] == self.count or (
-            isinstance(size, int) and isinstance(self.count, int) and self.count <= size
-        )
         # DYNAMIC_UPDATE_SLICE holds the position inside the table, which changes nothing if all steps fit.
-        for at in (self.step, smallest(self.step, size - 1)) if fits else ():
+        for at in (self.step, smallest(self.step, size - 1)):
             ends = [(slice(at + 1, stop),) for stop in (None, at + 1 + (size - (at + 1)))]
             if head.args[1] == (slice(None, at),) and tail.args[1] in ends:
                 return row

@@ -17,7 +17,7 @@ from bridge._builder.operations.quantization import Grid
 from bridge._builder.programs.program import State
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.request import Problems
-from bridge.frontends.tflite import integer, storage
+from bridge.frontends.tflite import flex, integer, storage
 from bridge.frontends.tflite.flatbuffer import File, Graph, Operator, ints
 from bridge.frontends.tflite.operands import Operands
 from bridge.frontends.tflite.ops import op
@@ -88,8 +88,8 @@ def _expanded(x: Value) -> Constant:
 
 
 def _causes(operator: Operator) -> list[str]:
-    if operator.type.startswith("CUSTOM Flex"):
-        return ["Flex ops run inside TensorFlow and are not supported; convert the original model instead"]
+    if flex.is_one(operator):
+        return flex.causes(operator)
     if (function := op.get(operator.type)) is None:
         return [
             "custom ops are not supported"
@@ -230,7 +230,7 @@ class Frame:
     def _note(self, operator: Operator, error: Unsupported) -> None:
         if isinstance(error, Invalid) and self._forks:  # it rules this rank out
             raise Invalid(f"{operator.type} at {operator.name!r}: {error}") from error
-        self.translator.problems.add(operator.type, str(error), operator.name)
+        self.translator.problems.add(operator.type.removeprefix("CUSTOM "), str(error), operator.name)
 
     def _value(self, index: int) -> Any:
         if index in self.values:
@@ -250,6 +250,8 @@ class Frame:
         ]
 
     def _operator(self, operator: Operator) -> list[Any]:
+        if flex.is_one(operator):
+            return flex.results(operator, list(map(self._value, operator.inputs)), self.graph)
         function: Any = op.get(operator.type)
         tensors = [None if i < 0 else self.graph.tensors[i] for i in operator.inputs]
         outputs = [self.graph.tensors[i] for i in operator.outputs]

@@ -7,7 +7,7 @@ from bridge._builder import Constant, Value
 from bridge._builder.graph.constants import number_in
 from bridge._builder.operations import control
 from bridge._errors import Invalid, Unsupported
-from bridge.frontends.tflite import loops
+from bridge.frontends.tflite import flex, loops
 from bridge.frontends.tflite.ops.table import op
 from bridge.frontends.tflite.variables import Handle, may_assign
 
@@ -72,9 +72,14 @@ def _stored(translator: Any, handles: Sequence[Handle], results: Sequence[Any]) 
 def IF(condition: Value, *inputs: Any, _translator: Any, **branches: Any) -> Sequence[Value]:
     handles = _assigned(_translator, *branches.values())
     arguments = *inputs, *(_translator.resources[handle] for handle in handles)
-    then, otherwise = (_pure(branches[name], handles) for name in ("then", "else"))
-    results = control.branch(condition, lambda: then(*arguments), lambda: otherwise(*arguments))
-    return _stored(_translator, handles, results)
+    traced: list[Any] = []
+
+    def branch(name: str) -> list[Value]:
+        traced[:] = _pure(branches[name], handles)(*arguments)
+        return list(map(flex.as_tensor, traced))
+
+    results = control.branch(condition, lambda: branch("then"), lambda: branch("else"))
+    return _stored(_translator, handles, list(map(flex.like, traced, results)))
 
 
 @op
@@ -84,23 +89,24 @@ def WHILE(*inputs: Any, cond: Any, body: Any, _translator: Any) -> Sequence[Any]
     handles, graph = _assigned(_translator, body), body.graph
     initial = [*inputs, *(_translator.resources[handle] for handle in handles)]
     passed_on = [a == b for a, b in zip(graph.inputs, graph.outputs, strict=True)] + [False] * len(handles)
-    changing = [i for i, x in enumerate(initial) if isinstance(x, Value) and not passed_on[i]]
+    changing = [i for i, x in enumerate(initial) if not isinstance(x, Handle) and not passed_on[i]]
+    initial = flex.with_shaped_lists(initial, changing, _pure(body, handles))
 
     def completed(carried: Sequence[Value]) -> list[Any]:
         replaced = dict(zip(changing, carried, strict=True))
-        return [replaced.get(i, x) for i, x in enumerate(initial)]
+        return [flex.like(x, replaced[i]) if i in replaced else x for i, x in enumerate(initial)]
 
     def step(*carried: Value) -> list[Value]:
         results = _pure(body, handles)(*completed(carried))
         if any(isinstance(x, Handle) and x != result for x, result in zip(initial, results, strict=True)):
             raise Unsupported("a loop that swaps its variables is not supported")
-        return [results[i] for i in changing]
+        return [flex.as_tensor(results[i]) for i in changing]
 
     counters = [k for k, i in enumerate(changing) if i < len(inputs) and _counts(body, i, initial)]
     results = loops.while_loop(
         lambda *carried: _pure(cond, handles)(*completed(carried))[0],
         step,
-        [initial[i] for i in changing],
+        [flex.as_tensor(initial[i]) for i in changing],
         counters,
     )
     return _stored(_translator, handles, completed(results))

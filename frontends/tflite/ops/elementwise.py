@@ -9,7 +9,7 @@ import torch
 
 from bridge._builder import T, Value
 from bridge._builder.formats import tf_semantics as tf
-from bridge._builder.graph.constants import literal
+from bridge._builder.graph.constants import literal, number_in
 from bridge._builder.operations.quantization import fake_quantize_nudged
 from bridge._builder.operations.tensors import cast, reinterpreted
 from bridge._errors import Unsupported
@@ -22,7 +22,7 @@ _UNARY = {name: getattr(T, name.lower()) for name in _SAME_NAME.split()}
 _UNARY |= {"COMPLEX_ABS": T.abs, "SQUARE": lambda x: x * x}
 # Every op's operands are dequantised and densified, and its results quantised, as the file declares them.
 _UNARY |= {"QUANTIZE": lambda x: x, "DENSIFY": lambda x: x}
-_SAME_NAME = "ATAN2 BITWISE_XOR LOGICAL_AND LOGICAL_OR MAXIMUM MINIMUM MUL POW"
+_SAME_NAME = "ATAN2 BITWISE_XOR LOGICAL_AND LOGICAL_OR MAXIMUM MINIMUM POW"
 _BINARY = {name: getattr(T, name.lower()) for name in _SAME_NAME.split()}
 _BINARY |= {"EQUAL": T.eq, "NOT_EQUAL": T.ne, "LESS": T.lt, "LESS_EQUAL": T.le}
 _BINARY |= {"GREATER": T.gt, "GREATER_EQUAL": T.ge, "FLOOR_MOD": T.remainder}
@@ -36,6 +36,13 @@ op.add_all(
 op.add("ADD_N", lambda x, *xs: reduce(T.add, xs, x))
 op.add("SELECT", lambda condition, a, b: tf.select_rows(condition, a, b))
 op.add("SELECT_V2", lambda condition, a, b: T.where(condition, a, b))
+
+
+@op
+def MUL(a: Value, b: Value) -> Value:
+    # Outside training, Keras 2's recurrent dropout still multiplies by a mask of ones.
+    is_idle = b.op is torch.broadcast_to and number_in(b.args[0]) == 1 and a.type == b.type
+    return a if is_idle else T.mul(a, b)
 
 
 @op
