@@ -214,3 +214,9 @@ def test_an_inner_loop_may_stack_rows_whose_sizes_only_the_outer_graph_knows():
     outer = loop("y, sums", "x", f"{inner} next = Neg(v) row = ReduceSum<keepdims = 0>(rows)")
     text = f"g (float[n, 3] x) => (y, sums) {{ twice = Concat<axis = 1>(x, x) {outer} }}"
     check_everywhere(parse(text, yes=True, count=3), [X], [X[:1]])
+
+
+def test_an_exported_sum_of_int64_keeps_every_digit():
+    exported = bridge.to_onnx(bridge.to_torch(parse("g (int64[n, 2] x) => (y) { y = ReduceSum(x) }")))
+    for x in (np.array([[2**60 + 1, 3], [-5, 2**57 + 1]]), np.zeros((0, 2), np.int64)):
+        assert run_onnx(exported, x)[0].tolist() == [[x.sum()]]

@@ -1,5 +1,6 @@
 """ONNX for the calls that work element by element, along axes, on sizes, or by moving elements."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -14,6 +15,8 @@ from bridge._builder.formats.onnx_types import FLOAT8_DTYPES
 from bridge._builder.graph import sizes
 from bridge._builder.graph.constants import literal
 from bridge._builder.lowering import widened
+from bridge._builder.operations import windows
+from bridge._builder.operations.indexing import slice_axis
 from bridge._builder.operations.tensors import cast
 from bridge._errors import Unsupported
 from bridge._exporters.onnx.writer import RULES, Writer, onnx_dtype, writes
@@ -92,9 +95,17 @@ def _clamp(w: Writer, x: Value, low: float | None, high: float | None) -> str:
 # Along axes
 
 
-def _reduction(op_type: str) -> Callable[..., str]:
-    def rule(w: Writer, x: Value, dim: Any, keepdim: bool) -> str:
+def _whole_sum(x: Value, axis: int) -> Value:
+    """onnxruntime's ReduceSum goes through a double, and its CumSum does not."""
+    padded = windows.pad(x, [(1, 0), *[(0, 0)] * (x.ndim - 1 - axis)])
+    return slice_axis(T.cumsum(padded, axis), axis, -1, None)
+
+
+def _reduction(op_type: str) -> Callable[..., Any]:
+    def rule(w: Writer, x: Value, dim: Any, keepdim: bool) -> Any:
         axes = [axis % x.ndim for axis in ([dim] if isinstance(dim, int) else dim)]
+        if op_type == "ReduceSum" and x.dtype == torch.int64 and x.op not in vocabulary.CASTS:
+            return T.reshape(functools.reduce(_whole_sum, axes, x), w.node.shape)
         if w.opset >= 18 or op_type == "ReduceSum":
             return w.op(op_type, x, w.ints(axes), keepdims=int(keepdim))
         return w.op(op_type, x, axes=axes, keepdims=int(keepdim))
