@@ -14,7 +14,8 @@ from bridge._native.tensors import Formula, SummedAxis, View
 A, B = 0, 1  # the places of a product's operands among a kernel's views
 _LATENCY = 4  # cycles of a multiply-add, of which two start in each
 _MOST_DOTS = 8
-_CACHED_SPAN, _SCATTER_COST = 2**17, 1.15  # elements; a panel that is spread over more collides in the cache
+# A second operand that spans more elements leaves the cache, and comes back quickly only in packed panels.
+_CACHED_SPAN, _SCATTER_COST = 2**17, 1.15
 # A dynamic axis needs more tiles for what is left over, and may turn out to be too short to fill one.
 _MOST_DYNAMIC_ROWS, _MOST_DYNAMIC_VECTORS = 8, 2
 _DYNAMIC_ROWS_COST, _DYNAMIC_COLUMNS_COST = 1.05, 1.5
@@ -65,8 +66,8 @@ def _best(
     results = math.prod(usual(axis.size) for axis in axes)
     in_pairs = is_integer and target.dot.depth == 2  # a multiply and then an add
 
-    span = 0 if packed else terms * magnitude(summed[-1].strides[B])
-    scatter = _SCATTER_COST if span > _CACHED_SPAN else 1
+    weights = terms * math.prod(usual(axis.size) for axis in axes if axis.strides[B])
+    is_uncached = (weights if packed else terms * magnitude(summed[-1].strides[B])) > _CACHED_SPAN
 
     def tiled(each: float, columns: Axis, width: int, rows: Axis, height: int, in_lanes: bool) -> Tiling:
         """`each` is the cycles of one tile."""
@@ -86,6 +87,7 @@ def _best(
         size = columns.size if isinstance(columns.size, int) else _MOST_DYNAMIC_VECTORS * target.lanes
         count = min(size, target.lanes)
         strides = columns.strides[A], int(bool(columns.strides[B])) if packed else columns.strides[B]
+        scatter = _SCATTER_COST if is_uncached and not (packed and strides[B]) else 1
         for rows in rows_for(columns):
             for vectors, height in _shapes(target, -(-size // target.lanes), rows, in_pairs):
                 loads = sum(
