@@ -105,7 +105,7 @@ def _plain_lstm_cell(plan: Plan, projected: Floats, recurred: Floats, c: Floats,
 
 
 @inline
-def _is_plain(plan: Plan) -> bool:
+def has_plain_cell(plan: Plan) -> bool:
     options = plan.options
     if options.cell != IFGO or options.gate_clip > 0 or options.cell_clip > 0:
         return False
@@ -121,7 +121,7 @@ def lstm_step(plan: Plan, rows: Ints, count: int, first: int) -> None:
     for n in range(count):
         h, c = plan.h + rows[n] * plan.stride, plan.c + rows[n] * plan.stride
         projected, recurred = output_row(plan.w_ih, first + n), output_row(plan.w_hh, n)
-        if _is_plain(plan):
+        if has_plain_cell(plan):
             _plain_lstm_cell(plan, projected, recurred, c, h)
         else:
             _lstm_cell(plan, projected, recurred, c, h)

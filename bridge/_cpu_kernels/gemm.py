@@ -8,15 +8,14 @@ from torch import Tensor
 
 from bridge._cpu_kernels import execution
 from bridge._cpu_kernels.compiler import jit
-from bridge._cpu_kernels.memory import CACHE_LINE, Floats, at, copy_floats, round_up, struct
-from bridge._cpu_kernels.panels import pack_columns, tile_height
+from bridge._cpu_kernels.memory import Floats, at, copy_floats, struct
+from bridge._cpu_kernels.panels import multiply_floats, pack_columns
 from bridge._cpu_kernels.tape import add_rows
-from bridge._cpu_kernels.tiles import FLOAT, PACKED_HEIGHTS, PANEL, packed_float_tile, two_panel_tile
+from bridge._cpu_kernels.tiles import PANEL
 
 # A block of the right-hand matrix takes half of a 1 MB L2.
 _DEPTH, _COLUMNS = 256, 512 // PANEL * PANEL
-_ROW_STRIDE = _DEPTH + CACHE_LINE // 4  # keeps rows out of each other's cache sets
-_SCRATCH_FLOATS = _DEPTH * _COLUMNS + PANEL * _ROW_STRIDE + PANEL * PANEL
+_SCRATCH_FLOATS = _DEPTH * (_COLUMNS + PANEL) + PANEL * PANEL
 # In multiply-adds. Below the first, the call costs more than the tiles save.
 _LEAST_WORK, _WORK_PER_THREAD = 1 << 20, 1 << 24
 
@@ -60,34 +59,33 @@ def _multiply_part(left: Tensor, right: Tensor, result: Tensor) -> None:
 
 
 @jit
-def _pack_left(product: _Product, block: Floats, row: int, rows: int, start: int, depth: int) -> None:
-    source = product.left + (row * product.left_row_stride + start * product.left_depth_stride)
-    if product.left_depth_stride == 1:
-        for n in range(rows):
-            copy_floats(block + n * _ROW_STRIDE, source + n * product.left_row_stride, depth)
-            block[n * _ROW_STRIDE + depth] = 0  # tiles take an even depth
-    else:
-        pack_columns(block, source, product.left_depth_stride, depth, rows)
-
-
-@jit
 def _multiply_block(
-    product: _Product, sums: Floats, block: Floats, rows: int, panel: Floats, depth: int
+    product: _Product, panels: Floats, start: int, depth: int, first: int, columns: int
 ) -> None:
-    row, words = 0, round_up(depth, 2)
-    while row < rows:
-        height, target = tile_height(rows - row, PACKED_HEIGHTS[FLOAT]), sums + row * PANEL
-        if product.left_depth_stride == 1:
-            packed_float_tile(height, words, panel, block + row * _ROW_STRIDE, 4 * _ROW_STRIDE, target, PANEL)
-        else:
-            two_panel_tile(height, words, panel, block + row, 4, target, PANEL)
-        row += height
+    """Takes the left-hand matrix a few rows at a time, past the panels of that part of the right-hand one."""
+    block, width = panels + _DEPTH * _COLUMNS, product.columns
+    spare = block + _DEPTH * PANEL
+    for row in range(0, product.rows, PANEL):
+        rows, y = min(PANEL, product.rows - row), product.result + (row * width + first)
+        x = product.left + (row * product.left_row_stride + start * product.left_depth_stride)
+        x_stride, word_stride = 4 * product.left_row_stride, 4
+        if product.left_depth_stride != 1:
+            pack_columns(block, x, product.left_depth_stride, depth, rows)
+            x, x_stride, word_stride = block, 4, 4 * PANEL
+        for column in range(0, columns, PANEL):
+            count, panel, target = min(PANEL, columns - column), panels + column * _DEPTH, y + column
+            if count == PANEL:
+                multiply_floats(rows, depth, count, panel, x, x_stride, word_stride, target, width, start > 0)
+                continue
+            multiply_floats(rows, depth, count, panel, x, x_stride, word_stride, spare, PANEL, False)
+            for n in range(rows):
+                if start:
+                    add_rows(spare + n * PANEL, spare + n * PANEL, target + n * width, count)
+                copy_floats(target + n * width, spare + n * PANEL, count)
 
 
 @jit
 def _multiply(product: _Product, panels: Floats) -> None:
-    block = panels + _DEPTH * _COLUMNS
-    sums = block + PANEL * _ROW_STRIDE
     for first in range(0, product.columns, _COLUMNS):
         columns = min(_COLUMNS, product.columns - first)
         for start in range(0, product.depth, _DEPTH):
@@ -95,18 +93,7 @@ def _multiply(product: _Product, panels: Floats) -> None:
             for column in range(0, columns, PANEL):
                 source = product.right + (start * product.right_stride + first + column)
                 pack_columns(panels + column * _DEPTH, source, product.right_stride, depth, columns - column)
-            for row in range(0, product.rows, PANEL):
-                rows = min(PANEL, product.rows - row)
-                _pack_left(product, block, row, rows, start, depth)
-                for column in range(0, columns, PANEL):
-                    _multiply_block(product, sums, block, rows, panels + column * _DEPTH, depth)
-                    count = min(PANEL, columns - column)
-                    for n in range(rows):
-                        target = product.result + ((row + n) * product.columns + first + column)
-                        if start:
-                            add_rows(target, target, sums + n * PANEL, count)
-                        else:
-                            copy_floats(target, sums + n * PANEL, count)
+            _multiply_block(product, panels, start, depth, first, columns)
 
 
 def _run(product_address: int, scratch_address: int) -> bool:

@@ -100,7 +100,7 @@ def lay_out_matrix(matrix: Matrix, arena: Arena, height: int, products: int) -> 
     stride = row_bytes(matrix)
     overrun = round_up(stride, VECTOR_BYTES) - stride
     matrix.safe_rows = matrix.rows - (overrun + stride - 1) // stride
-    matrix.words = round_up(words, 2)
+    matrix.words = words
     matrix.panel_bytes = 4 * PANEL * round_up(words, LANES)
     if matrix.layout == PACKED_ONCE:
         matrix.panels = reserve(arena, rows // PANEL * matrix.panel_bytes)

@@ -89,26 +89,56 @@ def pack_columns(panel: Floats, source: Floats, stride: int, depth: int, columns
     """Copies the first PANEL of `columns` from a matrix that already runs the way a panel does."""
     if columns >= PANEL:
         for word in range(depth):
-            copy_floats(panel + word * PANEL, source + word * stride, PANEL)
+            for j in range(0, PANEL, LANES):
+                store(panel, word * PANEL + j, load(source, word * stride + j))
     else:
         clear_bytes(panel, 4 * PANEL * depth)
         for word in range(depth):
             copy_floats(panel + word * PANEL, source + word * stride, columns)
-    clear_bytes(panel + depth * PANEL, 4 * PANEL * (depth % 2))  # tiles take an even depth
+
+
+@jit
+def multiply_floats(
+    rows: int,
+    depth: int,
+    columns: int,
+    panel: Floats,
+    x: Bytes,
+    x_stride: int,
+    word_stride: int,
+    y: Floats,
+    y_stride: int,
+    adds: bool,
+) -> None:
+    """Of `rows` inputs and the first `columns` of a panel, in whole vectors. The strides of x are in bytes."""
+    while rows:
+        height = tile_height(rows, tiles.PACKED_HEIGHTS[FLOAT])
+        if 2 * columns > PANEL:
+            tiles.packed_float_tile(height, depth, panel, x, x_stride, word_stride, y, y_stride, adds)
+        else:
+            for j in range(0, columns, LANES):
+                tiles.narrow_float_tile(
+                    height, depth, panel + j, x, x_stride, word_stride, y + j, y_stride, adds
+                )
+        rows, x, y = rows - height, x + height * x_stride, y + height * y_stride
 
 
 @jit
 def _multiply_packed(matrix: Matrix, first: int, panel: Bytes) -> None:
-    x_stride, y_stride = matrix.input_stride, matrix.output_stride
-    slot = 0
-    while slot < matrix.height:
-        height = tile_height(matrix.height - slot, tiles.PACKED_HEIGHTS[matrix.arithmetic])
-        x, y = matrix.inputs + slot * x_stride, output_row(matrix, slot) + first
-        if matrix.arithmetic == INTEGER:
-            tiles.packed_integer_tile(height, matrix.words, panel, x, x_stride, y, y_stride)
-        else:
-            tiles.packed_float_tile(height, matrix.words, panel, x, x_stride, y, y_stride)
-        slot += height
+    x, x_stride, y, y_stride = (
+        matrix.inputs,
+        matrix.input_stride,
+        matrix.outputs + first,
+        matrix.output_stride,
+    )
+    rows, words = matrix.height, matrix.words
+    if matrix.arithmetic != INTEGER:
+        multiply_floats(rows, words, matrix.rows - first, panel, x, x_stride, 4, y, y_stride, False)
+        return
+    while rows:
+        height = tile_height(rows, tiles.PACKED_HEIGHTS[INTEGER])
+        tiles.packed_integer_tile(height, words, panel, x, x_stride, 4, y, y_stride, False)
+        rows, x, y = rows - height, x + height * x_stride, y + height * y_stride
 
 
 @jit

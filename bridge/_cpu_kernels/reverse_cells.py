@@ -6,8 +6,8 @@ Each step is replayed from its row of the tape. `position` is that row for row 0
 
 import numpy as np
 
-from bridge._cpu_kernels.activations import Function, clip, differentiate, stop_where_clipped
-from bridge._cpu_kernels.cells import center
+from bridge._cpu_kernels.activations import Function, clip, differentiate, sigmoid, stop_where_clipped, tanh
+from bridge._cpu_kernels.cells import center, has_plain_cell
 from bridge._cpu_kernels.compiler import inline, jit
 from bridge._cpu_kernels.matrix import Matrix, output_row
 from bridge._cpu_kernels.memory import Floats, Ints, copy_floats
@@ -167,9 +167,30 @@ def _unwind_lstm_cell(plan: Plan, row: int, sums: Floats, dh: Floats, dc: Floats
 
 
 @jit
+def _unwind_plain_lstm_cell(plan: Plan, sums: Floats, dh: Floats, dc: Floats) -> None:
+    """`_unwind_lstm_cell` for the cell of `nn.LSTM`, in two passes, and without the bias's gradient."""
+    hidden, stride, next_c, c = plan.hidden, plan.stride, plan.unwinding.next_c, sums + plan.w_hh.depth
+    di, df, dg, do = plan.gates, plan.gates + stride, plan.gates + 2 * stride, plan.gates + 3 * stride
+    for j in range(0, hidden, LANES):
+        i, f, g = sigmoid(load(sums, j)), sigmoid(load(sums, j + hidden)), tanh(load(sums, j + 2 * hidden))
+        store(next_c, j, fma(f, load(c, j), i * g))
+        store(di, j, g * (i * (1.0 - i)))
+        store(df, j, f)
+        store(dg, j, i * (1.0 - g * g))
+    for j in range(0, hidden, LANES):
+        o, squashed, f = sigmoid(load(sums, j + 3 * hidden)), tanh(load(next_c, j)), load(df, j)
+        incoming = fma(load(dh, j) * o, 1.0 - squashed * squashed, load(dc, j))
+        store(di, j, incoming * load(di, j))
+        store(df, j, incoming * load(c, j) * (f * (1.0 - f)))
+        store(dg, j, incoming * load(dg, j))
+        store(do, j, load(dh, j) * squashed * (o * (1.0 - o)))
+        store(dc, j, incoming * f)
+
+
+@jit
 def unwind_lstm_step(plan: Plan, first_row: int, position: int, rows: Ints, count: int) -> None:
     work, hidden, stride, w_proj = plan.unwinding, plan.hidden, plan.stride, plan.w_second
-    width, out = plan.w_hh.depth, plan.w_hh.rows
+    width, out, is_plain = plan.w_hh.depth, plan.w_hh.rows, has_plain_cell(plan) and w_proj.rows == 0
     if w_proj.rows:
         for n in range(count):
             dh, projection = plan.h + rows[n] * stride, _read_tape(plan, position + rows[n])
@@ -183,11 +204,17 @@ def unwind_lstm_step(plan: Plan, first_row: int, position: int, rows: Ints, coun
             _read_tape(plan, position + rows[n]) + out,
             _step_gradients(plan, position + rows[n]),
         )
-        _unwind_lstm_cell(plan, first_row + rows[n], sums, dh, plan.c + rows[n] * stride)
+        if is_plain:
+            _unwind_plain_lstm_cell(plan, sums, dh, plan.c + rows[n] * stride)
+        else:
+            _unwind_lstm_cell(plan, first_row + rows[n], sums, dh, plan.c + rows[n] * stride)
         staged, gates = _input_row(plan.w_hh, n), width // hidden
         for gate in range(gates):
             copy_floats(staged + gate * hidden, plan.gates + gate * stride, hidden)
         copy_floats(gradients, staged, width)
+        if is_plain and work.totals.bias:
+            total = work.totals.bias + (first_row + rows[n]) * width
+            add_rows(total, total, staged, width)
         if w_proj.rows:
             _multiply_rows(work.spare, work.values + (gates - 1) * stride, work.squashed, hidden)
             copy_floats(gradients + width, work.spare, hidden)

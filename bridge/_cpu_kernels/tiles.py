@@ -109,38 +109,50 @@ def _stored_tile(arithmetic: int) -> Callable[..., None]:
     return tile
 
 
-def _packed_tile(arithmetic: int, word_stride: int = 4) -> Callable[..., None]:
+def _packed_tile(arithmetic: int, width: int = _PANEL_VECTORS) -> Callable[..., None]:
     @primitive
     def tile(
-        builder: Any, height: int, words: int, panel: Bytes, x: Bytes, x_stride: int, y: Floats, y_stride: int
+        builder: Any,
+        height: int,
+        words: int,
+        panel: Bytes,
+        x: Bytes,
+        x_stride: int,
+        word_stride: int,
+        y: Floats,
+        y_stride: int,
+        adds: bool,
     ) -> None:
-        """Covers one panel, whose depth `words` is even."""
+        """Covers `width` vectors of one panel. If it `adds`, that is to what `y` holds."""
 
         def add_word(sums: _Sums, word: Any) -> None:
             weights = builder.gep(panel, [builder.mul(word, I64(4 * PANEL))])
-            vectors = [
-                emit_load(builder, weights, I64(n * VECTOR_BYTES), sums.kind) for n in range(_PANEL_VECTORS)
-            ]
+            vectors = [emit_load(builder, weights, I64(n * VECTOR_BYTES), sums.kind) for n in range(width)]
             for m in range(sums.height):
-                value = emit_load(
-                    builder,
-                    _row(builder, x, x_stride, m),
-                    builder.mul(word, I64(word_stride)),
-                    sums.kind.element,
-                )
-                sums.add(m, emit_splat(builder, value), vectors)
+                row, offset = _row(builder, x, x_stride, m), builder.mul(word, word_stride)
+                sums.add(m, emit_splat(builder, emit_load(builder, row, offset, sums.kind.element)), vectors)
 
         for count in _cases(builder, height, PACKED_HEIGHTS[arithmetic]):
-            even = _Sums(builder, arithmetic, count, _PANEL_VECTORS)
+            places = [
+                (_row(builder, y, y_stride, m), I64(n * LANES)) for m in range(count) for n in range(width)
+            ]
+            even = _Sums(builder, arithmetic, count, width)
             # One row has too few sums to hide the latency of an FMA, so its odd words get their own.
-            odd = _Sums(builder, arithmetic, count, _PANEL_VECTORS) if count == 1 else even
-            with _loop(builder, words, 2) as word:
+            odd = _Sums(builder, arithmetic, count, width) if count == 1 else even
+            with _loop(builder, builder.and_(words, I64(-2)), 2) as word:
                 add_word(even, word)
                 add_word(odd, builder.add(word, I64(1)))
-            for m in range(count):
-                totals = even.row(m) if odd is even else map(even.plus, even.row(m), odd.row(m))
-                for n, total in enumerate(totals):
-                    emit_store(builder, _row(builder, y, y_stride, m), I64(n * LANES), total)
+            with builder.if_then(builder.trunc(words, ir.IntType(1))):
+                add_word(even, builder.sub(words, I64(1)))
+            totals = [total for m in range(count) for total in even.row(m)]
+            totals = totals if odd is even else list(map(even.plus, totals, odd.row(0)))
+            with builder.if_else(adds) as (adding, writing):
+                with adding:
+                    for place, total in zip(places, totals, strict=True):
+                        emit_store(builder, *place, even.plus(total, emit_load(builder, *place, even.kind)))
+                with writing:
+                    for place, total in zip(places, totals, strict=True):
+                        emit_store(builder, *place, total)
 
     return tile
 
@@ -303,5 +315,5 @@ def _lane_sums(builder: Any, vectors: list[Any], plus: Callable[[Any, Any], Any]
 
 stored_float_tile, stored_widened_tile, stored_integer_tile = map(_stored_tile, (FLOAT, WIDENED, INTEGER))
 packed_float_tile, packed_integer_tile = map(_packed_tile, (FLOAT, INTEGER))
-two_panel_tile = _packed_tile(FLOAT, 4 * PANEL)  # its inputs are the columns of a second panel
+narrow_float_tile = _packed_tile(FLOAT, 1)
 pack_float, pack_widened, pack_integer = map(_packer, (FLOAT, WIDENED, INTEGER))
