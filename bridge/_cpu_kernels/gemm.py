@@ -8,6 +8,7 @@ from torch import Tensor
 
 from bridge._cpu_kernels import execution
 from bridge._cpu_kernels.compiler import jit
+from bridge._cpu_kernels.launch import empty
 from bridge._cpu_kernels.memory import Floats, at, copy_floats, struct
 from bridge._cpu_kernels.panels import multiply_floats, pack_columns
 from bridge._cpu_kernels.tape import add_rows
@@ -40,7 +41,7 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
         return torch.mm(left, right)
     left = left if 1 in left.stride() else left.contiguous()
     right = right if right.stride(1) == 1 else right.contiguous()
-    result, blocks = left.new_empty(rows, columns), -(-rows // PANEL)
+    result, blocks = empty((rows, columns), (columns, 1), torch.float32), -(-rows // PANEL)
     threads = min(torch.get_num_threads(), blocks, rows * depth * columns // _WORK_PER_THREAD)
     if threads < 2:
         _multiply_part(left, right, result)

@@ -18,7 +18,7 @@ from bridge._cpu_kernels.plan import CELLS, Options, Plan
 from bridge._cpu_kernels.tiles import INTEGER, WIDENED
 
 _INTEGER_DEPTH = 2**16  # 255 * 127 times this fits an int32
-_empty: Any = torch._C._dynamo.guards._empty_strided_cpu  # spares the dispatcher
+empty: Any = torch._C._dynamo.guards._empty_strided_cpu  # spares the dispatcher
 
 
 def why_not(call: LstmCall | GruCall) -> str | None:
@@ -61,7 +61,7 @@ class Launch:
         """`tensors` are the call's, flattened, in a list that it may change."""
         for i, dtype in self._copies:
             tensors[i] = tensors[i].to(dtype).contiguous()
-        results = tuple(starmap(_empty, self._results))
+        results = tuple(starmap(empty, self._results))
         addresses = [*map(Tensor.data_ptr, (*tensors, *results)), 0 if tape is None else tape.data_ptr()]
         for draft, pointers in self._plans:
             words = draft[:]

@@ -64,15 +64,12 @@ def unwound(
     """What the reverse time loop `unwind` makes of the gradients of the op's results."""
     directions, steps, batch, _ = tape.shape
     dy, *dstate = grads
+    sizes = {name: getattr(call, name)[0].shape[0] for name in LSTM_VECTORS if name in wanted}
     gradients = Gradients(
-        dy.to(tape.dtype).contiguous(),
+        _as(tape.dtype, dy),
         new_rows(call, (directions, steps, batch, sum(call.step_gradient_widths))),
-        *(tape.new_empty(grad.shape).copy_(grad) for grad in dstate),
-        **{
-            n: tape.new_zeros(directions, batch, len(getattr(call, n)[0]))
-            for n in LSTM_VECTORS
-            if n in wanted
-        },
+        *[_as(tape.dtype, grad.clone()) for grad in dstate],
+        **{name: tape.new_zeros((directions, batch, size)) for name, size in sizes.items()},
     )
     unwind(_with_float_weights(call), tape, gradients)
     return gradients
@@ -82,38 +79,38 @@ def gradients_from(
     call: _Call, tape: Tensor, gradients: Gradients, wanted: Sequence[str], matmul: _Matmul = torch.mm
 ) -> list[Tensor]:
     """A gradient for each tensor of the `wanted` fields."""
-    directions = len(tape)
     found: dict[str, list[Any]] = {name: [] for name in wanted} | {"h0": [gradients.h], "c0": [gradients.c]}
-    sums = gradients.steps[..., : len(call.w_ih[0])].flatten(1, 2)
-    if "x" in wanted:
-        dx = matmul(sums[0], float_weight(call, "w_ih", 0))
-        if directions == 2:
-            dx += matmul(sums[1], float_weight(call, "w_ih", 1))
-        found["x"] = [dx.view(call.x.shape)]
-    for d in range(directions):
-        rules = _parameter_rules(call, d, tape[d].flatten(0, 1), gradients, matmul)
+    kept, steps, dx = tape.flatten(1, 2), gradients.steps.flatten(1, 2), None
+    for d in range(len(call.w_hh)):
+        parts = steps[d].split_with_sizes(call.step_gradient_widths, -1)
+        if "x" in wanted:
+            share = matmul(parts[0], float_weight(call, "w_ih", d))
+            dx = share if dx is None else dx.add_(share)
+            found["x"] = [dx.view_as(call.x)]
+        rules = _parameter_rules(call, d, kept[d], parts, gradients, matmul)
         for name in wanted:
             if name.endswith("_scale"):
                 found[name].append(_scale_gradient(call, name, d, rules[name.removesuffix("_scale")]()))
             elif name in rules:
                 found[name].append(rules[name]())
-    return [
-        gradient.to(tensor.dtype).contiguous()
-        for name in wanted
-        for tensor, gradient in zip(tensors_of(call, name), found[name], strict=True)
-    ]
+    pairs = [pair for name in wanted for pair in zip(tensors_of(call, name), found[name], strict=True)]
+    return [_as(tensor.dtype, gradient) for tensor, gradient in pairs]
+
+
+def _as(dtype: torch.dtype, x: Tensor) -> Tensor:
+    """Even a `to` that has nothing to do takes microseconds."""
+    return (x if x.dtype == dtype else x.to(dtype)).contiguous()
 
 
 def _parameter_rules(
-    call: _Call, d: int, tape: Tensor, gradients: Gradients, matmul: _Matmul
+    call: _Call, d: int, tape: Tensor, parts: Sequence[Tensor], gradients: Gradients, matmul: _Matmul
 ) -> dict[str, Callable[[], Tensor]]:
     """How to compute each parameter's gradient, so that only the wanted ones cost anything."""
-    h = tape[:, : call.w_hh[0].shape[1]]
-    dsums, *others = gradients.steps[d].flatten(0, 1).split(call.step_gradient_widths, -1)
+    h, (dsums, *others) = tape.narrow(1, 0, call.w_hh[0].shape[1]), parts
 
     def outer(name: str, dproduct: Tensor, inputs: Tensor) -> Tensor:
         rounding = ROUNDINGS.get(call.compute) if getattr(call, f"{name}_scale") else None
-        return matmul(dproduct.T, rounding(inputs, [-1]) if rounding else inputs)
+        return matmul(dproduct.t(), rounding(inputs, [-1]) if rounding else inputs)
 
     rules = {"w_ih": lambda: outer("w_ih", dsums, reference.running_inputs(call).flatten(0, 1))}
     if isinstance(call, LstmCall):
@@ -145,10 +142,10 @@ def _with_float_weights(call: _Call) -> _Call:
     """The call with the matrices of the reverse time loop in the tape's dtype."""
     changes: dict[str, Any] = {}
     for name in ("w_hh", "w_proj"):
-        if weights := getattr(call, name, None):
+        if (weights := getattr(call, name, None)) and weights[0].dtype != _wide_dtype(call):
             changes[name] = [float_weight(call, name, d) for d in range(len(weights))]
             changes |= {field: None for field in (f"{name}_scale", f"{name}_zero") if field in call._fields}
-    return call._replace(**changes)
+    return call._replace(**changes) if changes else call
 
 
 def through_the_reference(

@@ -46,7 +46,7 @@ class _Recurrence(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         make_call, outlines, options, _, backward = ctx.invocation
-        tape, backend, *leaves = ctx.saved_tensors
+        (tape, backend, *leaves), needed = ctx.saved_tensors, ctx.needs_input_grad[1:]
         arguments: list[Any] = []
         positions: list[int] = []
         wanted, start = [], 0
@@ -56,7 +56,7 @@ class _Recurrence(torch.autograd.Function):
                 continue
             stop = start + (1 if outline is Tensor else outline)
             arguments.append(leaves[start] if outline is Tensor else leaves[start:stop])
-            if any(ctx.needs_input_grad[1 + start : 1 + stop]):
+            if any(needed[start:stop]):
                 wanted.append(name)
                 positions += range(start, stop)
             start = stop
