@@ -4,6 +4,7 @@ import os
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,6 +27,8 @@ _CPU_KERNELS = "bridge._cpu_kernels"
 _TensorGuards: Any = torch._C._dynamo.guards.TensorGuards  # compares dtypes, devices, sizes and strides
 _launches: dict[Hashable, tuple[tuple[Any, Any], ...]] = {}  # each with its guard, by the rest of the call
 _MOST_LAUNCHES, _MOST_ALIKE = 256, 16
+# `os.environ.get` takes a microsecond to find nothing.
+_setting = partial(os.environ._data.get, os.environ.encodekey("BRIDGE_BACKEND"))  # type: ignore[attr-defined]
 
 
 @contextmanager
@@ -70,7 +73,8 @@ def dispatched(
 ) -> tuple[tuple[Tensor, ...], str]:
     """`forward` of what the dispatcher passes. A CPU call like an earlier one is not checked again."""
     tensors, outline = flattened(arguments)
-    key = op, _wanted(), _taken.get() is None, tape is None, tensors[0].shape, outline, *options.items()
+    choices = _chosen.get(), _setting(), _taken.get() is None, tape is None
+    key = op, choices, tensors[0].shape, outline, *options.items()
     for accepts, launch in (alike := _launches.get(key, ())):
         if accepts(*tensors):
             return launch(tensors, tape), "cpu"

@@ -77,7 +77,7 @@ def _register(name: str, make_call: type[LstmCall] | type[GruCall], arguments: s
 
     noise_at = make_call._fields.index("x_noise")
 
-    def autograd_kernel(op: Any, real: Callable[..., Any], result_count: int) -> Callable[..., Any]:
+    def autograd_kernel(op: Any, result_count: int) -> Callable[..., Any]:
         def run(keys: Any, *tensors: Any, **options: Any) -> Any:
             refuse_tangents(tensors)
             if len(tensors) == noise_at + 1 and op is forward_op:  # an x_noise, and no h_noise
@@ -93,7 +93,9 @@ def _register(name: str, make_call: type[LstmCall] | type[GruCall], arguments: s
                         return results
                 taping = with_tape if is_plain else partial(_below_autograd, taping_op, keys)
                 return record(Invocation(make_call, tensors, options, taping, backward_op))[:result_count]
-            return real(*tensors, **options) if is_plain else _below_autograd(op, keys, *tensors, **options)
+            if is_plain and op is forward_op:
+                return backends.dispatched(name, make_call, tensors, options)[0]
+            return _below_autograd(op, keys, *tensors, **options)
 
         return run
 
@@ -109,8 +111,8 @@ def _register(name: str, make_call: type[LstmCall] | type[GruCall], arguments: s
         backward,
         fake_backward,
     )
-    _library.impl(forward_op, autograd_kernel(forward_op, forward, 1 + states), "Autograd", with_keyset=True)
-    _library.impl(taping_op, autograd_kernel(taping_op, with_tape, 3 + states), "Autograd", with_keyset=True)
+    _library.impl(forward_op, autograd_kernel(forward_op, 1 + states), "Autograd", with_keyset=True)
+    _library.impl(taping_op, autograd_kernel(taping_op, 3 + states), "Autograd", with_keyset=True)
     torch.library.register_autograd(backward_op, _refuse_second_derivative, lib=_library)
     refusing = torch.library.get_kernel(backward_op, "AutogradCPU").call_boxed
 

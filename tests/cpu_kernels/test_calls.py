@@ -74,6 +74,14 @@ def test_half_precision_is_rounded_once(dtype):
     assert distance(results, in_float64(call)) < torch.finfo(dtype).eps / 2 + TOLERANCE
 
 
+def test_the_environment_can_change_the_backend_between_equal_calls(monkeypatch):
+    arguments = plain_lstm(1, 1, 2, 2)[:4]
+    torch.ops.bridge.lstm(*arguments)
+    monkeypatch.setenv("BRIDGE_BACKEND", "none")
+    with pytest.raises(bridge.BridgeError, match="unknown backend"):
+        torch.ops.bridge.lstm(*arguments)
+
+
 def test_torch_defaults_do_not_affect_results():
     call = plain_lstm(3, 2, 4, 5)
     expected = in_float64(call)
