@@ -1,4 +1,4 @@
-"""The backward's whole matrix products. On AMD processors `torch.mm` has half the speed of our tiles."""
+"""The backward's whole matrix products. On Zen 5 `torch.mm` has half the speed of our tiles."""
 
 import ctypes
 from functools import partial

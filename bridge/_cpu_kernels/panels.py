@@ -110,7 +110,7 @@ def multiply_floats(
     y_stride: int,
     adds: bool,
 ) -> None:
-    """Of `rows` inputs and the first `columns` of a panel, in whole vectors. The strides of x are in bytes."""
+    """Of `rows` inputs and the first `columns` of a panel, in whole vectors. Strides of x count bytes."""
     while rows:
         height = tile_height(rows, tiles.PACKED_HEIGHTS[FLOAT])
         if 2 * columns > PANEL:

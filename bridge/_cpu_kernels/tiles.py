@@ -7,7 +7,7 @@ multiplies a few input rows by a few weight rows, which are in one of two layout
   summed at the end.
 - packed: a panel of [depth in words, PANEL rows]. Vectors run across the rows.
 
-Input rows are padded with zeros to whole vectors.
+For a stored tile, input rows are padded with zeros to whole vectors.
 """
 
 from collections.abc import Callable, Iterator

@@ -26,7 +26,7 @@ _taken: ContextVar[set[str] | None] = ContextVar("bridge_routes", default=None)
 _CPU_KERNELS = "bridge._cpu_kernels"
 _TensorGuards: Any = torch._C._dynamo.guards.TensorGuards  # compares dtypes, devices, sizes and strides
 _launches: dict[Hashable, tuple[tuple[Any, Any], ...]] = {}  # each with its guard, by the rest of the call
-_MOST_LAUNCHES, _MOST_ALIKE = 256, 16
+_MOST_LAUNCHES, _MOST_ALIKE = 1024, 16
 # `os.environ.get` takes a microsecond to find nothing.
 _setting = partial(os.environ._data.get, os.environ.encodekey("BRIDGE_BACKEND"))  # type: ignore[attr-defined]
 
@@ -78,12 +78,17 @@ def dispatched(
     for accepts, launch in (alike := _launches.get(key, ())):
         if accepts(*tensors):
             return launch(tensors, tape), "cpu"
+    # The guard refuses one tensor in two places, such as the same zeros for h and c.
+    distinct = tensors if len(set(map(id, tensors))) == len(tensors) else [x.detach() for x in tensors]
+    for accepts, launch in () if distinct is tensors else alike:
+        if accepts(*distinct):
+            return launch(tensors, tape), "cpu"
     (call := make_call(*arguments, **options)).check()
     if _backend_for(op, call, _wanted()) != "cpu" or _taken.get() is not None:
         return forward(op, call, tape)
     if len(_launches) >= _MOST_LAUNCHES:
         _launches.clear()
-    accepts = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    accepts = _TensorGuards(*distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     launch = imported(_CPU_KERNELS).Launch(call, tape is not None)
     _launches[key] = (accepts, launch), *alike[:_MOST_ALIKE]
     return launch(tensors, tape), "cpu"

@@ -82,6 +82,14 @@ def test_the_environment_can_change_the_backend_between_equal_calls(monkeypatch)
         torch.ops.bridge.lstm(*arguments)
 
 
+def test_a_repeated_call_is_planned_once(monkeypatch):
+    call, zeros = plain_lstm(2, 1, 3, 4), torch.zeros(1, 1, 4)
+    calls = [call, call._replace(h0=zeros, c0=zeros)]
+    expected = list(map(run, calls))
+    monkeypatch.setattr(launch, "_Draft", None)
+    torch.testing.assert_close(list(map(run, calls)), expected, rtol=0, atol=0)
+
+
 def test_torch_defaults_do_not_affect_results():
     call = plain_lstm(3, 2, 4, 5)
     expected = in_float64(call)
