@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from bridge._builder.lowering.fixed_point import with_float_kernels
 from bridge._builder.programs.emit import to_module
 from bridge._builder.programs.lift import to_program
 from bridge._builder.programs.program import Program
@@ -28,6 +29,7 @@ class Pair(NamedTuple):
     program: Program  # the source's, which tells what inputs it takes
     is_part: bool  # whether the converted model's names chose a part of the source
     file: Any  # the converted model as it was given
+    is_exact: bool = False  # whether both must give the integers of LiteRT's reference kernels
 
     def in_torch(self) -> Torch:
         """The converted model as an eager module that takes the source's inputs."""
@@ -47,12 +49,13 @@ class Pair(NamedTuple):
 def paired(source: Any, converted: Any, request: Request) -> Iterator[Pair]:
     with ExitStack() as stack:
         candidate = stack.enter_context(open_converted(converted, request.signature))
+        is_exact = candidate.is_exact or (isinstance(candidate, Torch) and not candidate.narrowed)
         if isinstance(source, ConvertedModule):  # to check an export
             module = stack.enter_context(Torch(source))
             if count := state_count(candidate, len((program := to_program(source)).inputs)):
                 candidate = Carrying(candidate, count, module.initial_state)
             candidate.tokenizer = candidate.tokenizer or module.tokenizer
-            yield Pair(module, candidate, program, False, converted)
+            yield Pair(module, candidate, with_float_kernels(program), False, converted)
             return
         given = formats.normalised(source)
         with formats.blamed(given):
@@ -70,7 +73,9 @@ def paired(source: Any, converted: Any, request: Request) -> Iterator[Pair]:
         if not isinstance(candidate, Torch):
             candidate = in_order(candidate, [_names(program), *reference.namings])
         candidate.tokenizer = candidate.tokenizer or program.metadata.tokenizer
-        yield Pair(reference, candidate, program, matched != request, converted)
+        if not (is_exact := is_exact and reference.is_exact):
+            program = with_float_kernels(program)  # in which its roundings and its softmax show
+        yield Pair(reference, candidate, program, matched != request, converted, is_exact)
 
 
 def open_converted(model: Any, signature: str | None = None) -> Runner:
