@@ -73,14 +73,14 @@ def test_every_problem_is_named_at_once():
     graph = new_model()
     x = graph.op("FlexErf", [graph.input(shape=(3,))], out=graph.tensor(name="first"))
     x = graph.op("Acme\x1b", [x], out=graph.tensor(name="second"))
-    x = graph.op("UNIQUE", [x], out=graph.tensor(name="third"))
+    x = graph.op("LSH_PROJECTION", [x], out=graph.tensor(name="third"))
     x = graph.op("ADD", [x, x], options("Add", fusedActivationFunction=TANH), graph.tensor(name="fourth"))
     with pytest.raises(bridge.BridgeError) as caught:
         bridge.to_torch(graph.returns(x).pack())
     expected = ["FlexErf at 'first': Flex ops", r"'Acme\x1b' at 'second': custom ops"]
-    expected += ["UNIQUE at 'third': the op is not", "ADD at 'fourth': the fused activation TANH"]
+    expected += ["LSH_PROJECTION at 'third': the op is not", "ADD at 'fourth': the fused activation TANH"]
     assert all(line in str(caught.value) for line in expected)
-    assert op_counts(graph.pack()) == {"FlexErf": 1, "Acme\x1b": 1, "UNIQUE": 1, "ADD": 1}
+    assert op_counts(graph.pack()) == {"FlexErf": 1, "Acme\x1b": 1, "LSH_PROJECTION": 1, "ADD": 1}
 
 
 def test_strings_are_refused():

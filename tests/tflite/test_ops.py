@@ -50,6 +50,7 @@ WHOLE, DIVISORS = Fed(ints(-7, -6, -1, 0, 5, 7), (0,)), ints(2, -4, 3, 5, -2, 7)
 FLAGS, OTHER_FLAGS = Fed(X.array > 0, (0,)), Fed(Y.array > 0, (0,))
 IMAGE, VOLUME = fed(2, 7, 6, 4, dynamic=(0, 1, 2)), fed(2, 4, 5, 4, 3, dynamic=(0, 1))
 SEGMENTS = ints(2, 0, -1, 2, 0)
+BOXES = Fed(normal(12, 4) * 0.15 + np.float32([0.2, 0.2, 0.7, 0.7]), (0,)), fed(12)
 ONE, PADS = np.float32(1.5), ints([0, 0], [2, 1], [1, 3])
 
 
@@ -120,6 +121,13 @@ CASES = [
     *(
         Case("CUMSUM", [X, np.int32(1)], options("Cumsum", exclusive=flag, reverse=flag))
         for flag in (False, True)
+    ),
+    Case("UNIQUE", [Fed(ints(4, 1, 4, -2, 1), (0,))], options("Unique", idxOutType=2), ["int32", "int32"]),
+    Case("NON_MAX_SUPPRESSION_V4", [*BOXES, np.int32(9), *np.float32([0.5, -1])], out=["int32", "int32"]),
+    Case(
+        "NON_MAX_SUPPRESSION_V5",
+        [*BOXES, np.int32(9), *np.float32([0.6, 0.1, 0.4])],
+        out=["int32", "float32", "int32"],
     ),
     Case("TOPK_V2", [Fed(np.round(X.array), (0,)), np.int32(3)], out=["float32", "int32"]),
     Case("SEGMENT_SUM", [fed(5, 2, dynamic=()), ints(0, 0, 1, 2, 2)]),
@@ -287,11 +295,24 @@ def test_random_numbers(name, mean, deviation):
         )  # 9 standard errors
 
 
+def test_multinomial():
+    graph, shares = new_model(), np.float32([[0.1, 0.6, 0.3]])
+    draws = graph.op("MULTINOMIAL", [graph.input(shape=(1, 3)), np.int32(20000)], options("Random"), "int64")
+    source = graph.returns(draws).pack()
+    module = bridge.to_torch(source)
+    for run in (LiteRT(source), lambda x: outputs_of(module, x), LiteRT(bridge.to_tflite(module))):
+        (y,) = run(np.log(shares) + 2)
+        assert (y.shape, y.dtype) == ((1, 20000), np.int64)
+        np.testing.assert_allclose(np.bincount(y[0]) / 20000, shares[0], atol=0.02)
+
+
 def test_every_op_has_a_test():
     elsewhere = (
         "RFFT2D REAL IMAG COMPLEX_ABS QUANTIZE DEQUANTIZE DENSIFY IF WHILE STABLEHLO_COMPOSITE CALL_ONCE"
     )
-    elsewhere += " VAR_HANDLE READ_VARIABLE ASSIGN_VARIABLE SVDF RANDOM_UNIFORM RANDOM_STANDARD_NORMAL"
+    elsewhere += (
+        " VAR_HANDLE READ_VARIABLE ASSIGN_VARIABLE SVDF RANDOM_UNIFORM RANDOM_STANDARD_NORMAL MULTINOMIAL"
+    )
     recurrent = {
         prefix + cell
         for prefix in ("", "UNIDIRECTIONAL_SEQUENCE_", "BIDIRECTIONAL_SEQUENCE_")

@@ -39,8 +39,8 @@ def NonMaxSuppressionV5(
     pad_to_max_output_size: bool = False,
 ) -> Sequence[Value]:
     """A loop over the boxes that it keeps, which `torch.compile` leaves to Python."""
-    limits = (as_value(limit, scores.dtype) for limit in (iou_threshold, lowest))
-    picks, picked = _suppress(ranked(boxes, 2), ranked(scores, 1), most, *limits, sigma=sigma)
+    threshold, least = (as_value(limit, scores.dtype) for limit in (iou_threshold, lowest))
+    picks, picked = _suppress(ranked(boxes, 2), ranked(scores, 1), most, threshold, least, sigma)
     count = T.sum(cast(picks >= 0, torch.int32), [0])
     length = largest(most if pad_to_max_output_size else to_sizes(count)[0], 0)
     return with_length(cast(T.relu(picks), torch.int32), length), with_length(picked, length), count

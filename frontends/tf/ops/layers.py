@@ -83,7 +83,7 @@ class _Layout(NamedTuple):
         return spatial
 
     def pads(
-        self, padding: str, explicit: Ints, sizes: Sizes, kernel: Sizes, strides: Ints, dilations: Ints
+        self, padding: str, explicit: Ints, sizes: Sizes, kernel: Sizes, strides: Sizes, dilations: Ints
     ) -> windows.Pads:
         if padding == "EXPLICIT":
             return self.spatial(pairs(explicit), (0, 0))

@@ -57,7 +57,7 @@ def _arg_extreme(find: Callable[..., Value]) -> Callable[..., Value]:
     return run
 
 
-def _cumulative(function: Any) -> Callable[..., Value]:
+def _cumulative(function: Any) -> Callable[..., Sequence[Value]]:
     def run(x: Value, axis: SizeArg, *, exclusive: bool, reverse: bool) -> Sequence[Value]:
         return on_axis(axis, x, lambda axis: [indexing.cumulate(function, x, axis, exclusive, reverse)])
 
