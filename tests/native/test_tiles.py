@@ -165,6 +165,15 @@ def test_dynamic_rows_columns_and_sums(seed):
     assert all(check_sizes(module, [("m", "n", depth), w.shape], *calls, seed=seed, tolerance=0))
 
 
+def test_dynamic_axes_that_leave_a_fixed_rest():
+    def product(x):
+        rows = F.pad(T.reshape(x, [-1, 3]), [0, 0, 0, 5])
+        return rows @ T.permute(rows * 2.0, [1, 0])
+
+    calls = [[whole(blocks, 32, 3)] for blocks in (2, 1, 3)]
+    assert all(check_sizes(module_of(product, calls[0], (0,)), [("n", 32, 3)], *calls, seed=1, tolerance=0))
+
+
 def test_blocks_of_dynamic_rows():
     """So many weights are not all in the cache at once."""
     w, calls = whole(300, 400), [[whole(rows, 400)] for rows in (2, 251, 257, 263, 800)]

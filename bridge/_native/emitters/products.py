@@ -148,30 +148,28 @@ class _Tile:
 
     def cover(self, at: Pointers, height: Int, width: Int, vectors: int | None = None) -> None:
         """An extent is what a dynamic axis leaves over. Such columns are masked, or else come one by one."""
-        starts = range(0, self.tiling.width, self.lanes)[:vectors]  # of the vectors in a row of results
-        if isinstance(width, Extent) and self.tiling.sums_in_lanes:
-            self.code.nest([self.columns._replace(size=width)], at, lambda at, _: self.cover(at, height, 1))
+        code, tiling = self.code, self.tiling
+        starts = range(0, width if isinstance(width, int) else tiling.width, self.lanes)[:vectors]
+        if isinstance(width, Extent) and tiling.sums_in_lanes:
+            code.nest([self.columns._replace(size=width)], at, lambda at, _: self.cover(at, height, 1))
         elif isinstance(width, Extent) and vectors is None:
-            two, one = (partial(self.cover, at, height, width, n) for n in (2, 1))
-            self.code.branch(
-                self.code.emit(f"icmp sgt i64 {self.code.integer(width)}, {self.lanes}"), two, one
-            )
+            is_wide = code.emit(f"icmp sgt i64 {code.integer(width)}, {self.lanes}")
+            whole, single = (partial(self.cover, at, height, width, n) for n in (len(starts), 1))
+            code.branch(is_wide, whole, single)
         elif isinstance(height, Extent):
-            left: Int = height
-            for lesser in _LESSER_HEIGHTS if isinstance(self.columns.size, int) else _FEWER_LESSER_HEIGHTS:
-                if (
-                    lesser < self.tiling.height
-                    and (some := self.rows._replace(size=left).in_steps(lesser)).size
-                ):
-                    self.code.nest([some], at, lambda at, _: self._write(at, lesser, width, starts))  # noqa: B023
-                    at, left = self.code.moved(at, some.strides, some.size), left % lesser
+            left = self.rows._replace(size=height)
+            heights = _LESSER_HEIGHTS if isinstance(self.columns.size, int) else _FEWER_LESSER_HEIGHTS
+            for lesser in heights:
+                if lesser < tiling.height and (some := left.in_steps(lesser)).size:
+                    code.nest([some], at, lambda at, _: self._write(at, lesser, width, starts))  # noqa: B023
+                    at, left = code.moved(at, some.strides, some.size), left._replace(size=left.size % lesser)
         else:
             self._write(at, height, width, starts)
 
     def _write(self, at: Pointers, height: int, width: Int, starts: range) -> None:
-        if (height, width) == (self.tiling.height, self.tiling.width) and usual(
-            numel(self.x)
-        ) * self.x.dtype.itemsize > 4 * _BLOCK_BYTES:
+        """`starts` are those of the vectors in a row of results."""
+        is_large = usual(numel(self.x)) * self.x.dtype.itemsize > 4 * _BLOCK_BYTES
+        if is_large and (height, width) == (self.tiling.height, self.tiling.width):
             self._prefetch(at)
         sums, vectors = self._sums(at[:_RESULT], height, width, starts), len(starts)
         each = len(sums) // height
@@ -193,14 +191,9 @@ class _Tile:
     def _prefetch(self, at: Pointers) -> None:
         """What the epilogue reads and writes comes from memory while the tile sums."""
         self.code.declare("llvm.prefetch.p0", "void", ["ptr", "i32", "i32", "i32"])
-        for pointer, down, across in list(zip(at, self.rows.strides, self.columns.strides, strict=True))[
-            _RESULT:
-        ]:
-            starts = (
-                range(0, self.tiling.width, ALIGNMENT // pointer.dtype.itemsize)
-                if down and across == 1
-                else ()
-            )
+        views = list(zip(at, self.rows.strides, self.columns.strides, strict=True))[_RESULT:]
+        for pointer, down in ((pointer, down) for pointer, down, across in views if down and across == 1):
+            starts = range(0, self.tiling.width, ALIGNMENT // pointer.dtype.itemsize)
             for row, start in itertools.product(range(self.tiling.height), starts):
                 address = self.code.address(pointer.plus(row * down + start))
                 self.code.lines.append(f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 3, i32 1)")
