@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from bridge._builder import Value
@@ -61,7 +62,9 @@ def from_program(
     if explicit:
         entries = refitted(entries, 0, range(len(input_names)), range(len(output_names)))
     content = pack(w.graph, replace(program.metadata, entries=entries))
-    _check(content, real_sizes=bool(example_shapes) or all(-1 not in x.signature for x in w.graph.inputs))
+    real_sizes = bool(example_shapes) or all(-1 not in x.signature for x in w.graph.inputs)
+    only_in_micro = any(o.intermediates and o.inputs[0].dtype == torch.int16 for o in w.graph.operators)
+    _check(content, real_sizes and not only_in_micro)  # LiteRT has no LSTM of int16
     return content
 
 
