@@ -2,7 +2,7 @@
 
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 import bridge
 from bridge._builder.programs.lift import to_program
 from bridge._cli import micro, torch_files
-from bridge._cli.data import read_inputs
+from bridge._cli.data import read_batches, read_inputs
 from bridge._cli.terminal import Exit, Outcome, progress, with_flags
 from bridge._cli.verify import as_data
 from bridge._errors import BridgeError, import_with_extras
@@ -31,6 +31,7 @@ from bridge._verify.torch_runner import Torch
 from bridge.frontends.request import Request
 
 SAVED_MODEL = "savedmodel"
+_LAYERS_SHOWN = 10  # --json has them all
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class Job:
     data: Path | None
     atol: float | None
     runtime: Any = None
+    calibrate: Path | None = None
+    integers: dict[str, Any] = field(default_factory=dict)  # further keywords of `quantize`
 
 
 class _Different(Exception):
@@ -63,8 +66,12 @@ def run(job: Job) -> Outcome:
     inputs = read_inputs(job.data)
     with progress(f"Converting {job.source}"):
         exact = bridge.to_torch(job.source, **job.chosen, fuse=job.fuse, state=job.state)
-        module = bridge.quantize(exact, compute=job.chosen["compute"]) if job.int8 else exact
-    checks = _Checks(job, inputs)
+        module, checks = exact, _Checks(job, inputs)
+        if job.calibrate:
+            module, inputs = _calibrated(job, exact, inputs)
+            checks.describe(module.calibration_report, inputs)
+        elif job.int8:
+            module = bridge.quantize(exact, compute=job.chosen["compute"])
     stage = import_with_extras("bridge._exporters.tensorflow").staged if job.suffix == SAVED_MODEL else staged
     try:
         with stage(job.target.resolve()) as draft:
@@ -82,6 +89,21 @@ def run(job: Job) -> Outcome:
     return Outcome(
         "\n".join([*checks.lines, f"Wrote {job.target}", *notes]), {"written": str(job.target), **checks.data}
     )
+
+
+def _calibrated(job: Job, exact: Any, inputs: Any) -> tuple[Any, list[np.ndarray]]:
+    """The module, and inputs as it takes them: those of `--data`, or else the first to calibrate."""
+    ports = source_ports(program := to_program(exact))
+    batches, first = read_batches(job.calibrate, ports, streams=bool(program.state))
+    module = bridge.quantize(exact, calibration=batches, lstm=job.lstm, **job.integers)
+    example = given_arrays(ports, inputs or first)
+    for i, port in enumerate(ports):
+        if grid := module.calibration_report.input_grids.get(port.name):
+            limits = np.iinfo(job.integers["io"])
+            example[i] = np.clip(np.round(example[i] / grid[0]) + grid[1], limits.min, limits.max).astype(
+                limits.dtype
+            )
+    return module, example
 
 
 def _write(job: Job, module: Any, inputs: Any, draft: Path) -> Any:
@@ -132,9 +154,15 @@ def _without_ones(port: Port, x: np.ndarray) -> np.ndarray:
 
 class _Checks:
     def __init__(self, job: Job, inputs: Any) -> None:
-        self._job, self._inputs = job, inputs
+        self._job, self._inputs, self._calibrated_inputs = job, inputs, None
         self.lines: list[str] = []
         self.data: dict[str, Any] = {"check": None, "not_checked": None}
+
+    def describe(self, report: Any, inputs: Any) -> None:
+        self._calibrated_inputs = inputs
+        self.lines.append(str(report._replace(layers=report.layers[:_LAYERS_SHOWN])))
+        layers = {name: {"snr": snr, "alone": alone} for name, snr, alone in report.layers}
+        self.data["calibration"] = report._asdict() | {"layers": layers}
 
     def run(self, exact: Any, module: Any, draft: Any) -> None:
         """int8 weights lose precision on purpose, so the steps before and after that are checked apart."""
@@ -143,9 +171,12 @@ class _Checks:
             if not job.check:
                 raise CannotCheck("--no-check was given")
             written = _opened(job, module, draft)
-            if not job.int8:
+            if not (job.int8 or job.calibrate):
                 return self._require("check", "", self._against_source(written, job.atol))
             self._require("check", "Before int8: ", self._against_source(exact, job.atol))
+            if job.calibrate:
+                report = compare(module, written, self._calibrated_inputs, Request(), job.atol)
+                return self._require("export_check", "The file and the calibrated module: ", report)
             if open_converted(written).rounds:
                 report = self._against_source(written, job.atol)
                 self._require("export_check", "With int8: ", report)
