@@ -1,7 +1,8 @@
 """The public functions. Each imports what it needs when called, so that `import bridge` stays light."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -128,18 +129,40 @@ def to_tensorflow(
     return _conversion.export_tensorflow(module, example_inputs, dynamic_shapes, folder)
 
 
-def quantize(module: _Module, *, compute: Compute = "float") -> _Module:
+def quantize(
+    module: nn.Module,
+    *,
+    compute: Compute = "float",
+    calibration: Iterable[Any] | None = None,
+    activations: Literal["int8", "int16"] = "int8",
+    io: Literal["float", "int8", "int16"] = "float",
+    keep_float: Sequence[str] = (),
+    lstm: Literal["fused", "loop"] = "fused",
+    dynamic_shapes: Any = None,
+) -> Any:
     """A copy of `module` whose recurrent, linear and convolution weights are int8, with a scale per row.
 
     With `compute="int8"` each layer also rounds its inputs, which lets a CPU use integer dot products.
+    With `calibration`, an iterable of batches of inputs, it computes in integers throughout, except in the
+    layers that `keep_float` names. Its `calibration_report` then gives each layer's noise.
     """
-    from bridge._native.module import Compiled
-    from bridge._passes.quantize import quantize_module
-
-    if isinstance(module, Compiled):
+    if not isinstance(module, nn.Module):
+        raise BridgeError(f"quantize takes a torch.nn.Module, not a {type(module).__name__}")
+    if _is_compiled(module):
         raise BridgeError("a compiled module's weights are already packed; quantize first, and then compile")
     _check_choice("compute", compute, ("float", "int8"))
-    return quantize_module(module, compute)
+    _check_choice("activations", activations, ("int8", "int16"))
+    _check_choice("io", io, ("float", "int8", "int16"))
+    _check_choice("lstm", lstm, ("fused", "loop"))
+    if calibration is None:
+        from bridge._passes.quantize import quantize_module
+
+        if (activations, io, lstm, dynamic_shapes) != ("int8", "float", "fused", None) or keep_float:
+            raise BridgeError("activations, io, keep_float, lstm and dynamic_shapes need calibration=")
+        return quantize_module(module, compute)
+    from bridge._calibration import calibrate
+
+    return calibrate(module, calibration, activations, io, _names(keep_float) or (), lstm, dynamic_shapes)
 
 
 def tokenizer(module: nn.Module) -> Callable[..., Any]:
@@ -147,10 +170,9 @@ def tokenizer(module: nn.Module) -> Callable[..., Any]:
 
     It holds no weights, and pickles by itself.
     """
-    from bridge._native.module import Compiled
     from bridge._runtime.module import metadata_of
 
-    if (found := metadata_of(module.model if isinstance(module, Compiled) else module).tokenizer) is None:
+    if (found := metadata_of(module.model if _is_compiled(module) else module).tokenizer) is None:  # type: ignore[arg-type]
         raise BridgeError("only a module that to_torch made from a model with text inputs has a tokenizer")
     return found
 
@@ -201,6 +223,11 @@ def _request(
             raise BridgeError(f"the shape of {name!r} must hold sizes and None, not {shape!r}")
     path = None if weights is None else Path(weights)
     return Request(_names(inputs), _names(outputs), shapes or {}, signature, compute, path)
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    """Without importing the compiler, which alone makes such a module."""
+    return isinstance(module, getattr(sys.modules.get("bridge._native.module"), "Compiled", ()))
 
 
 def _names(names: Sequence[str] | None) -> Sequence[str] | None:

@@ -56,6 +56,18 @@ def convert(
         Literal["savedmodel"] | None, typer.Option(help="Write the target as a TensorFlow SavedModel.")
     ] = None,
     int8: Annotated[bool, typer.Option("--int8", help="Store the weights as int8.")] = False,
+    calibrate: Annotated[
+        Path | None,
+        typer.Option(help="Compute in integers, with ranges from these inputs.", metavar="FILE.npz"),
+    ] = None,
+    activations: Annotated[Literal["int8", "int16"] | None, typer.Option(help="With --calibrate.")] = None,
+    io: Annotated[
+        Literal["float", "int8", "int16"] | None,
+        typer.Option(help="With --calibrate: of inputs and outputs."),
+    ] = None,
+    keep_float: Annotated[
+        list[str] | None, typer.Option(help="With --calibrate: a layer or a call to leave.", metavar="NAME")
+    ] = None,
     opset: Annotated[int | None, typer.Option(help="The opset of a .onnx target.")] = None,
     lstm: Annotated[
         Literal["fused", "loop"] | None, typer.Option(help="How a .tflite target holds an LSTM.")
@@ -81,6 +93,9 @@ def convert(
     for flag, value, needed in flags:
         if value is not None and suffix != needed:
             raise typer.BadParameter(f"it applies only to a {needed} target", param_hint=flag)
+    given = {"activations": activations, "io": io, "keep_float": keep_float}
+    if (integers := {key: value for key, value in given.items() if value}) and not calibrate:
+        raise typer.BadParameter("it needs --calibrate", param_hint=f"--{min(integers).replace('_', '-')}")
     chosen = _chosen(weights, inputs, outputs, shapes, signature, compute)
     with reporting(as_json, debug):
         with progress("Starting"):
@@ -99,6 +114,8 @@ def convert(
             data,
             atol,
             runtime,
+            calibrate,
+            integers,
         )
         outcome = run(job)
     finish(outcome, as_json)

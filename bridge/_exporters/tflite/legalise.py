@@ -7,8 +7,10 @@ from torch.nn import functional
 from bridge._builder import Node, Value
 from bridge._builder.lowering import lowered
 from bridge._builder.lowering.channels_last import REWRITES, with_channels_last
+from bridge._builder.lowering.integer_flow import with_integer_flow, with_last_steps
 from bridge._builder.lowering.quantization import in_integer_steps
 from bridge._builder.operations import windows
+from bridge._builder.operations.fixed_point import grid_behind
 from bridge._builder.programs.program import Program
 from bridge._builder.vocabulary import AVERAGE_POOLS, CONVS, MAX_POOLS, TRANSPOSED_CONVS
 from bridge._exporters.tflite.recurrent import with_integer_lstms
@@ -17,7 +19,9 @@ from bridge._runtime import integer, small_inputs
 
 
 def legalised(program: Program) -> Program:
-    return with_channels_last(lowered(in_integer_steps(with_integer_lstms(program)), _has_kernel))
+    grids = list(map(grid_behind, program.outputs))
+    program = in_integer_steps(with_integer_flow(with_integer_lstms(program)))
+    return with_last_steps(with_channels_last(lowered(program, _has_kernel)), grids)
 
 
 @writes(*CONVS, *TRANSPOSED_CONVS, *MAX_POOLS, *AVERAGE_POOLS, functional.interpolate)

@@ -1,5 +1,6 @@
 """Writes the placeholders of a traced model as ONNX, and adds the checks of its sizes."""
 
+import ast
 import json
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -48,6 +49,7 @@ def rewrite(model: ModelProto, opset: int, conditions: assumptions.Conditions, e
         if graph is main:
             conditions.write(w, main)
         for node in graph.node:
+            node.name = node.name if expand else _with_path(node)
             del node.metadata_props[:]  # stack traces, with the paths of this computer
             if expand and node.domain == DOMAIN:
                 _write_placeholder(w, node, weight)
@@ -66,6 +68,14 @@ def rewrite(model: ModelProto, opset: int, conditions: assumptions.Conditions, e
     del main.value_info[:], main.metadata_props[:]
     main.value_info.extend(infos.value_info)
     add_initializers(main, w.tensors, read)
+
+
+def _with_path(node: NodeProto) -> str:
+    """Its name behind that of its submodule, such as `encoder.0/linear`, for errors and `keep_float`."""
+    scopes = (entry.value for entry in node.metadata_props if entry.key == "pkg.torch.onnx.name_scopes")
+    *_, path, _ = "", "", *ast.literal_eval(next(scopes, "[]"))
+    name = node.op_type if node.domain == DOMAIN else node.name.removeprefix("node_").lstrip("_")
+    return f"{path}/{name}".lstrip("/")
 
 
 def _write_placeholder(w: Writer, node: NodeProto, weight: Callable[[str], Constant | None]) -> None:

@@ -11,9 +11,12 @@ _ANY = _NUMBERS | {torch.bool, torch.uint8}
 _COMPARED = _FLOAT | {torch.int8, torch.int32}
 _BY_DTYPES = [
     (_FLOAT, "NEG EXP LOG SQRT SIN COS FLOOR CEIL ROUND SQUARE FLOOR_DIV FLOOR_MOD CUMSUM"),
-    (_FLOAT | {torch.int8}, "RSQRT HARD_SWISH ELU PRELU L2_NORMALIZATION LOG_SOFTMAX RESIZE_BILINEAR"),
+    (_FLOAT | {torch.int8}, "HARD_SWISH ELU PRELU L2_NORMALIZATION LOG_SOFTMAX RESIZE_BILINEAR"),
     (_FLOAT | {torch.int8}, "REDUCE_MAX REDUCE_MIN ARG_MAX ARG_MIN GATHER GATHER_ND MIRROR_PAD SVDF"),
-    (_FLOAT | _QUANTIZED, "ABS RELU RELU6 LEAKY_RELU LOGISTIC TANH SOFTMAX SUM MEAN SELECT_V2 TRANSPOSE"),
+    (
+        _FLOAT | _QUANTIZED,
+        "ABS RSQRT RELU RELU6 LEAKY_RELU LOGISTIC TANH SOFTMAX SUM MEAN SELECT_V2 TRANSPOSE",
+    ),
     (_FLOAT | _QUANTIZED, "CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV FULLY_CONNECTED BATCH_MATMUL"),
     (_FLOAT | _QUANTIZED, "MAX_POOL_2D AVERAGE_POOL_2D RESIZE_NEAREST_NEIGHBOR UNIDIRECTIONAL_SEQUENCE_LSTM"),
     (_NUMBERS, "ADD SUB MUL MAXIMUM MINIMUM PACK PAD PADV2 DYNAMIC_UPDATE_SLICE"),
@@ -76,7 +79,7 @@ def _makes_scalar(operator: Operator) -> bool:
 def _lstm_lack(inputs: list[Tensor | None]) -> str | None:
     extras = [name for name, at in _LSTM_EXTRAS.items() if at < len(inputs) and inputs[at] is not None]
     extras += ["coupled gates"] * (inputs[1] is None)
-    return f"LSTM with {' and '.join(extras)}" if extras else None
+    return f"LSTM with {' and '.join(extras)}; quantize with lstm='loop'" if extras else None
 
 
 def check(main: Graph) -> None:
