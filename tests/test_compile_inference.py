@@ -72,6 +72,13 @@ def test_converted_modules_with_control_flow_and_dynamic_sizes(plans, name):
     assert [plan.torch_calls for plan in plans] == [{}]
 
 
+def test_a_long_int8_layer_runs_on_the_cpu_kernel(plans):
+    model = bridge.quantize(nn.GRU(8, 64))
+    for steps in (2, 100):
+        assert_close(compiled(model, dynamic=False)(x := torch.randn(steps, 1, 8)), model(x))
+    assert [[name for name, _ in plan.torch_calls] for plan in plans] == [[], ["gru"]]
+
+
 def test_kept_state_is_the_modules_own(plans):
     module, frames = running_sum([2, 3]), torch.randn(5, 2, 3)
     fast = compiled(module)

@@ -14,9 +14,9 @@ import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 from torch.nn import functional
 
-from bridge._builder import Dim, F, T, Value, call, vocabulary
+from bridge._builder import Dim, F, Size, T, Value, call, vocabulary
 from bridge._builder.graph.sizes import product
-from bridge._builder.operations import indexing, tensors
+from bridge._builder.operations import indexing, recurrent, tensors
 from bridge._builder.operations.tensors import as_value, cast
 from bridge._builder.vocabulary.rules import registrar
 
@@ -25,6 +25,7 @@ RULES: dict[Any, Callable[..., Any]] = {}  # by overload, or by the packet of al
 _rule = registrar(RULES)
 _ON_FLAGS = dict.fromkeys((torch.mul, torch.minimum), torch.logical_and)
 _ON_FLAGS |= dict.fromkeys((torch.add, torch.maximum), torch.logical_or)
+_INT8_WORK = 1_000_000  # multiply-adds with w_hh that repay a call of the kernel
 _STRIDED = aten.unfold_copy, aten.diagonal_copy, aten.view_as_complex  # their parts read memory's layout
 
 
@@ -38,9 +39,18 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
 
 def rule_for(op: Any) -> Callable[..., Any] | None:
-    if op in vocabulary.RULES:  # bridge's own ops
-        return lambda y, *args, **kwargs: call(op, *args, **kwargs)
+    if op in vocabulary.RULES:
+        return partial(_own, op)
     return RULES.get(op) or RULES.get(getattr(op, "overloadpacket", None))
+
+
+def _own(op: Any, y: Any, *args: Any, **kwargs: Any) -> Any:
+    """The CPU kernel multiplies int8 weights as they are, where native code would widen them at each call."""
+    if op in recurrent.CALLS and (layer := recurrent.CALLS[op](*args, **kwargs)).w_hh_scale:
+        work = product([*layer.x.shape[:2], *layer.w_hh[0].shape])
+        if not kwargs.get("integers") and (isinstance(work, Size) or work > _INT8_WORK):
+            return None
+    return call(op, *args, **kwargs)
 
 
 def _each(op: Any, y: Any, *operands: Any, alpha: Any = 1, **options: Any) -> Value:
@@ -73,6 +83,8 @@ RULES |= {
     aten.elu: lambda y, x, alpha=1.0, scale=1, inner=1: F.elu(x, alpha) * scale if inner == 1 else None,
     aten.hardtanh: lambda y, x, low=-1.0, high=1.0: _clamp(y, x, low, high),
     aten.where.self: lambda y, condition, a, b: T.where(condition, _as(y.dtype, a), _as(y.dtype, b)),
+    torch.ops.prims.convert_element_type: lambda y, x, dtype: cast(x, dtype),
+    aten.true_divide: partial(_each, torch.div),
     aten._to_copy: lambda y, x, **_: cast(x, y.dtype),
     aten.copy: lambda y, x, source, *_: T.broadcast_to(cast(source, y.dtype), y.dims),
     aten.expand: lambda y, x, *_, **__: T.broadcast_to(x, y.dims),

@@ -89,12 +89,12 @@ class Recurrent(nn.Module):
 
     def _scales(self, layer: int) -> dict[str, Any]:
         """The op's arguments for int8 weights."""
-        names = {"w_ih_scale": "weight_ih", "w_hh_scale": "weight_hh", "w_proj_scale": "weight_hr"}
-        return {
-            field: self._tensors(name, layer, "_scale")
-            for field, name in names.items()
-            if (key := f"{name}_l{layer}_scale") in self._buffers or key in self._parameters
-        }
+        scales = {}
+        for field, name in (("w_ih", "weight_ih"), ("w_hh", "weight_hh"), ("w_proj", "weight_hr")):
+            key = f"{name}_l{layer}_scale"
+            if key in self._buffers or key in self._parameters:
+                scales[f"{field}_scale"] = self._tensors(name, layer, "_scale")
+        return scales
 
     def _layer(self, x: Tensor, layer: int, state: list[Any], *skipping: Tensor | None) -> tuple[Tensor, ...]:
         raise NotImplementedError
