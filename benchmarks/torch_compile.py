@@ -1,7 +1,7 @@
 """`torch.compile(backend="bridge")` beside Inductor on each recurrent model in a folder, on one thread.
 
-The folder is as for whole_models.py. Each first call starts from empty caches, in a process that has already
-compiled a small function with both backends. Inductor takes up to minutes for a model, so each row is added
+The folder is as for whole_models.py. A run starts from empty caches, and compiles a small module with both
+backends before it times a first call. Inductor takes up to minutes for a model, so each row is added
 to the file `--rows`, and a later run skips the models that are there.
 """
 
