@@ -8,20 +8,22 @@ from bridge._builder.lowering.fixed_point import integer_lstm
 from bridge._builder.lowering.table import DECOMPOSITIONS
 from bridge._builder.operations import control
 from bridge._builder.operations.indexing import chunk
+from bridge._builder.operations.quantization import Grid
 from bridge._builder.operations.recurrent import activate, clip, float_weight
 from bridge._builder.operations.tensors import cast, full
 from bridge._builder.recorder.record import F, T, call
 from bridge._calls import GruCall, LstmCall
 from bridge._runtime import int8, recurrent_ops
+from bridge._runtime.fixed_point.kernel import parsed
 
 Step = Callable[..., Sequence[Value]]  # (input projection, *state) to the next state, output first
 Direction = tuple[Value, Step]  # every step's input projection, and the step
 
 
-def as_loops(arguments: Any) -> tuple[Value, ...]:
-    """The results of the `LstmCall` or `GruCall`."""
+def as_loops(arguments: Any, exact: bool = True) -> tuple[Value, ...]:
+    """The results of the `LstmCall` or `GruCall`. Unless `exact`, only an integer LSTM's products round."""
     is_lstm = isinstance(arguments, LstmCall)
-    if is_lstm and arguments.integers:
+    if is_lstm and arguments.integers and exact:
         return integer_lstm(arguments)
     initial = [(arguments.h0, arguments.w_hh[0].shape[1])]
     initial += [(arguments.c0, arguments.hidden_size)] if is_lstm else []
@@ -84,10 +86,14 @@ def _some_steps(step: Step, repeat_output: bool) -> control.Body:
 
 
 def _linear(
-    arguments: Any, field: str, d: int, biases: Sequence[Value] | None = None
+    arguments: Any, field: str, d: int, biases: Sequence[Value] | None = None, rows: slice = slice(None)
 ) -> Callable[[Value], Value]:
-    weight, bias = float_weight(arguments, field, d), biases[d] if biases else None
+    weight, bias = float_weight(arguments, field, d)[rows], biases[d][rows] if biases else None
     rounding = int8.ROUNDINGS.get(arguments.compute) if getattr(arguments, f"{field}_scale") else None
+    if field != "w_ih" and getattr(arguments, "integers", ""):
+        kernel = parsed(arguments.integers)
+        grid = Grid(*(kernel.output if field == "w_hh" else kernel.inputs[-1]))
+        return lambda x: F.linear(grid.dequantize(grid.quantize(x)), weight, bias)
     return lambda x: F.linear(call(rounding, x, [-1]) if rounding else x, weight, bias)
 
 
@@ -123,12 +129,17 @@ def _lstm(a: Any, d: int) -> Direction:
 
 def _gru(a: Any, d: int) -> Direction:
     gate_function, candidate_function = a.functions[d]
-    recur = _linear(a, "w_hh", d, a.bias_hh)
+    split = None if a.reset_after else 2 * a.hidden_size
+    recur = _linear(a, "w_hh", d, a.bias_hh, slice(split))
 
     def step(projected: Value, h: Value) -> Sequence[Value]:
-        from_x, from_h = chunk(projected, -1, 3), chunk(recur(h), -1, 3)
+        from_x, from_h = chunk(projected, -1, 3), chunk(recur(h), -1, 3 if a.reset_after else 2)
         reset, update = (activate(gate_function, clip(from_x[i] + from_h[i], a.gate_clip)) for i in (0, 1))
-        recurrent = reset * from_h[2] if a.reset_after else chunk(recur(reset * h), -1, 3)[2]
+        recurrent = (
+            reset * from_h[2]
+            if a.reset_after
+            else _linear(a, "w_hh", d, a.bias_hh, slice(split, None))(reset * h)
+        )
         candidate = activate(candidate_function, clip(from_x[2] + recurrent, a.gate_clip))
         return [(1.0 - update) * candidate + update * h]
 
