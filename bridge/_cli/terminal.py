@@ -17,7 +17,7 @@ from rich.text import Text
 from bridge._errors import BridgeError
 
 _FLAGS = {"inputs": "input", "outputs": "output", "shapes": "shape"}
-_FLAGS |= {"signature": "signature", "weights": "weights"}
+_FLAGS |= {"signature": "signature", "weights": "weights", "keep_float": "keep-float"}
 
 
 class Exit(IntEnum):
@@ -71,7 +71,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 def with_flags(message: str) -> str:
     """The API's messages name its keywords."""
     message = message.replace("inputs of your own", "inputs of your own (--data)")
-    message = re.sub(r"\b(state|compute|lstm)='(\w+)'", r"--\1 \2", message)
+    message = re.sub(r"\b(state|compute|lstm|activations)='(\w+)'", r"--\1 \2", message)
     message = re.sub(r"\b(input|output)s=\[('[^']*'(?:, '[^']*')*)\]", _repeated_flag, message)
     return re.sub(rf"\b({'|'.join(_FLAGS)})=(?![\w'\"\[])", lambda match: f"--{_FLAGS[match[1]]}", message)
 
