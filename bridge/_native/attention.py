@@ -10,10 +10,11 @@ import torch
 
 from bridge._builder import vocabulary
 from bridge._builder.graph.nodes import Dim, Node, Value
+from bridge._builder.graph.sizes import ceil_div, largest
 from bridge._builder.operations import control
 from bridge._builder.operations.tensors import move_axis
 from bridge._builder.programs.program import Program, Rewriter, rewrite
-from bridge._builder.recorder.record import T
+from bridge._builder.recorder.record import F, T
 from bridge._native.scheduling.rules import why_not_held, why_not_native
 
 _LEAST_SCORES = 2**21  # of one layer; fewer stay in the last cache anyway
@@ -64,11 +65,15 @@ def _chain_to(last: Any) -> list[Any]:
 
 
 def _is_matrix(x: Value) -> bool:
-    return x.dims is not None and x.ndim > 1 and all(isinstance(size, int) for size in x.dims[-2:])
+    return x.dims is not None and x.ndim > 1
 
 
 def _are_many(scores: Any) -> bool:
-    if not _is_matrix(scores) or math.prod(scores.shape[-2:]) < _LEAST_HEAD_SCORES:
+    if not _is_matrix(scores):
+        return False
+    if free := sum(not isinstance(size, int) for size in scores.shape[-2:]):
+        return free == 2  # or the arena would grow with the square of the length
+    if math.prod(scores.shape[-2:]) < _LEAST_HEAD_SCORES:
         return False
     return math.prod(size for size in scores.shape if isinstance(size, int)) >= _LEAST_SCORES
 
@@ -95,11 +100,32 @@ def _looped(rewriter: Rewriter, chain: list[Any]) -> Value:
 
     # Keys and values go in flat, which lays each head's out in one piece.
     operands |= {x: T.reshape(operands[x], [*x.shape[:-2], 1, math.prod(x.shape[-2:])]) for x in matrices}
+    if not isinstance(rows, int):
+        return _in_padded_blocks(rows, block, operands, list(matrices))
     sizes = (n for n in range(_BLOCK_SCORES // columns, _LEAST_ROWS - 1, -1) if rows % n == 0)
     body: Callable[[Operands], Value] = partial(_along, -2, next(sizes, rows), block)
     for axis in range(len(heads)):
         body = partial(_along, -3 - axis, 1, body)
     return body(operands)
+
+
+def _in_padded_blocks(
+    rows: Dim, body: Callable[[Operands], Value], operands: Operands, flat: list[Node]
+) -> Value:
+    """For a dynamic length, of which a short one is one block."""
+    size = ceil_div(rows, count := largest(rows // (2 * _LEAST_ROWS), 1))
+    # As sequences, they stay flat until they are in the loop.
+    blocks = {node: T.broadcast_to(operands[node], [count, *operands[node].shape]) for node in flat}
+    for node, x in operands.items():
+        if getattr(x, "shape", ())[-2:-1] not in ((), (1,)):
+            padded = F.pad(x, [0, 0, 0, count * size - rows])
+            blocks[node] = move_axis(T.reshape(padded, [*x.shape[:-2], count, size, x.shape[-1]]), -3, 0)
+    (y,) = control.scan(
+        lambda *parts: [body(operands | dict(zip(blocks, parts, strict=True)))], [], list(blocks.values())
+    )
+    y = move_axis(y, 0, y.ndim - 3)
+    y = T.reshape(y, [*y.shape[:-3], count * size, y.shape[-1]])[..., :rows, :]
+    return T.broadcast_to(y, [*y.shape[:-2], rows, y.shape[-1]])  # which it is, though not provably
 
 
 def _along(axis: int, size: int, body: Callable[[Operands], Value], operands: Operands) -> Value:
