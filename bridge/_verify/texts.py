@@ -34,7 +34,7 @@ _AWKWARD = [
 _MOST_WORDS = 64
 
 
-def source_ports(program: Program) -> Sequence[Port]:
+def source_ports(program: Program) -> tuple[Port, ...]:
     tokenizer = program.metadata.tokenizer
     return tokenizer.ports if tokenizer else program.signature.inputs
 
@@ -52,7 +52,7 @@ def text_trials(source: Runner, program: Program, tokenizer: Tokenizer) -> list[
             )
 
         def sentence() -> bytes:
-            count = random.choice([1, random.integers(1, longest, endpoint=True)], p=[0.4, 0.6])
+            count = 1 if random.random() < 0.4 else random.integers(1, longest, endpoint=True)
             return b" ".join(pool[i] for i in random.integers(len(pool), size=count))
 
         def inputs(numbers: Arrays) -> Arrays:

@@ -12,7 +12,7 @@ from bridge._passes.recognition.candidates import Candidates
 from bridge._passes.recognition.cells import Cell
 from bridge._passes.recognition.contents import is_all_zero
 from bridge._passes.recognition.first_steps import step_before
-from bridge._passes.recognition.graph import Users, depends_on, in_order, local_inputs
+from bridge._passes.recognition.graph import Users, behind, depends_on, in_order, local_inputs
 from bridge._passes.recognition.masks import Mask, Select, guard_of, selects_of
 from bridge._passes.recognition.spans import Span, static_rows
 from bridge._passes.recognition.steps import Step
@@ -30,8 +30,7 @@ class Link:
 
     @property
     def needs(self) -> list[Value]:
-        masks = [] if self.mask is None else [self.mask.value]
-        return [*(span.value for span in self.step.inputs), *masks, *self.step.layer.weights]
+        return self.step.operands + ([self.mask.value] if self.mask else [])
 
 
 @dataclass(eq=False)
@@ -139,11 +138,5 @@ def _held(selects: list[Select], old: Span, states: Container[Span]) -> Span | N
 
 def _plausibility(step: Step) -> tuple[bool, bool, int]:
     """Ranks the readings of a lone step: h tends to come from where c does, or from outside."""
-    h, c = _origin(step.before[0].value), _origin(step.before[-1].value)
+    h, c = (behind(step.before[i].value, _MOVES) for i in (0, -1))
     return h is c, h.op is None, -len(step.layer.matrices)
-
-
-def _origin(x: Value) -> Value:
-    while x.op in _MOVES and isinstance(x.args[0], Value):
-        x = x.args[0]
-    return x

@@ -19,10 +19,10 @@ from bridge._builder.graph.nodes import Results
 from bridge._builder.graph.sizes import largest
 from bridge._builder.operations import control
 from bridge._builder.operations.tensors import cast
-from bridge._builder.programs.program import Program, Rewriter, rewrite
+from bridge._builder.programs.program import Program, Rewriter
 from bridge._builder.recorder.shape_values import items_of
-from bridge._passes.recognition.contents import counts_steps, is_all_zero
-from bridge._passes.recognition.graph import blocks_of, effects
+from bridge._passes.recognition.contents import counts_steps, is_all_zero, uncast_counter
+from bridge._passes.recognition.graph import blocks_of, effects, rebuilt
 from bridge._passes.recognition.masks import as_less, select_by_length
 from bridge._runtime.control_flow import If, Scan
 
@@ -39,12 +39,8 @@ def without_early_exits(program: Program) -> Program:
                 builds |= _exits(block)
         if not builds:
             break
-        program = rewrite(program, partial(_built, builds))
+        program = rebuilt(program, builds)
     return program
-
-
-def _built(builds: dict[Node, _Build], rewriter: Rewriter, node: Node) -> Any:
-    return builds[node](rewriter) if node in builds else None
 
 
 def _exits(block: Block) -> dict[Node, _Build]:
@@ -109,19 +105,13 @@ def _whole_sequences(node: Node) -> list[Value | None] | None:
     with scope.reopened(body.scope):
         selects = [select_by_length(x) for x in body.results]
     for i, select in enumerate(selects):
-        if select is None or not any(_is_number_of(select.step, counter) for counter in counters):
+        if select is None or uncast_counter(select.step) not in counters:
             return None
         if select.other is not body.params[i] if i < len(carried) else not is_all_zero(select.other):
             return None
         if not _covers(steps, cut[0][0].shape[0], select.lengths):
             return None
     return whole
-
-
-def _is_number_of(x: Value, counter: Value) -> bool:
-    while x.op in vocabulary.CASTS and x.dtype in (torch.int32, torch.int64):
-        x = x.args[0]
-    return x is counter
 
 
 def _uncut(x: Value) -> Value:

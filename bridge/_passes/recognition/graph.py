@@ -1,11 +1,13 @@
 """Walks over a program's nodes, without recursion: an unrolled model is thousands of nodes deep."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from typing import Any
 
-from bridge._builder import Block, Node
+from bridge._builder import Block, Node, Value
 from bridge._builder.graph import scope
-from bridge._builder.programs.program import Program
+from bridge._builder.programs.program import Program, Rewriter, rewrite
+from bridge._runtime.control_flow import While
 
 Inputs = Callable[[Node], Iterable[Node]]
 Users = dict[Node, list[Node]]
@@ -28,6 +30,24 @@ def in_order(targets: Iterable[Node], inputs: Inputs, known: Container[Node] = (
             seen.add(node)
             pending.append((node, True))
             pending += [(needed, False) for needed in reversed(list(inputs(node)))]
+
+
+def behind(x: Value, ops: Container[Any]) -> Value:
+    """The first operand of these calls, as far back as they go."""
+    while x.op in ops and isinstance(x.args[0], Value):
+        x = x.args[0]
+    return x
+
+
+def carried_by(loop: Node) -> tuple[dict[Value, Value], dict[Value, Value]]:
+    """The first value and the next one of each param that a Scan or a While carries."""
+    body, is_while = loop.args[0], loop.op is While
+    initial = dict(zip(body.params, loop.args[1 + is_while], strict=False))
+    return initial, dict(zip(initial, body.results[is_while:], strict=False))
+
+
+def rebuilt(program: Program, builds: Mapping[Node, Callable[[Rewriter], Any]]) -> Program:
+    return rewrite(program, lambda rewriter, node: builds[node](rewriter) if node in builds else None)
 
 
 def local_inputs(node: Node) -> list[Node]:

@@ -12,7 +12,7 @@ from bridge._builder.graph.nodes import Foreign
 from bridge._passes.recognition.candidates import Candidates
 from bridge._passes.recognition.contents import is_all_zero
 from bridge._passes.recognition.findings import Refusal
-from bridge._passes.recognition.graph import Users, effects, in_order, is_local
+from bridge._passes.recognition.graph import Users, carried_by, effects, in_order, is_local
 from bridge._passes.recognition.masks import Mask, guard_of, selects_at, selects_of
 from bridge._passes.recognition.plan import Plan
 from bridge._passes.recognition.projections import Projections
@@ -31,8 +31,7 @@ class Loop:
         carried, sequences = node.args[1:]
         params, results = self.body.params, self.body.results
         self.used, self.plan = used, plan
-        self.initial = dict(zip(params, carried, strict=False))
-        self.following = dict(zip(self.initial, results, strict=False))
+        self.initial, self.following = carried_by(node)
         self.projections = Projections(dict(zip(params[len(carried) :], sequences, strict=True)))
         self.wanted: list[Node] = [results[i] for i in used] + effects(self.body)
         live = self.reach(self.wanted)

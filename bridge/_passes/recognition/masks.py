@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from bridge._builder import Node, Value, vocabulary
 from bridge._passes.recognition.affine import is_product
+from bridge._passes.recognition.contents import INDICES
 from bridge._passes.recognition.graph import Users, is_local
 from bridge._passes.recognition.spans import (
     Span,
@@ -43,7 +44,7 @@ def as_less(test: Value, negated: bool) -> tuple[Value, Value] | None:
     """A scalar integer and what it is compared with, if `test`, or its negation, is that it is less."""
     if test.op in _SWAPPED:
         for op, (step, bound) in ((test.op, test.args), (_SWAPPED[test.op], test.args[::-1])):
-            counts = step.dims == () and step.dtype in (torch.int32, torch.int64)
+            counts = step.dims == () and step.dtype in INDICES
             if counts and op is (torch.ge if negated else torch.lt):
                 return step, bound
     return None

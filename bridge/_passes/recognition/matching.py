@@ -11,7 +11,7 @@ from bridge._builder.operations import recurrent
 from bridge._passes.recognition.affine import is_product
 from bridge._passes.recognition.candidates import Candidates, find_candidates
 from bridge._passes.recognition.findings import Finding, Refusal
-from bridge._passes.recognition.graph import depends_on, in_order, local_inputs
+from bridge._passes.recognition.graph import carried_by, depends_on, in_order, local_inputs
 from bridge._passes.recognition.loops import Loop, prove_layers
 from bridge._passes.recognition.naming import place_of
 from bridge._passes.recognition.plan import Plan, Replacement
@@ -27,7 +27,7 @@ def plan_block(block: Block, plan: Plan) -> list[Finding]:
     with scope.reopened(block.scope):
         findings = _plan_inner(block, plan)
         candidates = find_candidates(block.nodes, block.results, Projections())
-        return findings + _grouped(_plan_chains(block, candidates, plan, shortest=1) + candidates.misses)
+        return findings + _grouped(plan_unrolled(block, candidates, plan, shortest=1) + candidates.misses)
 
 
 def as_one_op(call: Node) -> Finding:
@@ -60,7 +60,7 @@ def _plan_loop(node: Node, used: list[int], plan: Plan) -> list[Finding]:
             reason = str(refusal)
         candidates = find_candidates(body.nodes, body.results, Projections())
         # A call for each step would gain nothing, but a layer may be unrolled inside the loop.
-        chains = [f for f in _plan_chains(body, candidates, plan, shortest=2) if f.fused]
+        chains = [f for f in plan_unrolled(body, candidates, plan, shortest=2) if f.fused]
         return (chains or _left_as_loop(node, candidates, reason)) + inner
 
 
@@ -93,10 +93,6 @@ def _left_as_loop(node: Node, candidates: Candidates, reason: str) -> list[Findi
     return [Finding(node.label, kinds[0] if kinds else "unknown", False, reason if kinds else _NO_CELL)]
 
 
-def _plan_chains(block: Block, candidates: Candidates, plan: Plan, shortest: int) -> list[Finding]:
-    return plan_unrolled(block, candidates, plan, shortest) if candidates.readings else []
-
-
 def _grouped(findings: list[Finding]) -> list[Finding]:
     """One finding for all the unrolled steps that were refused for one reason."""
     refused = defaultdict(list)
@@ -111,8 +107,7 @@ def _grouped(findings: list[Finding]) -> list[Finding]:
 
 def _is_recurrent(node: Node) -> bool:
     """Whether some carried value passes through a matrix on its way to the next step."""
-    body, count = node.args[0], len(node.args[1 if node.op is Scan else 2])
-    for param, following in zip(body.params[:count], body.results[node.op is While :], strict=False):
+    for param, following in carried_by(node)[1].items():
         products = [x for x in in_order([following], local_inputs) if isinstance(x, Value) and is_product(x)]
         if depends_on(products, param):
             return True

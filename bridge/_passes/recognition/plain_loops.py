@@ -5,22 +5,21 @@ Exporters from TensorFlow write ONNX's Loop that way.
 """
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
 
-from bridge._builder import Block, Dim, Node, T, Value, vocabulary
+from bridge._builder import Block, Dim, Node, T, Value
 from bridge._builder.graph.sizes import largest, smallest
 from bridge._builder.operations import control
 from bridge._builder.operations.control import is_true
 from bridge._builder.operations.tensors import cast, to_sizes
-from bridge._builder.programs.program import Program, Rewriter, rewrite
+from bridge._builder.programs.program import Program, Rewriter
 from bridge._passes.recognition.affine import is_product
-from bridge._passes.recognition.contents import number
+from bridge._passes.recognition.contents import INDICES, number, unwidened
+from bridge._passes.recognition.graph import carried_by, rebuilt
 from bridge._runtime.control_flow import Scan, While
-
-_INTEGERS = (torch.int32, torch.int64)
 
 
 class _Limit(NamedTuple):
@@ -38,23 +37,14 @@ class _Form(NamedTuple):
 
 def with_plain_loops(program: Program) -> Program:
     forms = {node: form for node in program.body.walk() if node.op in (Scan, While) and (form := _form(node))}
-    if not forms:
-        return program
-    return rewrite(
-        program, lambda rewriter, node: _scan(rewriter, node, forms[node]) if node in forms else None
-    )
-
-
-def _carried(node: Node) -> Sequence[Value]:
-    return node.args[1 if node.op is Scan else 2]
+    return rebuilt(program, {node: partial(_scan, node, forms[node]) for node in forms}) if forms else program
 
 
 def _form(node: Node) -> _Form | None:
     body: Block = node.args[0]
     if not any(isinstance(x, Value) and is_product(x) for x in body.nodes):
         return None
-    initial = dict(zip(body.params, _carried(node), strict=False))
-    following = dict(zip(initial, body.results[node.op is While :], strict=False))
+    initial, following = carried_by(node)
     fixed = [i for i, param in enumerate(initial) if following[param] is param]
     if node.op is Scan:
         return _Form(fixed, []) if fixed else None
@@ -82,16 +72,14 @@ def _conjuncts(test: Value) -> list[Value]:
 
 def _sides(test: Value) -> tuple[Value, Value] | None:
     """a and b, if `test` is `a < b` for two integers."""
-    if test.op not in (torch.lt, torch.gt) or test.static_numel != 1 or test.args[0].dtype not in _INTEGERS:
+    if test.op not in (torch.lt, torch.gt) or test.static_numel != 1 or test.args[0].dtype not in INDICES:
         return None
     a, b = map(_bare, test.args if test.op is torch.lt else test.args[::-1])
     return (a, b) if a.static_numel == b.static_numel == 1 else None
 
 
 def _bare(x: Value) -> Value:
-    while x.op is torch.reshape or (
-        x.op in vocabulary.CASTS and (x.args[0].dtype, x.dtype) == (torch.int32, torch.int64)
-    ):
+    while x.op is torch.reshape or unwidened(x) is not x:
         x = x.args[0]
     return x
 
@@ -110,8 +98,8 @@ def _steps(rewriter: Rewriter, first: Value, limits: list[_Limit]) -> Dim:
     return largest(largest(steps, 1) * to_sizes(cast(first, torch.int64))[0], 0)
 
 
-def _scan(rewriter: Rewriter, node: Node, form: _Form) -> list[Any]:
-    body, initial = node.args[0], rewriter.new(_carried(node))
+def _scan(node: Node, form: _Form, rewriter: Rewriter) -> list[Any]:
+    body, initial = node.args[0], rewriter.new([*carried_by(node)[0].values()])
     changing = [i for i in range(len(initial)) if i not in form.fixed]
 
     def merged(values: Sequence[Value]) -> list[Value]:

@@ -5,7 +5,8 @@ import operator
 import torch
 
 from bridge._builder import T, Value, call, vocabulary
-from bridge._passes.recognition.contents import counts_steps, number
+from bridge._passes.recognition.contents import counts_steps, number, unwidened
+from bridge._passes.recognition.graph import behind
 
 _DEEPEST_FLIP = 12
 
@@ -56,12 +57,12 @@ def unreversed_rows(x: Value, lengths: Value, time_axis: int, batch_axis: int) -
         source = unreversed_rows(x.args[0], lengths, order[time_axis], order[batch_axis])
         return None if source is None else T.permute(source, order)
     found = row_reversal(x)
-    return x.args[0] if found and found == (_uncast(lengths), time_axis, batch_axis) else None
+    return x.args[0] if found and found == (unwidened(lengths), time_axis, batch_axis) else None
 
 
 def row_reversal(x: Value) -> tuple[Value, int, int] | None:
     """The lengths, the time axis and the batch axis, if `x` is the builder's `reverse_sequence`."""
-    if x.op is not torch.gather or (index := _unbroadcast(x.args[2])).op is not torch.where:
+    if x.op is not torch.gather or (index := behind(x.args[2], [torch.broadcast_to])).op is not torch.where:
         return None
     within, mirrored, steps = index.args
     if within.op is not torch.lt or mirrored.op is not torch.sub or mirrored.args[0].op is not torch.sub:
@@ -74,7 +75,7 @@ def row_reversal(x: Value) -> tuple[Value, int, int] | None:
     if time_axis > 1 or found[0] is None or found[1] is None or x.shape[2:] != source.shape[2:]:
         return None
     every_step = counts_steps(found[0]) and found[0].shape[0] == source.shape[time_axis]
-    return (_uncast(found[1]), time_axis, 1 - time_axis) if every_step else None
+    return (unwidened(found[1]), time_axis, 1 - time_axis) if every_step else None
 
 
 def _vector_along(x: Value, axis: int, rank: int) -> Value | None:
@@ -82,12 +83,3 @@ def _vector_along(x: Value, axis: int, rank: int) -> Value | None:
         return None
     vector = x.args[0] if x.op is torch.reshape else T.reshape(x, [-1])
     return vector if vector.dims is not None and vector.ndim == 1 else None
-
-
-def _unbroadcast(x: Value) -> Value:
-    return x.args[0] if x.op is torch.broadcast_to else x
-
-
-def _uncast(x: Value) -> Value:
-    widened = x.op in vocabulary.CASTS and x.args[0].dtype == torch.int32 and x.dtype == torch.int64
-    return x.args[0] if widened else x

@@ -25,7 +25,7 @@ def single_step(node: Node) -> Step | None:
     if not width_of(x) or not all(weight.static_numel for (weight,) in fields.values()):
         return None
     matrices = tuple(
-        (name, ((Matrix(w, False, *map(range, w.shape)),),))
+        (name, ((Matrix(w, False, range(w.shape[0]), range(w.shape[1])),),))
         for name, (w,) in fields.items()
         if name not in _VECTORS
     )

@@ -15,6 +15,7 @@ from bridge._passes.recognition.findings import Refusal
 from bridge._passes.recognition.graph import is_local
 
 _WHOLE = slice(None)
+_UNKNOWN_WIDTH = "the number of features of one of its tensors is known only at run time"
 
 
 class Span(NamedTuple):
@@ -42,7 +43,7 @@ class Span(NamedTuple):
         if x.dims == () or width_of(x) == 1 != width_of(self.value):
             return Span(x, 0, 0)
         if width_of(x) is None:
-            raise Refusal("the number of features of one of its tensors is known only at run time")
+            raise Refusal(_UNKNOWN_WIDTH)
         return columns(x, self.start, self.stop)
 
     def operands(self, op: Any) -> list[tuple["Span", "Span"]]:
@@ -63,7 +64,7 @@ def width_of(x: Value) -> int | None:
 
 def span_of(x: Value) -> Span:
     if not (width := width_of(x)):
-        raise Refusal("the number of features of one of its tensors is known only at run time")
+        raise Refusal(_UNKNOWN_WIDTH)
     return columns(x, 0, width)
 
 

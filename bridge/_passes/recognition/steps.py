@@ -61,6 +61,11 @@ class Step:
     def output(self) -> Value:
         return self.after[0].value
 
+    @property
+    def operands(self) -> list[Value]:
+        """All that it reads but its state."""
+        return [*(span.value for span in self.inputs), *self.layer.weights]
+
     def as_cell(self) -> Cell:
         """For a step that was not read from one."""
         h, *c = self.after

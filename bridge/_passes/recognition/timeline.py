@@ -14,7 +14,7 @@ from bridge._builder.graph.sizes import agree
 from bridge._builder.operations import control
 from bridge._builder.operations.indexing import gather
 from bridge._builder.operations.tensors import as_value, cast, move_axis
-from bridge._passes.recognition.contents import is_all_zero
+from bridge._passes.recognition.contents import INDICES, is_all_zero
 from bridge._passes.recognition.graph import in_order
 from bridge._passes.recognition.loops import Loop, is_impure
 from bridge._passes.recognition.plan import PlannedRewriter
@@ -199,4 +199,4 @@ def _is_counter(param: Value, following: Value) -> bool:
     steps = (
         following.op is torch.add and following.args[0] is param and isinstance(following.args[1], Constant)
     )
-    return steps and param.dims in ((), (1,)) and param.dtype in (torch.int32, torch.int64)
+    return steps and param.dims in ((), (1,)) and param.dtype in INDICES

@@ -28,6 +28,8 @@ _GATE_IN_USE = "a gate is used outside the cell"
 
 def plan_unrolled(block: Block, candidates: Candidates, plan: Plan, shortest: int) -> list[Finding]:
     """Adds the chains of at least `shortest` steps to `plan`."""
+    if not candidates.readings:
+        return []
     links, findings = links_of(candidates), []
     last: set[Cell] = set()
     for _ in range(_MOST_ROUNDS):
@@ -97,7 +99,7 @@ def _replacements(chains: list[Chain]) -> dict[Node, Replacement]:
             run = Node()  # stands for the call
         repeats, selects = _output_selects(chain) if chain.masked else (False, [[] for _ in chain.links])
         lengths = _lengths(chain)
-        needs = [x for link in chain.links for x in _inputs(chain, link.needs, link.mask and link.mask.value)]
+        needs = [x for link in chain.links for x in (link.needs if chain.masked else link.step.operands)]
         needs += [span.value for span in first.before] + ([] if lengths is None else [lengths])
         plan[run] = Replacement(list(dict.fromkeys(needs)), partial(_record, chain, lengths, repeats))
         for t, link in enumerate(chain.links):
@@ -116,10 +118,6 @@ def _replacements(chains: list[Chain]) -> dict[Node, Replacement]:
             ordered = [parts[span] for span in sorted(parts, key=lambda span: span.start)]
             plan[value] = Replacement([run for run, _ in ordered], partial(_packed, ordered, value.ndim))
     return plan | outputs
-
-
-def _inputs(chain: Chain, needs: list[Value], mask: Value | None) -> list[Value]:
-    return needs if chain.masked else [x for x in needs if x is not mask]
 
 
 def _part_of(run: Node, part: Callable[..., object]) -> Replacement:
