@@ -22,8 +22,8 @@ INTRODUCTION = """\
 `python docs/supported_ops.py` writes this page from the frontends' tables, and a test fails when it is stale.
 `bridge.inspect(model)` lists what one model lacks, and [`register_op`](extending.md) adds an op.
 
-No op takes strings. "Constant" names operands that must be known at conversion time if the file gives them as
-inputs. Where a table lists an option's values, any other value is refused.
+Strings convert only in TensorFlow graphs. "Constant" names operands that must be known at conversion time if
+the file gives them as inputs. Where a table lists an option's values, any other value is refused.
 """
 _CONSTANTS = (Ints, Floats, int, float, bool)
 
@@ -43,7 +43,7 @@ def notes(function: Op) -> Iterator[str]:
     for p in parameters:
         if typing.get_origin(p.annotation) is Literal:
             choices = (str(choice) for choice in typing.get_args(p.annotation) if choice != "")
-            yield f"`{p.name}`: {', '.join(choices)}."
+            yield f"`{p.name}`: {', '.join(choices) or 'empty'}."
 
 
 def listed(names: Iterable[str]) -> str:

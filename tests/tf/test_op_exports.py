@@ -13,9 +13,7 @@ from tests.tf.models import arrays, tf, traced
 from tests.tf.op_cases import CASES
 from tests.tflite.models import LiteRT
 
-SAMPLE = (
-    "Mfcc Transpose MatrixInverse RaggedGather SparseFillEmptyRows Unique NonMaxSuppressionV5 CropAndResize"
-)
+SAMPLE = "Mfcc MatrixInverse SparseFillEmptyRows Unique NonMaxSuppressionV5 CropAndResize"
 BEYOND_TFLITE = {("Cast", 3): "float64", ("Cast", 4): "float16", ("IdentityN", 1): "float64"}
 BEYOND_TFLITE |= {("Pad", 2): "Fourier transform must be fixed"}
 ALL = [(name, i) for name in CASES for i in range(len(CASES[name]))]
