@@ -75,7 +75,7 @@ def test_gradcheck_of_the_derivation(op):
         "gru": {"reset_after=True", "reset_after=False"},
     }
     functions = {function.split("(")[0] for function in FUNCTIONS}
-    assert seen >= set(call._fields) - {"x_noise", "h_noise"} | formulas[op] | functions
+    assert seen >= set(call._fields) - {"x_noise", "h_noise", "integers"} | formulas[op] | functions
 
 
 @OPS

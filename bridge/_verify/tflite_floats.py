@@ -32,6 +32,11 @@ def is_full_integer(model: Any) -> bool:
     steps = {id(o) for _, o in operators(model, (_OPS.QUANTIZE, _OPS.DEQUANTIZE))}
     others = ((g, o) for g in model.subgraphs for o in g.operators or () if id(o) not in steps)
     used = (g.tensors[i] for g, o in others for i in (*ints(o.inputs), *ints(o.outputs)) if i >= 0)
+    # Modules compute two LSTMs in float: the basic kernel, and one whose cell is too fine for LiteRT.
+    for graph, operator in operators(model, _LSTMS):
+        cell = graph.tensors[operator.inputs[19]] if len(operator.inputs) > 19 else None
+        if not (cell and _is_quantized(cell) and cell.quantization.scale[0] >= 2**-15):
+            return False
     return rounds(model) and all(tensor.type != _TYPES.FLOAT32 for tensor in used)
 
 

@@ -50,7 +50,9 @@ def exact(name: str, operands: Operands, options: dict[str, Any], activation: st
     elif name == "RESIZE_BILINEAR":
         sizes = y.shape[1:3]
     kernel = Kernel(name, grids, operands.output, options, activation)
-    return recorded(kernel, floats, [operands.given[i] for i in positions], sizes)
+    floats[0] = move_axis(floats[0], -1, 1) if name in ops.IMAGES else floats[0]
+    y = recorded(kernel, floats, [operands.given[i] for i in positions], sizes)
+    return move_axis(y, 1, -1) if name in ops.IMAGES else y
 
 
 def rescaled_for_joining(operands: Operands) -> list[Value]:

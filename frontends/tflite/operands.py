@@ -7,10 +7,11 @@ import torch
 
 from bridge._builder import Constant, Kind, Value
 from bridge._builder.graph import scope
-from bridge._builder.operations.fixed_point import grid_behind, integer_operands, record
+from bridge._builder.operations.fixed_point import integer_operands, record
 from bridge._builder.operations.quantization import QUANTIZED_DTYPES, Grid, dequantize
 from bridge._builder.operations.tensors import full
 from bridge._errors import Invalid, Unsupported
+from bridge._runtime.fixed_point import fixed_point
 from bridge._runtime.fixed_point.kernel import Kernel, parsed
 from bridge.frontends.tflite.storage import Quantization, dtype_of, grid_of, has_zero_scale, quantization_of
 
@@ -106,7 +107,9 @@ class Operands:
             return result
         if not self._raw and result.dtype.is_floating_point and (grid := grid_of(tensor)) is not None:
             grid = grid if self._copied is None else grid_of(self._tensors[self._copied]) or grid
-            return grid.quantize(result, "any" if grid_behind(result) == grid else "away")
+            # Any other result is on its grid already.
+            rounds = (self._type == "QUANTIZE" and result.op is not fixed_point) or result.op is torch.clamp
+            return grid.quantize(result, "away" if rounds else "any")
         if result.dtype != dtype_of(tensor):
             raise Invalid(f"it makes {result.dtype}, and the file declares {dtype_of(tensor)}")
         return result

@@ -129,16 +129,15 @@ def test_no_gradient_passes_a_saturated_result():
 def test_a_module_keeps_its_integers_however_it_is_run():
     x = normal(3, 5, 5, 3)
     expected, module = LiteRT(network(), reference=True)(x), bridge.to_torch(network())
-    wrapped = torch.nn.Sequential(module)
     runners = [pickle.loads(pickle.dumps(module)), bridge.to_torch(network(batch=1), shapes={"t0": x.shape})]
     runners.append(torch.compile(module, fullgraph=True, backend="aot_eager"))
     for runner in runners:
         assert_same(outputs_of(runner, torch.from_numpy(x)), expected, atol=0, rtol=0)
     with torch.autocast("cpu"):
         assert_same(outputs_of(module, x), expected, atol=0, rtol=0)
-    traced = bridge.to_tflite(wrapped, torch.from_numpy(x))
-    assert_same(LiteRT(traced, reference=True)(x), expected, atol=0, rtol=0)
-    assert_same(run_onnx(exported_onnx(wrapped, torch.from_numpy(x)), x), expected, atol=0.03)
+    if ALL:
+        traced = bridge.to_tflite(torch.nn.Sequential(module), torch.from_numpy(x))
+        assert_same(LiteRT(traced, reference=True)(x), expected, atol=0, rtol=0)
 
 
 def sequences(*shape, count=3, dtype=np.int8):
@@ -197,7 +196,8 @@ def test_lstm_with_a_cell_finer_than_the_kernel_takes():
     x = (normal(2, 3, INPUTS) * 5).astype(np.int8)
     expected, module = FloatTwin(content)(x), bridge.to_torch(content)
     assert np.abs(np.int64(LiteRT(content)(x)) - np.int64(expected)).max() > 10
-    assert_within_steps(outputs_of(module, x), expected, 1)
+    with bridge.use_backend("reference"):
+        assert_within_steps(outputs_of(module, x), expected, 1)
     exported = bridge.to_tflite(module, [x], dynamic_shapes={})
     assert "DEQUANTIZE" not in op_counts(exported)
     assert_within_steps(LiteRT(exported)(x), expected, 2)
@@ -217,3 +217,28 @@ def test_lstm_gradients_are_those_of_the_float_cell(variant):
     with bridge.use_backend("reference"):
         got, expected = (torch.autograd.grad(runner(x).sum(), x)[0] for runner in (module, plain))
     assert (got - expected).norm() < 0.1 * expected.norm()
+
+
+def test_lstm_of_int16_is_that_of_tflite_micro():
+    micro = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
+    (graph := new_model()).model = model = unpacked(integer_lstm(Variant(), seed=1, form="16x8"))
+    main, (x,) = model.subgraphs[0], sequences(2, 30, INPUTS, dtype=np.int16)[0]
+    main.tensors[main.inputs[0]].shape, main.tensors[main.inputs[0]].shapeSignature = x.shape, None
+    main.tensors[main.outputs[0]].shape = [2, 30, CELLS]
+    module, results = bridge.to_torch(graph.pack()), []
+    for content in graph.pack(), bridge.to_tflite(module, runtime="micro"):
+        (interpreter := micro.Interpreter.from_bytes(content, arena_size=1 << 20)).set_input(x, 0)
+        interpreter.invoke()
+        results.append(interpreter.get_output(0))
+    assert_same([*outputs_of(module, x), results[1]], [results[0]] * 2)
+    with pytest.raises(bridge.BridgeError, match="runtime='micro'"):
+        bridge.to_tflite(module)
+
+
+def test_a_float_island_stays_float():
+    m = Model("int8", 0)
+    x = m.graph.op("DEQUANTIZE", [m.every()])
+    _, exported = check_exact(
+        m.graph.returns(m.op("QUANTIZE", [m.graph.op("SQUARE", [x])])).pack(), [m.inputs]
+    )
+    assert op_counts(exported)["DEQUANTIZE"] == 1

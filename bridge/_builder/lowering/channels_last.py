@@ -22,6 +22,8 @@ from bridge._builder.vocabulary import AVERAGE_POOLS, CONVS, MAX_POOLS, TRANSPOS
 from bridge._builder.vocabulary.rules import Ints, types
 from bridge._errors import BridgeError, Unsupported
 from bridge._runtime import int8
+from bridge._runtime.fixed_point import fixed_point, ops
+from bridge._runtime.fixed_point.kernel import parsed
 
 
 def channels_last(x: torch.Tensor, op: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -34,6 +36,17 @@ def _channels_last_type(x: Value, op: Any, *args: Any, **kwargs: Any) -> Type:
     first = Value(Type(x.dtype, [x.shape[0], x.shape[-1], *x.shape[1:-1]]))
     dtype, (batch, channels, *sizes) = vocabulary.RULES[op](first, *args, **kwargs)
     return Type(dtype, [batch, *sizes, channels])
+
+
+def fixed_point_last(operands: Any, *rest: Any) -> torch.Tensor:
+    """Likewise, for an integer op on an image."""
+    return fixed_point([operands[0].movedim(-1, 1), *operands[1:]], *rest).movedim(1, -1)
+
+
+@types(fixed_point_last)
+def _fixed_point_last_type(operands: Any, *rest: Any) -> Type:
+    dtype, dims = vocabulary.RULES[fixed_point]([move_axis(operands[0], -1, 1), *operands[1:]], *rest)
+    return Type(dtype, [dims[0], *dims[2:], dims[1]])
 
 
 def with_channels_last(program: Program) -> Program:
@@ -58,6 +71,12 @@ def with_channels_last(program: Program) -> Program:
 
 def _last(op: Any, x: Value, *args: Any, **kwargs: Any) -> Value:
     return move_axis(call(channels_last, move_axis(x, 1, -1), op, *args, **kwargs), -1, 1)
+
+
+def _fixed_point(op: Any, operands: Any, *rest: Any) -> Value | None:
+    if parsed(rest[-1]).name not in ops.IMAGES:
+        return None
+    return move_axis(call(fixed_point_last, [move_axis(operands[0], 1, -1), *operands[1:]], *rest), -1, 1)
 
 
 def _rounding(op: Any, x: Value, dims: Ints) -> Value | None:
@@ -98,6 +117,7 @@ def _transposed_conv(op: Any, x: Value, weight: Value, bias: Value | None, *geom
 # rewrite(op, *args, **kwargs) records the call with its channels last.
 REWRITES: dict[Any, Any] = {
     **dict.fromkeys((int8.round_rows, int8.round_rows_asymmetric), _rounding),
+    fixed_point: _fixed_point,
     **dict.fromkeys(CONVS, _conv),
     **dict.fromkeys(TRANSPOSED_CONVS, _transposed_conv),
     **dict.fromkeys((*MAX_POOLS, *AVERAGE_POOLS, functional.interpolate), _last),

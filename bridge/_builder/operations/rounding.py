@@ -50,6 +50,7 @@ _NAMES: dict[Any, str] = {
     torch.mean: "MEAN",
     torch.sum: "SUM",
     functional.linear: "FULLY_CONNECTED",
+    functional.interpolate: "RESIZE_BILINEAR",
     **dict.fromkeys(vocabulary.CONVS[:2], "CONV_2D"),
     **dict.fromkeys(vocabulary.TRANSPOSED_CONVS[:2], "TRANSPOSE_CONV"),
     **dict.fromkeys(vocabulary.AVERAGE_POOLS[:2], "AVERAGE_POOL_2D"),
@@ -101,7 +102,9 @@ def _by_a_kernel(y: Any, grid: Grid, activation: str) -> Value | None:
         all_operands = [x, *operands, *others[len(operands) :]]
         return record(Kernel(name, grids, grid, options, activation), all_operands, sizes)
 
-    if name == "AVERAGE_POOL_2D" and grids[0] != grid:
+    if name == "RESIZE_BILINEAR" and y.kwargs["mode"] not in ("linear", "bilinear"):
+        return None
+    if name in ("AVERAGE_POOL_2D", "RESIZE_BILINEAR") and grids[0] != grid:
         return rounded(rounded(y, grids[0]), grid) if activation == "NONE" else None
     match name, y.args[1:]:
         case "SOFTMAX" | "LOG_SOFTMAX", [axis]:
@@ -115,13 +118,17 @@ def _by_a_kernel(y: Any, grid: Grid, activation: str) -> Value | None:
             return emit(x, approximate=y.kwargs.get("approximate") == "tanh")
         case "ADD" | "SUB", _:
             return emit(x, pot_scale_int16=False)
+        case "RESIZE_BILINEAR", [size]:
+            aligns = {"align_corners" if y.kwargs["align_corners"] else "half_pixel_centers": True}
+            image = emit(x if y.ndim == 4 else x[:, :, None], sizes=[1, *size][-2:], **aligns)
+            return image if y.ndim == 4 else image[:, :, 0]
         case "CONV_2D" | "TRANSPOSE_CONV" | "AVERAGE_POOL_2D", _:
             return _over_windows(name, y, emit)
     return None if y.kwargs.get("rounding_mode") or (name == "ELU" and y.args[1] != 1) else emit(x)
 
 
 def _over_windows(name: str, y: Value, emit: _Emit) -> Value | None:
-    """A kernel has two spatial axes, its channels last, and SAME or no padding."""
+    """A kernel has two spatial axes, and SAME or no padding."""
 
     def planar(x: Value) -> Value:
         return T.unsqueeze(x, 2) if y.ndim == 3 else x
@@ -155,8 +162,7 @@ def _over_windows(name: str, y: Value, emit: _Emit) -> Value | None:
         if skips_padding and any(padding) and not is_same:
             return None
         mode, pads = (SAME, []) if is_same else (VALID, pads)
-    image = move_axis(planar(windows.pad(x, pads)), 1, -1)
-    result = move_axis(emit(image, *operands, strides=pair(strides), padding=mode, **options), -1, 1)
+    result = emit(planar(windows.pad(x, pads)), *operands, strides=pair(strides), padding=mode, **options)
     result = result[:, :, 0] if y.ndim == 3 else result
     crops = zip(padding, more[0], strict=True) if name == "TRANSPOSE_CONV" else ()
     return windows.pad(result, [(-amount, extra - amount) for amount, extra in crops])

@@ -28,6 +28,7 @@ _ANY_GRID_BY_DTYPE = {
 }
 _FIXED_GRIDS = {"LOGISTIC": torch.sigmoid, "SOFTMAX": torch.softmax, "LOG_SOFTMAX": torch.log_softmax}
 _FIXED_GRIDS |= {"TANH": torch.tanh}
+OF_FLOATS = "of floats"  # an option of a QUANTIZE whose input the module computes in float on purpose
 _ORDER_ONLY = {"SHAPE", "ARG_MAX", "ARG_MIN"}
 
 
@@ -41,11 +42,11 @@ def with_integer_ops(graph: Graph) -> None:
         integers = converter.exact(operator.inputs[0]) if operator.type in _ORDER_ONLY else None
         if integers and (integers.dtype != torch.int16 or operator.type == "SHAPE"):
             operator.inputs[0] = integers
-        if (
-            operator.type == "QUANTIZE"
-            and _is_float(operator.inputs[0])
-            and (grid := operator.outputs[0].grid)
-        ):
+        is_rounding = operator.type == "QUANTIZE" and _is_float(operator.inputs[0])
+        if is_rounding and (grid := operator.outputs[0].grid):
+            if operator.options.pop(OF_FLOATS, False) and not _only_picks(operator.inputs[0], grid):
+                graph.add(operator)
+                continue
             if rounded := converter.rounded(operator.inputs[0], grid):
                 replaced[operator.outputs[0]] = rounded
                 continue
@@ -65,6 +66,16 @@ def _signed_where_hidden(graph: Graph) -> None:
     for operator in graph.operators:
         if operator.type == "QUANTIZE" and (x := operator.outputs[0]).dtype == torch.uint8 and x not in seen:
             x.dtype, x.zero = torch.int8, x.zero - 128
+
+
+def _only_picks(x: Tensor, grid: Grid) -> bool:
+    """Whether integer ops would give the very numbers of the float ops that make `x`."""
+    if (operator := x.producer) is None:
+        return x.data is not None
+    if operator.type == "DEQUANTIZE":
+        return _retyped(operator.inputs[0], grid.dtype).grid == grid
+    picks = operator.type in _PICKING or operator.type.startswith("RELU")
+    return picks and all(_only_picks(source, grid) for source in filter(_is_float, operator.inputs))
 
 
 def _warn_of_floats(x: Tensor) -> None:

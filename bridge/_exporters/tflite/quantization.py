@@ -13,10 +13,12 @@ from bridge._builder.formats.tflite_schema import schema
 from bridge._builder.graph.constants import literal
 from bridge._builder.graph.nodes import Type
 from bridge._builder.lowering import decomposed
+from bridge._builder.lowering.channels_last import fixed_point_last
 from bridge._builder.lowering.quantization import grid_of_range, rounded
 from bridge._builder.operations.fixed_point import integer_operands
 from bridge._builder.operations.quantization import Grid, grid_of
 from bridge._exporters.tflite.graph import LAYERS, Tensor
+from bridge._exporters.tflite.integer import OF_FLOATS
 from bridge._exporters.tflite.writer import Writer, writes
 from bridge._runtime.fixed_point import fixed_point
 from bridge._runtime.fixed_point.kernel import Kernel, Operand, parsed
@@ -36,7 +38,9 @@ def _quantized(w: Writer, x: Value, grid: Grid, *exact: Value) -> Value:
 def _quantize(w: Writer, x: Value, *_: Any, ties: str) -> Value | None:
     if (grid := grid_of(w.node)) is None or isinstance(x, Constant):
         return None
-    exact = [] if ties in ("any", "away") else [rounded(x / grid.scale, ties) * grid.scale]
+    if ties == "away":  # as QUANTIZE rounds
+        return w.op("QUANTIZE", x, like=w.declare(x.type).like(grid), **{OF_FLOATS: True})
+    exact = [] if ties == "any" else [rounded(x / grid.scale, ties) * grid.scale]
     return _quantized(w, x, grid, *exact)
 
 
@@ -76,7 +80,7 @@ def final_state(w: Writer, variable: Value, y: Value) -> Value:
     return w.op("SELECT_V2", literal(True), variable, y, like=tensor.like())
 
 
-@writes(fixed_point)
+@writes(fixed_point, fixed_point_last)
 def _fixed_point(
     w: Writer, floats: Sequence[Value], scale: Value | None, sizes: Sequence[Dim], text: str
 ) -> Value:

@@ -140,6 +140,8 @@ def _integer_weights(a: Any) -> list[Tensor | None]:
 
 def _integer_lstm(w: Writer, a: Any, inputs: Sequence[Any]) -> Sequence[Value]:
     kernel, flipped = parsed(a.integers), [0] if a.reverse else []
+    if kernel.name == "16x8" and not w.model.is_micro:
+        raise Unsupported("LiteRT has no LSTM of int16 activations; pass runtime='micro'")
     source, h_grid, c_grid, *inner, held = (Grid(*grid) for grid in (*kernel.inputs, kernel.output))
     (steps, batch, _), out = a.x.shape, a.w_hh[0].shape[1]
     h, c = (

@@ -250,7 +250,7 @@ def _fixed_point(batch: Batch, node: Any, operands: Sequence[Rows], *rest: Any) 
         place = _place(x, axes)
         place = _shifted(place, 0 if node.ndim == x.old.ndim else -sum(a < place.axis for a in axes))
     else:
-        is_image = "strides" in kernel.options or rest[1]
+        is_image = kernel.name in ops.IMAGES
         place = _shifted(_place(x, [1, 2, 3] if is_image else [-1], others), node.ndim - x.old.ndim)
     return _again(node, operands, *rest), place
 

@@ -1,4 +1,4 @@
-"""Products, convolutions, pools and resizing. Images are channels last, and weights are as torch has them."""
+"""Products, convolutions, pools and resizing. Images and weights are laid out as in torch."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -23,14 +23,6 @@ SAME, VALID = 0, 1
 Ints = Sequence[int]
 
 
-def _first(x: Any) -> Any:
-    return torch.permute(x, [0, 3, 1, 2])
-
-
-def _last(x: Any) -> Any:
-    return torch.permute(x, [0, 2, 3, 1])
-
-
 def _pads(sizes: Ints, window: Ints, strides: Ints, padding: int, dilations: Ints = (1, 1)) -> list[Any]:
     """In the order of `F.pad`."""
     amounts = []
@@ -49,26 +41,26 @@ def _padded(x: Any, amounts: Ints, value: float = 0.0) -> Any:
 def conv(x: Any, weight: Any, bias: Any = None, *, strides: Ints, dilations: Ints, padding: int) -> Any:
     """Of floats, or the sums of two `Operand`s."""
     image, filters = (part.q if isinstance(part, Operand) else part for part in (x, weight))
-    pads, image = _pads(image.shape[1:3], filters.shape[2:], strides, padding, dilations), _first(image)
+    pads = _pads(image.shape[2:], filters.shape[2:], strides, padding, dilations)
     is_even = all(isinstance(amount, int) for amount in pads) and pads[::2] == pads[1::2]
     window = strides, pads[::-2] if is_even else [0, 0], dilations, image.shape[1] // filters.shape[1]
     image = image if is_even else _padded(image, pads, float(x.zero if isinstance(x, Operand) else 0))
     if isinstance(x, Operand):
-        return _last(sums(image, x.zero, F.conv2d, filters, weight.zero, None, *window))
-    return _last(apply(image, F.conv2d, weight, bias, *window))
+        return sums(image, x.zero, F.conv2d, filters, weight.zero, None, *window)
+    return apply(image, F.conv2d, weight, bias, *window)
 
 
 def transposed_conv(
     x: Any, weight: Any, bias: Any = None, *, sizes: Ints, strides: Ints, padding: int
 ) -> Any:
     if isinstance(x, Operand):
-        y = sums(_first(x.q), x.zero, F.conv_transpose2d, weight.q, weight.zero, None, strides, *_PLAIN)
+        y = sums(x.q, x.zero, F.conv_transpose2d, weight.q, weight.zero, None, strides, *_PLAIN)
     else:
-        y = apply(_first(x), F.conv_transpose2d, weight, None, strides, *_PLAIN)
+        y = apply(x, F.conv_transpose2d, weight, None, strides, *_PLAIN)
     window = (weight.q if isinstance(x, Operand) else weight).shape[2:]
     left, _, top, _ = _pads(sizes, window, strides, padding)
-    y = _last(_padded(y, [-left, sizes[1] + left - y.shape[3], -top, sizes[0] + top - y.shape[2]]))
-    return y if bias is None else y + bias
+    y = _padded(y, [-left, sizes[1] + left - y.shape[3], -top, sizes[0] + top - y.shape[2]])
+    return y if bias is None else y + bias[:, None, None]
 
 
 _PLAIN = [0, 0], [0, 0], 1, [1, 1]  # a transposed convolution's paddings, groups and dilation
@@ -97,7 +89,10 @@ def _biased(totals: Any, bias: Operand | None) -> Any:
 
 def exact_layer(layer: Callable[..., Any]) -> Callable[..., Any]:
     def run(y: Grid, x: Operand, weight: Operand, bias: Operand | None = None, **options: Any) -> Any:
-        totals, real = _biased(layer(x, weight, **options), bias), x.scale * weight.scale / y.scale
+        real = x.scale * weight.scale / y.scale
+        if layer is not matmul:  # the channels of an image
+            real, bias = np.reshape(real, [-1, 1, 1]), bias and bias._replace(q=bias.q[:, None, None])
+        totals = _biased(layer(x, weight, **options), bias)
         if x.q.dtype == torch.int16 and (bias is None or bias.q.dtype == torch.int64):
             return coarse_rescaler(totals, real)(totals)
         terms = math.prod(weight.q.shape[1:]) if layer is conv else math.inf
@@ -141,14 +136,12 @@ def svdf(y: Grid, x: Any, features: Any, times: Any, bias: Any, state: Any, *, r
 
 def _window_means(x: Any, window: Ints, strides: Ints, padding: int) -> tuple[Any, Any]:
     """With the padding as zeros, and the share of each window that is not padding."""
-    pads = _pads(x.shape[1:3], window, strides, padding)
+    pads = _pads(x.shape[2:], window, strides, padding)
 
     def pooled(x: Any) -> Any:
-        return _last(
-            apply(_padded(_first(x), pads), F.avg_pool2d, window, strides, [0, 0], count_include_pad=True)
-        )
+        return apply(_padded(x, pads), F.avg_pool2d, window, strides, [0, 0], count_include_pad=True)
 
-    return pooled(x), pooled(x[:1, :, :, :1] * 0.0 + 1.0) if any(amount != 0 for amount in pads) else 1.0
+    return pooled(x), pooled(x[:1, :1] * 0.0 + 1.0) if any(amount != 0 for amount in pads) else 1.0
 
 
 def average_pool(x: Any, *, window: Ints, strides: Ints, padding: int) -> Any:
@@ -167,21 +160,21 @@ def exact_average_pool(y: Grid, x: Operand, *, window: Ints, strides: Ints, padd
 def _bilinear(x: Any, places: Sequence[Any], one: int) -> Any:
     """`places` count `one` for each row and column. The order of the terms decides a float's last bit."""
     corners = []
-    for axis, at in enumerate(places, 1):
+    for axis, at in enumerate(places, 2):
         low, high = (wide(at // one), wide(-(-at // one)))
         low, high = (
             torch.minimum(torch.clamp(i, 0), constant(at, 0) + (x.shape[axis] - 1)) for i in (low, high)
         )
         share = torch.reshape(cast(at - cast(low, at.dtype) * one, x.dtype), [-1, *[1] * (3 - axis)])
         corners.append([(low, one - share), (high, share)])
-    terms = [taken(taken(x, i, 1), j, 2) * a * b for j, b in corners[1] for i, a in corners[0]]
+    terms = [taken(taken(x, i, 2), j, 3) * a * b for j, b in corners[1] for i, a in corners[0]]
     return terms[0] + terms[1] + terms[2] + terms[3]
 
 
 def _spans(x: Any, sizes: Ints, align_corners: bool) -> list[tuple[Any, Any, Any]]:
     """For each axis, the new indices and the old and the new length."""
     spans = []
-    for old, new in zip(x.shape[1:3], sizes, strict=True):
+    for old, new in zip(x.shape[2:], sizes, strict=True):
         lengths = (old - 1, torch.sym_max(new - 1, 1)) if align_corners else (old, new)
         spans.append((arange(x, new), *(constant(x, 0) + length for length in lengths)))
     return spans

@@ -213,6 +213,7 @@ FORMS = {
     "SVDF": Forms(partial(layers.svdf, None), layers.svdf),
     "SVDF state": Forms(partial(layers.svdf_state, None), layers.svdf_state),
 }
+IMAGES = {"CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "AVERAGE_POOL_2D", "RESIZE_BILINEAR"}
 ELEMENTWISE = {*BINARY, *tables.FLOATS}
 
 
