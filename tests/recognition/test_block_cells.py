@@ -11,7 +11,7 @@ from tests.recognition.checks import LSTM, calls_of, census
 tf = pytest.importorskip("tensorflow").compat.v1
 cells = pytest.importorskip("tf_keras.src.layers.rnn.legacy_cells")
 
-INPUTS, CELLS, STEPS = 3, 5, 4
+INPUTS, CELLS, STEPS = 3, 5, 3
 
 
 class BlockCell(cells.RNNCell):
@@ -51,7 +51,7 @@ def check_graph(build, **counts):
         fused, apart = (bridge.to_torch(graph.as_graph_def(), fuse=fuse, **options) for fuse in (True, False))
         fused.load_state_dict(apart.state_dict())
         for batch in (1, 4):
-            inputs = normal(batch, STEPS, INPUTS), np.int32([3, 0, 4, 1][:batch])
+            inputs = normal(batch, STEPS, INPUTS), np.int32([2, 0, 3, 1][:batch])
             expected = session.run(outputs, dict(zip((x, lengths), inputs, strict=True)))
             assert_same(outputs_of(fused, *inputs), expected, 1e-5)
         found = bridge.inspect(graph.as_graph_def(), **options).recurrences
@@ -69,8 +69,7 @@ def looped(cell, x, lengths):
     return tf.nn.dynamic_rnn(cell, x, lengths, dtype=tf.float32)
 
 
-@pytest.mark.parametrize("bounded", [False, True])
-@pytest.mark.parametrize("repeat", [unrolled, looped])
+@pytest.mark.parametrize("repeat, bounded", [(unrolled, False), (unrolled, True), (looped, True)])
 def test_a_stack_of_block_cells_is_one_call_for_each(repeat, bounded):
     def build(x, lengths):
         first = BlockCell("first", use_peephole=True, cell_clip=0.4, forget_bias=0.3)

@@ -1,5 +1,6 @@
 """Awkward text, and small models that read it."""
 
+import os
 import random
 
 import numpy as np
@@ -8,6 +9,8 @@ import pytest
 from tests.helpers import assert_same
 
 tf = pytest.importorskip("tensorflow")
+
+sweep = pytest.mark.skipif(not os.environ.get("BRIDGE_ALL_CASES"), reason="set BRIDGE_ALL_CASES=1")
 
 CORPUS = [
     "the cat sat on the mat.",

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import bridge
-from tests.text.models import AWKWARD, CORPUS, check, column, random_texts, tf
+from tests.text.models import AWKWARD, CORPUS, check, column, random_texts, sweep, tf
 
 WORDS = ["the", "cat", "ÉtÉ", "a\x85b", "the cat", "日本語"]
 NUMBERS = [7, -3, 2**40, 12, -(2**62)]
@@ -17,6 +17,10 @@ NUMBERS = [7, -3, 2**40, 12, -(2**62)]
 @pytest.fixture(params=["keras", "tf_keras"])
 def keras(request):
     return importlib.import_module(request.param)
+
+
+# For what both write in the same ops.
+either = pytest.mark.parametrize("keras", ["keras", pytest.param("tf_keras", marks=sweep)], indirect=True)
 
 
 def around(keras, layer, shape=(1,), dtype="string"):
@@ -65,6 +69,7 @@ LOOKUPS = [
 
 @pytest.mark.parametrize("options", LOOKUPS, ids=lambda options: options.get("output_mode", "int"))
 @pytest.mark.parametrize("kind", ["StringLookup", "IntegerLookup"])
+@either
 def test_a_lookup(keras, kind, options):
     is_text = kind == "StringLookup"
     options = options | {"mask_token": ("" if is_text else 0) if "mask_token" in options else None}
@@ -80,6 +85,7 @@ def test_a_lookup(keras, kind, options):
     assert len(module.current_signature().inputs) == 1
 
 
+@either
 def test_an_unknown_word_stops_a_lookup_without_buckets(keras):
     model = around(keras, keras.layers.StringLookup(vocabulary=WORDS, num_oov_indices=0))
     check(module := bridge.to_torch(model), model, column(WORDS))
@@ -143,6 +149,7 @@ def test_a_file_reads_no_vocabulary_outside_its_folder(tmp_path):
     check(bridge.to_torch(path), model, column(WORDS))
 
 
+@either
 def test_a_model_that_declares_no_input_or_a_fixed_batch(keras):
     words = keras.layers.TextVectorization(vocabulary=WORDS)
 

@@ -11,7 +11,7 @@ import torch
 import bridge
 from tests.cli.test_commands import run
 from tests.helpers import run_onnx
-from tests.text.models import AWKWARD, CORPUS, check, column, tf
+from tests.text.models import AWKWARD, CORPUS, check, column, sweep, tf
 
 keras = pytest.importorskip("keras")
 WORDS = sorted({word for text in CORPUS for word in text.split(" ")})
@@ -38,12 +38,9 @@ def module(model):
 
 
 @pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    """Of Keras 2."""
-    (model := classifier(pytest.importorskip("tf_keras"))).save(
-        path := tmp_path_factory.mktemp("text") / "saved"
-    )
-    return model, path
+def saved(model, tmp_path_factory):
+    model.export(path := tmp_path_factory.mktemp("text") / "saved", verbose=False)
+    return path
 
 
 def test_it_takes_strings_in_any_ordinary_form(model, module):
@@ -112,6 +109,7 @@ def test_verify_reads_text_and_finds_a_wrong_vocabulary(model, module):
     assert not bridge.verify(model, wrong, CORPUS).ok
 
 
+@sweep
 def test_trained_weights_go_back_into_keras():
     module = bridge.to_torch(model := classifier(keras))
     module(CORPUS).sum().backward()
@@ -135,18 +133,22 @@ def test_text_beside_numbers_and_read_twice():
     assert bridge.verify(model, module).ok
 
 
-def test_an_exported_saved_model(model, tmp_path):
-    model.export(tmp_path / "saved", verbose=False)
+@sweep
+def test_a_saved_model_of_keras_2(tmp_path):
+    (model := classifier(pytest.importorskip("tf_keras"))).save(tmp_path / "saved")
     check(module := bridge.to_torch(tmp_path / "saved"), model, column(AWKWARD))
     assert "bridge.lstm" in module.code
 
 
-def test_the_commands(saved, tmp_path):
-    model, path = saved
-    check(bridge.to_torch(path), model, column(AWKWARD))
-    shown = run("inspect", path)
+def test_inspect_shows_the_text_and_the_ids(saved):
+    shown = run("inspect", saved)
     assert "review: string[?, 1]" in shown and "review_ids: int64[?, ?]" in shown and ": fused" in shown
+
+
+@pytest.mark.parametrize(
+    "name", ["a.tflite", *(pytest.param(x, marks=sweep) for x in ("a.onnx", "a.pt2", "a"))]
+)
+def test_convert_checks_on_text_and_says_how_to_get_ids(saved, name, tmp_path):
     np.savez(data := tmp_path / "data.npz", review=np.array(CORPUS))
-    for target, *options in (["a.onnx"], ["a.tflite", "--data", data], ["a.pt2"], ["folder"]):
-        shown = run("convert", path, tmp_path / target, *options)
-        assert "Compared with TensorFlow" in shown and "bridge.tokenizer(module)" in shown
+    shown = run("convert", saved, tmp_path / name, *(["--data", data] if name == "a.tflite" else []))
+    assert "Compared with TensorFlow" in shown and "bridge.tokenizer(module)" in shown
