@@ -33,8 +33,6 @@ _CONVS = (*vocabulary.CONVS, *vocabulary.TRANSPOSED_CONVS)
 
 
 def quantize_module(module: Any, compute: str) -> Any:
-    if not isinstance(module, nn.Module):
-        raise BridgeError(f"quantize takes a torch.nn.Module, not a {type(module).__name__}")
     holder = nn.ModuleList([with_bridge_layers(module)])
     done: dict[Tensor, tuple[Tensor, Tensor]] = {}  # tied weights stay tied
     for parent in list(holder.modules()):

@@ -12,13 +12,17 @@ import torch
 from torch.nn import functional
 
 from bridge._builder import Constant, Kind, Node, T, Value, call, vocabulary
+from bridge._builder.graph import scope
 from bridge._builder.graph.constants import literal
+from bridge._builder.graph.nodes import Type
 from bridge._builder.lowering import decomposed
 from bridge._builder.lowering.fixed_point import in_floats, with_float_kernels
 from bridge._builder.lowering.quantization import grid_of_range, in_integer_steps, rounded
+from bridge._builder.lowering.recurrent_loops import as_loops
 from bridge._builder.operations.quantization import Grid, grid_of, is_quantized_weight, levels_of, permuted
 from bridge._builder.programs.program import Program, Rewriter, rewrite
 from bridge._builder.recorder.record import add_node
+from bridge._calls import LstmCall
 from bridge._exporters.onnx import ops
 from bridge._exporters.onnx.integers import unsaturating
 from bridge._exporters.onnx.writer import Writer, writes
@@ -27,6 +31,7 @@ from bridge._runtime.quantization import dequantize, fake_quantize_range, quanti
 
 _LAYERS = (functional.linear, *vocabulary.CONVS, *vocabulary.TRANSPOSED_CONVS)
 _ACTIVATIONS = (torch.relu, torch.clamp, functional.relu6)
+_UNARY = (torch.sigmoid, torch.softmax, functional.leaky_relu, torch.mean, *vocabulary.AVERAGE_POOLS)
 _WIDE_OPSET = 21
 _reduce_mean = ops.RULES[torch.mean]
 
@@ -35,53 +40,120 @@ class _KernelWeight(Constant):
     """Integers that an op reads beside quantised activations."""
 
 
-def with_kernel_weights(program: Program) -> Program:
+def with_kernel_weights(program: Program, opset: int | None = None) -> Program:
+    if any("integers" in node.kwargs for node in program.body.walk()):
+        program = rewrite(program, _as_loop)
     program = in_integer_steps(with_float_kernels(program))
-    if not any(map(_activation_grid, program.body.walk())):
-        return program
-    # Signed weights are the faster, but can saturate. Only an ONNX source's own choice of them stands.
-    foreign = any(
-        node.op is fake_quantize_range or node.kwargs.get("ties") == "any" for node in program.body.walk()
-    )
+    widths = {grid.dtype.itemsize for grid in map(_activation_grid, program.body.walk()) if grid}
+    has_steps = 1 in widths or (2 in widths and (opset or _WIDE_OPSET) >= _WIDE_OPSET)
+    return rewrite(program, _Patterns(program).rule) if has_steps else program
 
-    @cache
-    def in_kernel(x: Value) -> Value:
+
+def opset_for_steps(program: Program) -> int | None:
+    """Under it, 16-bit steps are written as arithmetic."""
+    steps = (node for node in program.body.walk() if node.op in (quantize, dequantize))
+    return _WIDE_OPSET if any((grid := grid_of(x)) and grid.dtype == torch.int16 for x in steps) else None  # type: ignore[arg-type]
+
+
+def _as_loop(rewriter: Rewriter, node: Node) -> Any:
+    """ONNX has no integer LSTM, but a loop's products can be integer."""
+    if "integers" not in node.kwargs:
+        return None
+    return as_loops(LstmCall(*rewriter.new(node.args), **rewriter.new(node.kwargs)), exact=False)
+
+
+class _Patterns:
+    def __init__(self, program: Program) -> None:
+        nodes, self._results, self._weight = (
+            list(program.body.walk()),
+            program.body.results,
+            cache(self._stored),
+        )
+        # Signed operands are the faster, but can saturate. Only an ONNX source's own choice of them stands.
+        self._foreign = any(
+            node.op is fake_quantize_range or node.kwargs.get("ties") == "any" for node in nodes
+        )
+        # 16-bit steps between 8-bit products, as in a GRU, have no kernels and would keep those from theirs.
+        read = [node.args[0] for node in nodes if node.op in _LAYERS]
+        grids = filter(None, map(_grid_behind, [*read, *map(_unrounded, read)]))
+        self._skips_wide = any(grid.dtype.itemsize == 1 for grid in grids)
+
+    def rule(self, rewriter: Rewriter, node: Any) -> Value | None:
+        if (x := _unrounded(node)) is not node and node.args[0].kwargs["ties"] == "any":
+            x, grid = rewriter.new(x), grid_of(node)
+            if grid.dtype.itemsize == 1:
+                return self._pair(x, grid)
+            return _saturated(x, grid) if self._skips_wide else None
+        if node.op is quantize and node in self._results and self._foreign and (grid := grid_of(node)):
+            return grid.quantize(self._pair(rewriter.new(node.args[0]), grid))
+        if node.op not in (*_LAYERS, torch.matmul, *vocabulary.BINARY, *_UNARY):
+            return None
+        args = rewriter.new(node.args)
+        if node.op in (*_LAYERS, torch.matmul):
+            return (grid := _grid_behind(args[0])) and self._layer(node.op, grid, *args)
+        beside = any(_grid_behind(x) for x in args if isinstance(x, Value))
+        return call(node.op, *map(self._operand, args), **node.kwargs) if beside else None
+
+    def _layer(self, op: Any, grid: Grid, x: Value, other: Value, *rest: Any) -> Value:
+        takes_pad = x.op is functional.pad and _activation_grid(x.args[0]) and not self._foreign
+        x = x if takes_pad else self._operand(x)
+        if op is torch.matmul:
+            return _product(x, self._operand(other), None)
+        if op is functional.linear and (x.dims is None or x.ndim != 2):
+            return _product(x, self._weight(T.permute(other, [1, 0])), rest[0])
+        weight = self._weight(other)
+        return call(op, x, weight, _integer_bias(rest[0], grid, weight, self._foreign), *rest[1:])
+
+    def _operand(self, x: Any) -> Any:
+        """A pattern has no moves in it, and lies in one graph."""
+        if not isinstance(x, Value) or (grid := _grid_behind(x)) is None:
+            return self._weight(x) if isinstance(x, Value) else x
+        fits = x.scope is scope.current.get() and not (self._foreign and grid.dtype == torch.int8)
+        return x if fits and _activation_grid(x) else self._pair(x, grid)
+
+    def _pair(self, x: Value, grid: Grid) -> Value:
+        if self._foreign and grid.dtype == torch.int8:
+            grid = Grid(torch.uint8, grid.scale, grid.zero + 128)
+        args = x, *grid.operands, levels_of(grid.dtype)
+        q = add_node(quantize, args, {"ties": "any"}, Type(grid.dtype, x.dims))  # not shared
+        return add_node(dequantize, (q, *grid.operands), {}, x.type)
+
+    def _stored(self, x: Value) -> Value:
         weight = _dequantized_last(x)
         if weight.op is not dequantize or not isinstance(weight.args[0], Constant):
             return x
         q, scale, zero = weight.args
-        q, zero = unsaturating(q, zero) if foreign else (q, zero)
+        q, zero = unsaturating(q, zero) if self._foreign else (q, zero)
         return _in_kernel(q, scale, zero)
 
-    def rule(rewriter: Rewriter, node: Node) -> Value | None:
-        if node.op not in (*_LAYERS, torch.matmul, *vocabulary.BINARY):
-            return None
-        x, other, *rest = rewriter.new(node.args)
-        source = _behind(x)
-        padded = node.op in vocabulary.CONVS and source.op is functional.pad and not source.args[3]
-        grid = _activation_grid(_behind(source.args[0]) if padded else source)
-        if node.op not in (*_LAYERS, torch.matmul):
-            beside = grid or _activation_grid(other)
-            return call(node.op, in_kernel(x), in_kernel(other), **node.kwargs) if beside else None
-        if grid is None:
-            return None
-        if not _activation_grid(x.args[0] if x.op is functional.pad else x):  # a pattern has no moves in it
-            x = call(dequantize, grid.quantize(x), *grid.operands)
-        if node.op is torch.matmul:
-            return _product(x, in_kernel(other), None)
-        if node.op is functional.linear and (x.dims is None or x.ndim != 2):
-            return _product(x, in_kernel(T.permute(other, [1, 0])), rest[0])
-        return call(node.op, x, in_kernel(other), _integer_bias(rest[0], grid, in_kernel(other)), *rest[1:])
 
-    return rewrite(program, rule)
+def _unrounded(x: Any) -> Value:
+    """What `x` is a rounding of, or else `x`."""
+    is_pair = (
+        x.op is dequantize and x.args[0].op is quantize and grid_of(x) and grid_of(x) == grid_of(x.args[0])
+    )
+    return x.args[0].args[0] if is_pair else x
+
+
+def _saturated(x: Value, grid: Grid) -> Value:
+    low, high = -(2**15) * grid.scale, (2**15 - 1) * grid.scale
+    if x.op in _LAYERS:  # before a Clip, onnxruntime would leave it in float
+        return T.minimum(T.maximum(x, low), high)
+    return x if _grid_behind(x) or x.op in (torch.sigmoid, torch.tanh) else T.clamp(x, low, high)
+
+
+def _grid_behind(x: Value) -> Grid | None:
+    x = _behind(x, *vocabulary.MAX_POOLS, torch.flip)
+    if x.op is torch.cat and len(grids := set(map(_grid_behind, x.args[0]))) == 1:
+        return grids.pop()
+    return _grid_behind(x.args[0]) if x.op is functional.pad and not x.args[3] else _activation_grid(x)
 
 
 def _activation_grid(x: Any) -> Grid | None:
-    """Of floats that are computed, and that stand for 8-bit integers."""
+    """Of floats that are computed, and that stand for integers."""
     if x.op not in (dequantize, fake_quantize_range) or isinstance(x.args[0], Constant):
         return None
-    grid = grid_of(x) if x.op is dequantize else grid_of_range(x)
-    return grid if grid and grid.dtype.itemsize == 1 else None
+    return grid_of(x) if x.op is dequantize else grid_of_range(x)
 
 
 def _behind(x: Value, *passing: Any) -> Value:
@@ -101,15 +173,16 @@ def _product(x: Value, columns: Value, bias: Value | None) -> Value:
     return y if bias is None else y + bias
 
 
-def _integer_bias(bias: Value | None, grid: Grid, weight: Value) -> Value | None:
-    """`bias` as int32 on the grid of the layer's sums, if that loses nothing."""
+def _integer_bias(bias: Value | None, grid: Grid, weight: Value, rounds: bool) -> Value | None:
+    """`bias` as int32 on the grid of the layer's sums, if that loses nothing or the source `rounds` it so."""
     scale = weight.args[1] if weight.op is dequantize else None
     if not (isinstance(bias, Constant) and isinstance(scale, Constant)):
         return bias
     if (step := scale.tensor.squeeze() * grid.scale).shape not in ((), bias.shape):
         return bias
     levels = (bias.tensor.double() / step).round()
-    if not (torch.allclose(levels.float() * step, bias.tensor, 1e-6, 0) and (levels.abs() < 2**31).all()):
+    is_exact = rounds or torch.allclose(levels.float() * step, bias.tensor, 1e-6, 0)
+    if not (is_exact and (levels.abs() < 2**31).all()):
         return bias
     return _in_kernel(Constant(levels.int(), bias.name), literal(step), None)
 
