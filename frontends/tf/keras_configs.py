@@ -7,7 +7,7 @@ from typing import Any
 
 from bridge._errors import BridgeError
 from bridge.frontends.tf import protos
-from bridge.frontends.tf.keras_history import Writer, updated
+from bridge.frontends.tf.keras_history import Writer, from_keras_1, updated
 from bridge.frontends.tf.ops import op
 from bridge.frontends.tf.tables import Assets
 
@@ -55,6 +55,7 @@ class _NeedsCode(Exception):
 
 
 def prepared(config: Any, keras: Any, writer: Writer, path: Path | None) -> Any:
+    config = from_keras_1(config, writer) if writer.numbers < (2,) else config
     try:
         return _prepared(config, keras, writer, Assets(path and path.parent))
     except _NeedsCode as error:

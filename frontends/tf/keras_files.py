@@ -172,10 +172,6 @@ def _text(attribute: Any) -> str:
 
 
 def _keras(writer: Writer) -> Any:
-    if writer.numbers < (2,):
-        raise BridgeError(
-            f"it was written by Keras {writer.version or '1'}; files from Keras 2.0 on are supported"
-        )
     if writer.numbers < (3,):
         return import_with_extras("tf_keras")
     import keras

@@ -12,6 +12,24 @@ from bridge.frontends.tf.tensorflow import tf
 _CUDNN = {"CuDNNLSTM": ("LSTM", {}), "CuDNNGRU": ("GRU", {"reset_after": True})}
 _RNN_OPTIONS = ("name", "trainable", "dtype", "batch_input_shape", "cell")
 _RNN_OPTIONS += ("return_sequences", "return_state", "go_backwards", "stateful")
+# The layers that mean in Keras 2 what they meant in Keras 1, and what became of their options.
+_KERAS_1_LAYERS = (
+    *(
+        "Sequential",
+        "Model",
+        "InputLayer",
+        "Embedding",
+        "Masking",
+        "Dense",
+        "Activation",
+        "Dropout",
+        "Flatten",
+    ),
+    *("LSTM", "GRU", "SimpleRNN", "Bidirectional", "TimeDistributed", "RepeatVector", "Reshape", "Permute"),
+)
+_KERAS_1_NAMES = {"output_dim": "units", "inner_activation": "recurrent_activation", "bias": "use_bias"}
+_KERAS_1_NAMES |= {"dropout_W": "dropout", "dropout_U": "recurrent_dropout", "p": "rate"}
+_KERAS_1_IDLE = re.compile(r"\w*init|\w+_(regularizer|constraint)|dropout|consume_less|input_dtype")
 
 
 class Writer(NamedTuple):
@@ -40,8 +58,28 @@ def writer_of(document: Mapping[str, Any]) -> Writer:
     if version:
         return Writer(version, str(document.get("backend")))
     if '"batch_shape"' not in text:
-        return Writer("2.15")
+        return Writer("1.0" if '"init"' in text else "2.15")
     return Writer("3.15" if '"build_input_shape"' in text else "3.16")
+
+
+def from_keras_1(part: Any, writer: Writer) -> Any:
+    """A config as Keras 2.0 would have written it. Keras rearranges the weights as it loads them."""
+    if isinstance(part, list):
+        return [from_keras_1(item, writer) for item in part]
+    if not isinstance(part, dict):
+        return part
+    if (kind := part.get("class_name")) is not None and kind not in _KERAS_1_LAYERS:
+        raise BridgeError(f"it was written by Keras {writer.version or '1'}, whose {kind!r} is not supported")
+    if kind is not None and isinstance(old := part["config"], dict):
+        config = {key: value for key, value in old.items() if not _KERAS_1_IDLE.fullmatch(key)}
+        config["dtype"] = old.get("input_dtype", "float32")
+        if kind != "Embedding":
+            config = {_KERAS_1_NAMES.get(key, key): value for key, value in config.items()}
+            config = {key: value for key, value in config.items() if key not in ("input_dim", "input_length")}
+        if kind in ("LSTM", "GRU"):
+            config["implementation"] = 2 if old.get("consume_less") == "gpu" else 1
+        part = {**part, "config": config}
+    return {key: from_keras_1(value, writer) for key, value in part.items()}
 
 
 def updated(entry: dict[str, Any], writer: Writer) -> dict[str, Any]:

@@ -67,6 +67,23 @@ def test_the_pair_from_tutorials(tmp_path):
     check_whole(bridge.to_torch(path, weights=str(weights)), X, model(X).numpy())
 
 
+def test_a_pair_from_keras_1(tmp_path):
+    """Its options had other names, and each gate had its own arrays, with the candidate's second."""
+    layer = keras2.layers.LSTM(4, recurrent_activation="hard_sigmoid", input_shape=[5, 3])
+    model = randomised(keras2.Sequential([layer]))
+    arrays = {
+        f"{i}{j}": np.split(w, 4, -1)[i] for i in (0, 2, 1, 3) for j, w in enumerate(model.get_weights())
+    }
+    with h5py.File(weights := tmp_path / "weights.h5", "w") as file:
+        file.attrs["layer_names"] = ["lstm_1"]
+        file.create_group("lstm_1").update(arrays)
+        file["lstm_1"].attrs["weight_names"] = list(arrays)
+    config = {"name": "lstm_1", "batch_input_shape": [None, 5, 3], "input_dtype": "float32", "input_dim": 3}
+    config |= {"output_dim": 4, "inner_activation": "hard_sigmoid", "init": "uniform", "consume_less": "cpu"}
+    document = {"class_name": "Sequential", "config": [{"class_name": "LSTM", "config": config}]}
+    assert_same(outputs_of(bridge.to_torch(json.dumps(document).encode(), weights=weights), X), [model(X)])
+
+
 @pytest.mark.parametrize(
     ("keras", "name"),
     [
