@@ -34,7 +34,7 @@ def _convert_all():
     for path in json.load(sys.stdin):
         signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)
         try:
-            bridge.to_torch(path)
+            bridge.to_torch(path, weights=next(Path(path).parent.glob("*.weights.h5"), None))
             outcome = "converted"
         except bridge.BridgeError as error:
             if "MemoryError" in str(error) or "allocate memory" in str(error):
