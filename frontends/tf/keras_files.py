@@ -14,7 +14,9 @@ from typing import Any
 from unittest.mock import patch
 
 import h5py
+import numpy as np
 
+from bridge._builder.graph import limits
 from bridge._errors import BridgeError, import_with_extras
 from bridge._native_logs import without_native_logs
 from bridge.frontends.formats import blamed, format_of
@@ -41,27 +43,31 @@ def load(source: Path | bytes) -> Any:
         return _from_archive(_unzipped(data), path) if data.startswith(b"PK") else _from_h5(data, path)
 
 
-def from_json(document: Mapping[str, Any], path: Path | None) -> Any:
-    """The model that `to_json` or TensorFlow.js describes, without its weights."""
+def from_json(document: Mapping[str, Any], path: Path | None, weights: Path | Mapping[str, Any]) -> Any:
+    """The model that `to_json` or TensorFlow.js describes."""
+    if isinstance(weights, Path):  # a checkpoint is several files
+        held = sum(x.stat().st_size for x in (*weights.glob("*"), *weights.parent.glob("*")) if x.is_file())
+    else:
+        held = sum(x.size for x in weights.values())
     with _failing_as(_UNLOADABLE):
         keras = _keras(writer := writer_of(document))
         config = keras_configs.prepared(document.get("model_config", document), keras, writer, path)
-        if writer.numbers < (3,) or "model_config" not in document:
-            return _loaded(partial(keras.models.model_from_json, json.dumps(config)), keras, writer)
-        return _loaded(partial(_without_modules, config), keras, writer)
+        is_whole = writer.numbers < (3,) or "model_config" not in document
+        build = keras.models.model_from_json if is_whole else _without_modules
+        return fill(_loaded(partial(build, json.dumps(config)), keras, writer, held), weights)
 
 
-def _without_modules(config: dict[str, Any]) -> Any:
+def _without_modules(text: str) -> Any:
     """Of Keras 3, as TensorFlow.js has it from a `.keras` file or, in an older dialect, from an `.h5`."""
     import keras
     from keras.src.legacy.saving import json_utils, saving_options, saving_utils
 
-    if "build_config" in config:
+    if "build_config" in json.loads(text):
         known = {"Sequential": keras.Sequential, "Functional": keras.src.models.Functional}
         known |= vars(keras.layers) | vars(keras.dtype_policies)
-        return keras.models.model_from_json(json.dumps(config), known)
+        return keras.models.model_from_json(text, known)
     with saving_options.keras_option_scope(use_legacy_config=True):
-        return saving_utils.model_from_config(json_utils.decode(json.dumps(config)))
+        return saving_utils.model_from_config(json_utils.decode(text))
 
 
 def fill(model: Any, weights: Path | Mapping[str, Any]) -> Any:
@@ -103,7 +109,7 @@ def _content(source: Path | bytes) -> bytes:
     return source.read_bytes() if isinstance(source, Path) else source
 
 
-def _loaded(build: Callable[[], Any], keras: Any, writer: Writer) -> Any:
+def _loaded(build: Callable[[], Any], keras: Any, writer: Writer, held: int) -> Any:
     """Building layers draws seeds and counts names, and the caller's next layers must not notice."""
     seeds, names = random.getstate(), {}
     vocabularies = keras_vocabularies.read_as_written() if writer.numbers >= (3,) else nullcontext()
@@ -112,14 +118,28 @@ def _loaded(build: Callable[[], Any], keras: Any, writer: Writer) -> Any:
 
         names = get_global_attribute("object_name_uids", defaultdict(int), set_to_default=True)
     try:
-        with patch.dict(names), vocabularies, without_native_logs():
+        with patch.dict(names), vocabularies, _within_limits(keras, held), without_native_logs():
             return restored(build(), keras, writer)
     finally:
         random.setstate(seeds)
 
 
+def _within_limits(keras: Any, held: int) -> Any:
+    """Keras allocates the weights that a config asks for before it sees that the files lack them."""
+    add_weight, sizes = keras.layers.Layer.add_weight, []
+
+    def checked(layer: Any, *args: Any, **options: Any) -> Any:
+        shape = options.get("shape")
+        sizes.append(1 if shape is None else int(np.prod(shape, dtype=float)))
+        limits.check_size([max(sum(sizes) - held, 0)], allocated=True)
+        return add_weight(layer, *args, **options)
+
+    return patch.object(keras.layers.Layer, "add_weight", checked)
+
+
 def _from_copy(file: Path, keras: Any, writer: Writer) -> Any:
-    return _loaded(partial(keras.models.load_model, file, compile=False, safe_mode=True), keras, writer)
+    load = partial(keras.models.load_model, file, compile=False, safe_mode=True)
+    return _loaded(load, keras, writer, file.stat().st_size)
 
 
 def _unzipped(data: bytes) -> dict[str, bytes]:

@@ -15,6 +15,7 @@ import numpy as np
 from bridge._errors import BridgeError
 from bridge.frontends.tf.checkpoints import Checkpoint
 
+_OF_A_LAYER = re.compile(r"layers/(?!.*(optimizer|metric))")  # a nested model may have been compiled
 _OLD_LAYERS = "_layer_checkpoint_dependencies"
 
 
@@ -60,7 +61,7 @@ def from_h5(model: Any, data: bytes) -> None:
         is_old = "layer_names" in file.attrs or "model_weights" in file
         (copy := Path(folder, "old.h5" if is_old else "new.weights.h5")).write_bytes(data)
         model.load_weights(str(copy))
-        stored = [file[name] for name in _names(file) if name.startswith("layers/") and not is_old]
+        stored = [file[name] for name in _names(file) if _OF_A_LAYER.match(name) and not is_old]
         count = sum(x.size for x in stored if isinstance(x, h5py.Dataset) and x.dtype.kind == "f")
     if count > (own := sum(math.prod(x.shape) for x in model.variables)):  # Keras skips the rest in silence
         raise ValueError(f"they are {count} numbers, and the model has {own}")

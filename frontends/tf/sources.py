@@ -139,13 +139,13 @@ def _from_json(document: dict[str, Any], path: Path | None, request: Request) ->
         _refuse_weights(request)
         arrays = tfjs.weights(document, path and path.parent)
         if "node" not in topology:
-            return keras_files.fill(keras_files.from_json(topology, path), arrays)
+            return keras_files.from_json(topology, path, arrays)
         return tfjs.graph_model(document, arrays)
     if weights is None:
         beside = sorted(x.name for x in path.parent.glob("*") if x.suffix in (".h5", ".hdf5")) if path else []
         hint = f", such as {beside[0]!r}" if beside else ""
         raise BridgeError(f"it describes a model and holds no weights; name their file with weights={hint}")
-    return keras_files.fill(keras_files.from_json(topology, path), weights)
+    return keras_files.from_json(topology, path, weights)
 
 
 def _parse(data: bytes, message: Any) -> Any:

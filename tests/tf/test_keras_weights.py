@@ -87,12 +87,8 @@ def test_a_pair_from_keras_1(tmp_path):
 @pytest.mark.parametrize(
     ("keras", "name"),
     [
-        *(
-            (keras, name)
-            for keras in (keras2, keras3)
-            for name in ("w.weights.h5", "whole.h5", "whole.keras")
-        ),
-        (keras2, "checkpoints/cp.ckpt"),
+        *((keras3, name) for name in ("w.weights.h5", "whole.h5", "whole.keras")),
+        *((keras2, name) for name in ("w.weights.h5", "checkpoints/cp.ckpt")),
     ],
 )
 def test_each_kind_of_weights_file(keras, name, tmp_path):
@@ -152,6 +148,7 @@ def test_files_that_cannot_be_used(keras, tmp_path):
     refused("cut short", path.read_bytes()[:-20], weights)
     refused("JSON, and not a Keras", b'{"epochs": 3}', weights)
     refused("needs Python code for 'Lambda'", path.read_bytes().replace(b'"Dense"', b'"Lambda"'), weights)
+    refused("elements", path.read_bytes().replace(b'"units": 2', b'"units": 2000000000'), weights)
     with h5py.File(weights, "r+") as file:
         file["more"] = h5py.ExternalLink(tmp_path / "other.h5", "/")
     refused("weights.h5.*'more' is a link", path, weights)

@@ -1,6 +1,7 @@
 """TensorFlow.js: layers models that Keras or it has written, and graph models."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -190,16 +191,16 @@ DAMAGE = {
 
 @pytest.mark.parametrize("kind", ["layers", "graph"])
 def test_damage_is_named(kind, tmp_path):
-    model = keras2.Sequential([keras2.layers.Dense(4, use_bias=False, input_shape=[3])])
-    graph = graph_of(lambda: floats(None, 3) @ normal(3, 4))
+    (whole := tmp_path / "whole").mkdir()
+    if kind == "layers":
+        model = keras2.Sequential([keras2.layers.Dense(4, use_bias=False, input_shape=[3])])
+        write_layers_model(whole, model, shard_bytes=16)
+    else:
+        graph = graph_of(lambda: floats(None, 3) @ normal(3, 4))
+        write_graph_model(whole, graph.as_graph_def(), shard_bytes=16)
     (tmp_path / "secret").write_bytes(bytes(16))
     for i, (message, damage) in enumerate(DAMAGE.items()):
-        (folder := tmp_path / str(i)).mkdir()
-        if kind == "layers":
-            write_layers_model(folder, model, shard_bytes=16)
-        else:
-            write_graph_model(folder, graph.as_graph_def(), shard_bytes=16)
-        damage(path := folder / "model.json")
+        damage(path := shutil.copytree(whole, tmp_path / str(i)) / "model.json")
         with pytest.raises(bridge.BridgeError, match=f"model.json': .*{message}"):
             bridge.to_torch(path)
     with pytest.raises(bridge.BridgeError, match="pass the path of its model"):
