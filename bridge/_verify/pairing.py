@@ -98,7 +98,8 @@ def open_source(model: Any, request: Request, program: Program) -> Runner:
     runtime = _runtime(formats.format_of(model))
     try:
         with refusals():
-            return runtime.as_source(model, request, program.signature._replace(inputs=source_ports(program)))
+            signature = program.signature._replace(inputs=tuple(source_ports(program)))
+            return runtime.as_source(model, request, signature)
     except Refused as error:
         raise CannotCheck(f"the source's own runtime cannot load it: {error}") from error
 

@@ -106,18 +106,20 @@ def _placeholders(nodes: Nodes, model: Model) -> dict[str, Ref]:
 
 def _with_ranks(ports: tuple[Port, ...], graph: Graph, model: Model) -> tuple[Port, ...]:
     """What is found of one input may let more of the graph be converted, which then tells of another."""
-    unranked = [i for i, port in enumerate(ports) if port.dims is None]
-    while unranked:
+    unranked = {i for i, port in enumerate(ports) if port.dims is None}
+    for _ in range(2 * len(unranked)):  # a rank, and then a number of features
         with scope.program_scope():
             arguments = [None if port.dtype == TEXT else placeholder(port) for port in ports]
             translator, wanted = Translator(Store({}), Constants(frozen=True)), range(len(graph.results))
             values = translator.values(graph, [*arguments, *model.variables.values()], wanted, checked=False)
             found = ranks.shapes(graph, values)
-        news = {
-            i: dims for i in unranked if (dims := found.get(graph.params[i])) not in (None, ports[i].dims)
-        }
-        ports = tuple(x._replace(dims=news[i]) if i in news else x for i, x in enumerate(ports))
-        unranked = [i for i in unranked if news and (ports[i].dims is None or ports[i].dims[-1:] == (None,))]
+        known = tuple(
+            port._replace(dims=found.get(graph.params[i], port.dims)) if i in unranked else port
+            for i, port in enumerate(ports)
+        )
+        if known == ports:
+            break
+        ports = known
     return ports
 
 

@@ -10,8 +10,8 @@ from bridge._errors import BridgeError
 from bridge.frontends.tf.tensorflow import tf
 
 _CUDNN = {"CuDNNLSTM": ("LSTM", {}), "CuDNNGRU": ("GRU", {"reset_after": True})}
-_RNN_OPTIONS = ("name", "trainable", "dtype", "batch_input_shape", "cell")
-_RNN_OPTIONS += ("return_sequences", "return_state", "go_backwards", "stateful")
+_RNN_OPTIONS = {"name", "trainable", "dtype", "batch_input_shape", "cell"}
+_RNN_OPTIONS |= {"return_sequences", "return_state", "go_backwards", "stateful"}
 # The layers that mean in Keras 2 what they meant in Keras 1, and what became of their options.
 _KERAS_1_LAYERS = (
     *(

@@ -37,7 +37,8 @@ def weights(document: Mapping[str, Any], folder: Path | None) -> Arrays:
     """Quantised ones become floats, as they do when TensorFlow.js loads them."""
     if folder is None:
         raise BridgeError("its weights are in other files; pass the path of its model.json")
-    arrays, groups = {}, document["weightsManifest"]
+    arrays: dict[str, np.ndarray] = {}
+    groups = document["weightsManifest"]
     shards = [[_shard(name, folder) for name in group["paths"]] for group in groups]
     if len(set().union(*shards)) < sum(map(len, shards)):
         raise BridgeError("it lists one shard twice")
