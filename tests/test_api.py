@@ -17,7 +17,8 @@ SIGNATURES = {
     "to_tflite": f"({EXPORT}, lstm='fused', runtime=None)",
     "to_tensorflow": "(module, example_inputs=None, path=None, dynamic_shapes=None)",
     "update_keras": "(model, module, inputs=None)",
-    "quantize": "(module, *, compute='float')",
+    "quantize": "(module, *, compute='float', calibration=None, activations='int8', io='float', "
+    "keep_float=(), lstm='fused', dynamic_shapes=None)",
     "compile": "(module, example_inputs=None)",
     "tokenizer": "(module)",
     "accelerate": "(module)",
