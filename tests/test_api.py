@@ -35,7 +35,7 @@ SIGNATURES = {
 SCHEMAS = {
     "lstm": "x w_ih w_hh bias h0 c0 lengths mask w_ih_scale w_hh_scale peephole w_proj w_proj_scale "
     "proj_bias norm_gain w_ih_zero w_hh_zero x_noise h_noise "
-    "reverse gates activations gate_clip cell_clip proj_clip norm_eps repeat_output compute",
+    "reverse gates activations gate_clip cell_clip proj_clip norm_eps repeat_output compute integers",
     "gru": "x w_ih w_hh bias_ih bias_hh h0 lengths mask w_ih_scale w_hh_scale x_noise h_noise "
     "reverse reset_after activations gate_clip repeat_output compute",
     "int8_linear": "x weight scale bias",
