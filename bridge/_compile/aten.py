@@ -32,7 +32,7 @@ _STRIDED = aten.unfold_copy, aten.diagonal_copy, aten.view_as_complex  # their p
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """torch's own, for the ops that have no rule."""
-    table = _core_aten_decompositions_post_autograd() | get_decompositions([aten.linalg_vector_norm])
+    table: Any = _core_aten_decompositions_post_autograd() | get_decompositions([aten.linalg_vector_norm])
     return {
         op: parts for op, parts in table.items() if not rule_for(op) and op.overloadpacket not in _STRIDED
     }
@@ -81,7 +81,6 @@ RULES |= {
     aten.gelu: lambda y, x, **options: F.gelu(x, **options),
     aten.leaky_relu: lambda y, x, slope=0.01: F.leaky_relu(x, slope),
     aten.elu: lambda y, x, alpha=1.0, scale=1, inner=1: F.elu(x, alpha) * scale if inner == 1 else None,
-    aten.hardtanh: lambda y, x, low=-1.0, high=1.0: _clamp(y, x, low, high),
     aten.where.self: lambda y, condition, a, b: T.where(condition, _as(y.dtype, a), _as(y.dtype, b)),
     torch.ops.prims.convert_element_type: lambda y, x, dtype: cast(x, dtype),
     aten.true_divide: partial(_each, torch.div),
@@ -117,9 +116,6 @@ RULES |= {
     aten.cumsum: lambda y, x, axis, **_: T.cumsum(cast(x, y.dtype), axis),
     aten.argmax: lambda y, x, axis, keepdim=False: T.argmax(x, axis, keepdim),
     aten.argmin: lambda y, x, axis, keepdim=False: T.argmin(x, axis, keepdim),
-    aten._assert_async.msg: lambda y, condition, text: (
-        tensors.require(cast(condition, torch.bool), text) or ()
-    ),
     aten._assert_tensor_metadata: lambda y, *_, **__: (),
 }
 
@@ -145,6 +141,16 @@ def _transpose(y: Any, x: Value, first: int = 0, second: int = -1) -> Value:
 def _clamp(y: Any, x: Value, min: Any = None, max: Any = None) -> Value:
     x = cast(x, y.dtype) if min is None else T.maximum(cast(x, y.dtype), _as(y.dtype, min))
     return x if max is None else T.minimum(x, _as(y.dtype, max))
+
+
+@_rule(aten.hardtanh)
+def _hardtanh(y: Any, x: Value, low: Any = -1.0, high: Any = 1.0) -> Value:
+    return _clamp(y, x, low, high)
+
+
+@_rule(aten._assert_async.msg)
+def _assert(y: None, condition: Value, message: str) -> tuple[()]:
+    return call(torch._assert_async, T.reshape(cast(condition, torch.bool), []), message)
 
 
 @_rule(aten.arange.start_step)

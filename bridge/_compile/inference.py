@@ -40,13 +40,8 @@ def natively(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[.
         traced.extend([module, torch._guards.TracingContext.get().fw_metadata])
         return make_boxed_func(lambda *args: function(*args))
 
-    wrapped = aot_module_simplified(
-        graph,
-        example_inputs,
-        keep,
-        decompositions=decompositions(),
-        keep_inference_input_mutations=True,  # type: ignore[arg-type]
-    )
+    options: Any = {"fw_compiler": keep, "keep_inference_input_mutations": True}
+    wrapped = aot_module_simplified(graph, example_inputs, decompositions=decompositions(), **options)
     module, facts = traced
     function = _caller(module)
     # AOTAutograd's wrappers take longer than a small model, and most graphs give them nothing to do.

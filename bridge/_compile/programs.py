@@ -6,10 +6,11 @@ from contextlib import suppress
 from functools import reduce
 from typing import Any
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils import _pytree as pytree
 from torch.utils._sympy import functions
 
 from bridge._builder import Block, Dim, T, Value, call
@@ -106,14 +107,14 @@ class _Reader:
     def _call(self, node: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         op = node.target
         if op is operator.getitem:
-            return args[0][args[1]]
+            return args[0][args[1]] if node.users else None
         wanted = self._type(node.meta.get("val"))
         if not isinstance(op, torch._ops.OpOverload):
             return _fitted(self._control(op, *args), wanted, range(len(wanted)))
         operands = [x.meta.get("val") for x in (node, *node.all_input_nodes)]
         is_complex = any(isinstance(x, Tensor) and x.is_complex() for x in operands)
         if (rule := rule_for(op)) and (op.is_view or not is_complex):
-            read = [user.args[1] for user in node.users if user.target is operator.getitem]
+            read = [user.args[1] for user in node.users if user.target is operator.getitem and user.users]
             with suppress(Unsupported, TypeError, ValueError, LookupError, ArithmeticError, RuntimeError):
                 if (result := rule(wanted, *args, **kwargs)) is not None:
                     return _fitted(result, wanted, read)
@@ -128,10 +129,8 @@ class _Reader:
             def run(*params: Value) -> Sequence[Value]:
                 inputs = module.graph.find_nodes(op="placeholder")
                 values = self.read(module, dict(zip(inputs, (*params, *captures), strict=True)))
-                results = module.graph.output_node().args[0]
-                if not values.keys() >= set(
-                    results := results if isinstance(results, Sequence) else [results]
-                ):
+                results = pytree.tree_leaves(module.graph.output_node().args)
+                if not values.keys() >= set(results):
                     raise Unsupported("a body gives something other than tensors")
                 return [values[result] for result in results]
 
@@ -144,7 +143,7 @@ class _Reader:
             return control.scan(body(args[0], args[3]), args[1], args[2])
         if op is _higher_order.while_loop and all(isinstance(x, Value) for x in args[2]):
             test, step = (body(part, args[3]) for part in args[:2])
-            return control.loop(lambda *old: (*test(*(new := step(*old))), *new), *test(*args[2]), args[2])
+            return control.loop(lambda *old: (*test(*(new := step(*old))), *new), test(*args[2])[0], args[2])
         raise Unsupported(f"{op} has no rule")
 
 

@@ -18,7 +18,8 @@ from bridge._cpu_kernels.plan import CELLS, Options, Plan
 from bridge._cpu_kernels.tiles import INTEGER, WIDENED
 
 _INTEGER_DEPTH = 2**16  # 255 * 127 times this fits an int32
-empty: Any = torch._C._dynamo.guards._empty_strided_cpu  # spares the dispatcher
+_guards: Any = torch._C._dynamo.guards
+empty = _guards._empty_strided_cpu  # spares the dispatcher
 
 
 def why_not(call: LstmCall | GruCall) -> str | None:

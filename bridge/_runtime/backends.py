@@ -121,7 +121,7 @@ def gradients(
 def _backend_for(op: str, call: _Call, wanted: str) -> str:
     forced = wanted != "auto"
     name = wanted if forced else "cpu" if call.x.is_cpu else "triton" if call.x.is_cuda else "reference"
-    if name == "reference" or not call.x.numel() or getattr(call, "integers", ""):
+    if name == "reference" or not call.x.numel() or getattr(call, "integers", False):
         return "reference"
     reason = "it has no dropout inside the cell" if backward.has_dropout(call) else None
     if name == "cpu" and not reason:
