@@ -213,9 +213,17 @@ def _max_pool(
 
 
 @_rule(aten.avg_pool2d)
-def _average_pool(y: Any, x: Value, kernel: Any, stride: Any = (), padding: Any = (0,)) -> Value:
+def _average_pool(
+    y: Any,
+    x: Value,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = (0,),
+    ceil: bool = False,
+    pads: bool = True,
+) -> Value | None:
     window = (_for_each_axis(2, part) for part in (kernel, stride or kernel, padding))
-    return F.avg_pool2d(x, *window, count_include_pad=True)
+    return None if ceil else F.avg_pool2d(x, *window, count_include_pad=pads)
 
 
 @_rule(aten.native_layer_norm)
