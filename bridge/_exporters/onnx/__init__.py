@@ -130,12 +130,7 @@ def stamped(model: ModelProto, opset: int) -> ModelProto:
 
 
 def _domains(graph: GraphProto) -> set[str]:
-    inner = (
-        _domains(attribute.g)
-        for node in graph.node
-        for attribute in node.attribute
-        if attribute.HasField("g")
-    )
+    inner = (_domains(attribute.g) for node in graph.node for attribute in node.attribute)
     return {node.domain for node in graph.node}.union(*inner)
 
 

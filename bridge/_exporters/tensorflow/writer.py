@@ -129,35 +129,23 @@ class Writer:
         return self._loop(node.values[len(first) :], first, shapes, step, steps)
 
     def _while(self, node: Results, body: Block, condition: Value, carried: Any) -> Sequence[Tensor]:
-        first, shapes = (
-            self.tensors((condition, *carried)),
-            [static(x.dims) for x in (condition, *body.params)],
-        )
+        first = self.tensors((condition, *carried))
+        shapes = [static(x.dims) for x in (condition, *body.params)]
         stacks = node.values[len(carried) :]
         return self._loop(stacks, first, shapes, lambda i, state: self._inner(body, *state[1:]), None)[1:]
 
     def _loop(self, stacks: Sequence[Value], first: Any, shapes: Any, step: Any, steps: Any) -> list[Tensor]:
         """Without `steps`, it runs while the first carried value holds."""
-        lists = [
-            tf.TensorArray(
-                dtype_of(x.dtype),
-                0 if steps is None else steps,
-                steps is None,
-                element_shape=static(x.dims)[1:],
-            )
-            for x in stacks
-        ]
+        array = partial(tf.TensorArray, size=0 if steps is None else steps, dynamic_size=steps is None)
+        lists = [array(dtype_of(x.dtype), element_shape=static(x.dims)[1:]) for x in stacks]
 
         def test(i: Tensor, state: Any, lists: Any) -> Tensor:
             return state[0] if steps is None else i < steps
 
         def body(i: Tensor, state: Any, lists: Any) -> Any:
             results = step(i, state)
-            return (
-                i + 1,
-                results[: len(first)],
-                [x.write(i, row) for x, row in zip(lists, results[len(first) :], strict=True)],
-            )
+            state, rows = results[: len(first)], results[len(first) :]
+            return i + 1, state, [x.write(i, row) for x, row in zip(lists, rows, strict=True)]
 
         invariants = (static(()), shapes, [static(None)] * len(lists))
         count, last, lists = tf.while_loop(test, body, (0, list(first), lists), invariants)

@@ -29,13 +29,8 @@ def _linear(w: Writer, x: Value, weight: Value, bias: Value | None) -> Value:
         y = w.op("FULLY_CONNECTED", *operands, **options)
     else:
         rows = T.reshape(operands[0], [product(x.shape[:-1]), x.shape[-1]])
-        y = w.op(
-            "FULLY_CONNECTED",
-            rows,
-            *operands[1:],
-            like=Type(x.dtype, [rows.shape[0], weight.shape[0]]),
-            **options,
-        )
+        like = Type(x.dtype, [rows.shape[0], weight.shape[0]])
+        y = w.op("FULLY_CONNECTED", rows, *operands[1:], like=like, **options)
         y = T.reshape(y, [*x.shape[:-1], weight.shape[0]])
     return y if bias is operands[2] else y + bias
 

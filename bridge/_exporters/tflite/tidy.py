@@ -4,19 +4,9 @@ import torch
 
 from bridge._builder.formats.tflite_schema import schema
 from bridge._builder.operations.quantization import QUANTIZED_DTYPES
-from bridge._exporters.tflite.graph import Graph, Operator, Tensor
+from bridge._exporters.tflite.graph import LAYERS, Graph, Operator, Tensor
 
-_ACTIVATED = {
-    "CONV_2D",
-    "DEPTHWISE_CONV_2D",
-    "CONV_3D",
-    "TRANSPOSE_CONV",
-    "FULLY_CONNECTED",
-    "ADD",
-    "SUB",
-    "MUL",
-}
-_ACTIVATED |= {"AVERAGE_POOL_2D"}
+_ACTIVATED = {*LAYERS, "CONV_3D", "ADD", "SUB", "MUL", "AVERAGE_POOL_2D"}
 COPYING = {"RESHAPE", "EXPAND_DIMS", "SQUEEZE", "TRANSPOSE", "STRIDED_SLICE", "GATHER", "REVERSE_V2", "TILE"}
 COPYING |= {"BROADCAST_TO", "FILL", "SLICE"}
 
