@@ -1,7 +1,7 @@
 """ONNX's and onnxruntime's attention ops, on `scaled_dot_product_attention`."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -119,39 +119,13 @@ def _allowed(mask: Value, batch: Dim, keys: Dim) -> Value:
     return (mask[:, None, None] if mask.ndim == 2 else mask[:, None]) > 0
 
 
-def _masked(
-    q: Value,
-    k: Value,
-    v: Value,
-    mask: Value | None,
-    bias: Value | None,
-    causal: Dim | None,
-    scale: float,
-    mask_filter_value: float,
-) -> Value:
-    biases = [] if bias is None else [bias]
-    if mask is not None:
-        biases.append(_bias(_allowed(mask, q.shape[0], k.shape[2]), q.dtype, mask_filter_value))
-    return _merged(_attend(q, k, v, biases, causal, scale or None))
-
-
 def _self_attention(
-    projected: Value,
-    mask: Value | None,
-    past: Value | None,
-    bias: Value | None,
-    num_heads: int,
-    qkv_hidden_sizes: Ints,
-    unidirectional: int,
-    scale: float,
-    mask_filter_value: float,
+    qkv: Value, sizes: Ints, mask: Value | None, past: Value | None, bias: Value | None, **options: Any
 ) -> tuple[Value, ...]:
-    parts = split(projected, 2, qkv_hidden_sizes) if qkv_hidden_sizes else chunk(projected, 2, 3)
-    q, k, v = (_heads(x, num_heads) for x in parts)
-    if past is not None:
-        k, v = _after(past[0], k), _after(past[1], v)
-    causal = (0 if past is None else past.shape[3]) if unidirectional else None
-    y = _masked(q, k, v, mask, bias, causal, scale, mask_filter_value)
+    """`MultiHeadAttention`, with its three inputs in one tensor and its two caches in another."""
+    q, k, v = split(qkv, 2, sizes) if sizes else chunk(qkv, 2, 3)
+    past_key, past_value = (None, None) if past is None else (past[0], past[1])
+    y, k, v = MultiHeadAttention(q, k, v, None, mask, bias, past_key, past_value, **options)
     return (y, T.stack([k, v])) if k.shape[3] == v.shape[3] else (y,)
 
 
@@ -173,9 +147,11 @@ def _projected_attention(
     unidirectional: int = 0,
 ) -> tuple[Value, ...]:
     """Masks of rank 1 to 3."""
-    projected = x @ weights if bias is None else x @ weights + as_weight(bias)
-    options = num_heads, qkv_hidden_sizes, unidirectional, scale, mask_filter_value
-    return _self_attention(projected, mask, past, attention_bias, *options)
+    qkv = x @ weights if bias is None else x @ weights + as_weight(bias)
+    options = {"num_heads": num_heads, "scale": scale, "unidirectional": unidirectional}
+    return _self_attention(
+        qkv, qkv_hidden_sizes, mask, past, attention_bias, mask_filter_value=mask_filter_value, **options
+    )
 
 
 op.add("Attention", _projected_attention, "com.microsoft")
@@ -201,10 +177,9 @@ def QAttention(
     unidirectional: int = 0,
 ) -> tuple[Value, ...]:
     """Masks of rank 1 to 3."""
-    projected = MatMulIntegerToFloat(x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
-    return _self_attention(
-        projected, mask, past, None, num_heads, (), unidirectional, scale, mask_filter_value
-    )
+    qkv = MatMulIntegerToFloat(x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
+    options = {"num_heads": num_heads, "scale": scale, "unidirectional": unidirectional}
+    return _self_attention(qkv, (), mask, past, None, mask_filter_value=mask_filter_value, **options)
 
 
 @microsoft
@@ -232,4 +207,7 @@ def MultiHeadAttention(
     q, k, v = (_heads(x, num_heads) for x in parts)
     k, v = _after(past_key, k), _after(past_value, v)
     causal = (0 if past_key is None else past_key.shape[2]) if unidirectional else None
-    return _masked(q, k, v, mask, attention_bias, causal, scale, mask_filter_value), k, v
+    biases = [] if attention_bias is None else [attention_bias]
+    if mask is not None:
+        biases.append(_bias(_allowed(mask, q.shape[0], k.shape[2]), q.dtype, mask_filter_value))
+    return _merged(_attend(q, k, v, biases, causal, scale or None)), k, v

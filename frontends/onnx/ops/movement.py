@@ -157,16 +157,7 @@ def Slice(
 
 @op
 def Expand(x: Value, shape: Sizes) -> Value:
-    ours, theirs = (sizes.with_rank(dims, max(x.ndim, len(shape))) for dims in (x.shape, shape))
-    known = sizes.broadcast(ours, theirs)
-    # Of two dynamic sizes, either may be the 1 that stretches, even to nothing.
-    return T.broadcast_to(
-        x,
-        [
-            sizes.largest(a, b) * sizes.smallest(a * b, 1) if k is None else k
-            for k, a, b in zip(known, ours, theirs, strict=True)
-        ],
-    )
+    return T.broadcast_to(x, sizes.common_shape(x.shape, shape))
 
 
 @op
