@@ -23,7 +23,7 @@ from bridge._exporters.onnx import (  # noqa: F401  (they register rules)
     spectral,
 )
 from bridge._exporters.onnx.checks import check
-from bridge._exporters.onnx.quantization import with_kernel_weights
+from bridge._exporters.onnx.quantization import opset_for_steps, with_kernel_weights
 from bridge._exporters.onnx.writer import NeedsOpset, Writer, add_initializers, live_nodes, value_info
 from bridge._files import staged
 from bridge._runtime.metadata import Metadata
@@ -44,7 +44,8 @@ def checked_opset(opset: int | None, dtypes: set[torch.dtype]) -> int:
 
 def from_program(program: Program, opset: int | None) -> ModelProto:
     """With no `opset`, the default is raised as far as the graph needs."""
-    program, version = with_kernel_weights(program), opset
+    program = with_kernel_weights(program, opset)
+    version = opset_for_steps(program) if opset is None else opset
     while True:
         try:
             return _written(program, version)
