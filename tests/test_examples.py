@@ -36,6 +36,12 @@ def test_the_real_time_stream(capsys):
     assert "99th percentile" in capsys.readouterr().out
 
 
+def test_from_keras_to_a_microcontroller(tmp_path, capsys):
+    pytest.importorskip("tflite_micro")
+    runpy.run_path(str(EXAMPLES / "microcontroller.py"))["main"](tmp_path, epochs=6)
+    assert "in TFLite Micro" in capsys.readouterr().out and (tmp_path / "digits.h").exists()
+
+
 @pytest.mark.parametrize("name", ["fine_tune", "streaming"])
 def test_a_whole_job(name, capsys):
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")

@@ -40,7 +40,7 @@ class _KernelWeight(Constant):
     """Integers that an op reads beside quantised activations."""
 
 
-def with_kernel_weights(program: Program, opset: int | None = None) -> Program:
+def with_kernel_weights(program: Program, opset: int | None) -> Program:
     if any("integers" in node.kwargs for node in program.body.walk()):
         program = rewrite(program, _as_loop)
     program = in_integer_steps(with_float_kernels(program))
@@ -112,6 +112,8 @@ class _Patterns:
         return x if fits and _activation_grid(x) else self._pair(x, grid)
 
     def _pair(self, x: Value, grid: Grid) -> Value:
+        if x.op is torch.mean and (source := _grid_behind(x.args[0])) and source.scale >= 256 * grid.scale:
+            x = T.minimum(x, torch.inf)  # onnxruntime's integer pool may stop at such a ratio
         if self._foreign and grid.dtype == torch.int8:
             grid = Grid(torch.uint8, grid.scale, grid.zero + 128)
         args = x, *grid.operands, levels_of(grid.dtype)
