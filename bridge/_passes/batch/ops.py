@@ -11,6 +11,7 @@ from torch.nn import functional
 from bridge._builder import Dim, T, call, vocabulary
 from bridge._builder.graph.sizes import with_rank
 from bridge._builder.operations import recurrent
+from bridge._builder.vocabulary.rules import registrar
 from bridge._errors import Unsupported
 from bridge._passes.batch.rows import MIXES, Batch, IsTime, Place, Rows
 from bridge._runtime import int8, small_inputs, training
@@ -18,14 +19,7 @@ from bridge._runtime.fixed_point import fixed_point, ops
 from bridge._runtime.fixed_point.kernel import parsed
 
 RULES: dict[Any, Callable[..., tuple[Any, Any]]] = {}
-
-
-def _frees(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def register(rule: Callable[..., Any]) -> Callable[..., Any]:
-        RULES.update(dict.fromkeys(ops, rule))
-        return rule
-
-    return register
+_frees = registrar(RULES)
 
 
 def _values(argument: Any) -> Any:
