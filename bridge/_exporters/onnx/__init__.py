@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import onnx
 import torch
@@ -65,7 +66,7 @@ def _written(program: Program, opset: int | None) -> ModelProto:
     )
     w.tied = _tied(program)
     # A dynamic size takes the name that the source gave it, wherever it turns up.
-    size_names = {
+    size_names: dict[Any, Any] = {
         size: name
         for port, x in zip(ports, program.inputs, strict=True)
         for size, name in zip(x.dims or (), port.dims or (), strict=True)
