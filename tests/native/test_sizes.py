@@ -70,11 +70,24 @@ def test_windows(axes):
 
 
 @seeds(3)
-def test_attention_at_every_edge(seed):
+def test_attention_at_every_edge(seed, monkeypatch):
+    monkeypatch.setattr("bridge._native.attention._LEAST_ROWS", 4)
+
     def attention(x):
-        return T.softmax(x @ T.permute(x, [0, 2, 1]) / 8.0, -1) @ F.linear(x, stored(whole(19, 4)))
+        scores = x @ T.permute(x, [0, 2, 1]) / 8.0 + x[..., :1] + T.unsqueeze(x[..., 1], 1)
+        return T.softmax(scores, -1) @ F.linear(x, stored(whole(19, 4)))
 
     assert all(at_lengths(attention, 6, *EDGES, seed=seed))
+
+
+def test_the_arena_of_long_attention_is_linear():
+    fast = bridge.compile(
+        module := dynamic(lambda x: T.softmax(x @ T.permute(x, [0, 2, 1]), -1) @ -x, *LENGTH[0])
+    )
+    for steps in (3, 4, 1000):
+        run(fast, module, torch.randn(2, steps, 4))
+    small, large = (functions_of(fast)[1].sizes_of((2, steps, 4)).arena for steps in (10_000, 100_000))
+    assert large < 11 * small
 
 
 @seeds(3)

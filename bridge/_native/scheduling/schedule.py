@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any, TypeGuard
 
 import torch
@@ -69,7 +70,8 @@ class Schedule:
         return x if x.dtype == dtype else self.apply(torch.Tensor.to, x, dtype=dtype)
 
     def broadcast(self, x: Tensor, shape: Sequence[Int]) -> Tensor:
-        return tensors.broadcast(self.shared(x) if usual(math.prod(shape)) > usual(numel(x)) else x, shape)
+        sizes = zip_longest(x.shape[::-1], shape[::-1], fillvalue=1)
+        return tensors.broadcast(self.shared(x) if any(old == 1 != new for old, new in sizes) else x, shape)
 
     def reshaped(self, x: Tensor, shape: Sequence[Int]) -> Tensor:
         if (y := tensors.reshaped(x, shape)) is not None:
