@@ -141,6 +141,8 @@ def test_a_size_may_go_through_floats():
         (lambda x: x + stored(whole(6, 4)), lambda n: n == 6),
         (lambda x: x + stored(whole(8, 4))[: x.shape[1]], lambda n: 0 < n <= 8),
         (lambda x: T.cat([x, stored(whole(2, 6, 1))], 2), lambda n: n == 6),
+        (lambda x: control.scan(lambda a, row: [a + row], [stored(whole(6, 4))], [x]), lambda n: n == 6),
+        (lambda x: control.scan(lambda a, _: [stored(whole(6, 4)) + a[0]], [x[0]], [x]), lambda n: n == 6),
         (lambda x: T.permute(x, [0, 2, 1]) @ stored(whole(6, 3)), lambda n: n == 6),
         (
             lambda x: control.branch(x.shape[1] % 2, lambda: [x[:, 0]], lambda: [-x]),

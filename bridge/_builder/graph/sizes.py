@@ -28,6 +28,8 @@ class Solver(Protocol):
 
     def computed(self, op: Any, a: Dim, b: Dim) -> Dim | None: ...
 
+    def same(self, a: Dim, b: Dim) -> bool: ...
+
     def common(self, dims: Sequence[Dim], broadcasts: bool) -> Dim | None: ...
 
     def folded(self, op: Any, args: Sequence[Any]) -> Any: ...
@@ -140,6 +142,11 @@ def _factors(dims: Sequence[Dim]) -> tuple[int, list[Size]]:
         else:
             unknown.append(dim)
     return known, sorted(unknown, key=operator.attrgetter("serial"))
+
+
+def are_equal(a: Dim, b: Dim) -> bool:
+    """Provably, or by a check of each call."""
+    return a == b or bool((helper := solver.get()) and helper.same(a, b))
 
 
 def agree(*dims: Dim, what: str = "sizes") -> Dim:

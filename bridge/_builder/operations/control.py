@@ -10,7 +10,7 @@ import torch
 
 from bridge._builder.graph import scope
 from bridge._builder.graph.nodes import Block, Constant, Dim, Size, Type, Value
-from bridge._builder.graph.sizes import agree
+from bridge._builder.graph.sizes import agree, are_equal
 from bridge._builder.operations.tensors import as_value, require, squeeze
 from bridge._builder.recorder.record import T, add_node
 from bridge._errors import Invalid, Unsupported
@@ -132,7 +132,7 @@ def _either(a: Type, b: Type) -> Type:
         raise Unsupported(f"a value is {a.dtype} on one path and {b.dtype} on another")
     if a.dims is None or b.dims is None or len(a.dims) != len(b.dims):
         return Type(a.dtype, None)
-    return Type(a.dtype, tuple(x if x == y else None for x, y in zip(a.dims, b.dims, strict=True)))
+    return Type(a.dtype, tuple(x if are_equal(x, y) else None for x, y in zip(a.dims, b.dims, strict=True)))
 
 
 def _outside(x: Value, block: Block) -> Type:
