@@ -153,7 +153,9 @@ class Compiled(nn.Module):
             return f"Compiled: on {self._device} the module runs in torch, with the Triton kernels on a GPU"
         lines = [*map(str, list(self._functions.kept.values()))]
         if count := self._functions.calls_in_torch:
-            lines.append(f"  in torch: {count} calls of sizes that were too small or too rare to compile for")
+            lines.append(
+                f"  in torch: {count} x the whole call, because its sizes were too small to compile for"
+            )
         return "\n".join(
             [f"Compiled for {target.host().cpu}{'' if lines else ', at the first call'}", *lines]
         )

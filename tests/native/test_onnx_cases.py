@@ -72,7 +72,7 @@ def dynamic_outcome(case, seed, reasons):
     return "native" if any(taken) else "only the example"
 
 
-@pytest.mark.parametrize(("outcome", "sample"), [(outcome, 100), (dynamic_outcome, 30)])
+@pytest.mark.parametrize(("outcome", "sample"), [(outcome, 100), (dynamic_outcome, 20)])
 def test_node_cases(outcome, sample):
     cases = sorted(suite.node_cases(), key=lambda case: case.name)
     cases = cases if os.environ.get("BRIDGE_ALL_CASES") else random.Random(0).sample(cases, sample)

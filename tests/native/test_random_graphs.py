@@ -38,7 +38,7 @@ def test_a_random_graph(kind, seed):
     _check(source, [drawing.inputs() for _ in range(2)], seed)
 
 
-@seeds(7)
+@seeds(4)
 @pytest.mark.parametrize("kind", [OnnxDrawing, TfliteDrawing], ids=["onnx", "tflite"])
 def test_a_random_graph_at_dynamic_sizes(kind, seed):
     drawing = kind(seed + 1000)

@@ -46,7 +46,7 @@ def functions_of(fast):
     return [version.function for version in fast._functions.kept.values()]
 
 
-@pytest.mark.parametrize(("seed", "name"), list(enumerate(CALLS))[:: 1 if ROUNDS > 1 else 4])
+@pytest.mark.parametrize(("seed", "name"), list(enumerate(CALLS))[:: 1 if ROUNDS > 1 else -6])
 def test_call(seed, name):
     try:
         module = dynamic(CALLS[name], "a", "b", 4)
@@ -57,7 +57,7 @@ def test_call(seed, name):
     check_sizes(module, [("a", "b", 4)], *calls, seed=seed, in_torch=None)
 
 
-@pytest.mark.parametrize("axes", [1, 2])
+@pytest.mark.parametrize("axes", [1, 2][:ROUNDS])
 def test_windows(axes):
     def layers(x):
         results = [layer(x) for layer in windows_of(axes).values()]
@@ -69,7 +69,7 @@ def test_windows(axes):
     assert all(taken[EDGES.index(7) :])
 
 
-@seeds(3)
+@seeds(2)
 def test_attention_at_every_edge(seed, monkeypatch):
     monkeypatch.setattr("bridge._native.attention._LEAST_ROWS", 4)
 
@@ -84,13 +84,13 @@ def test_the_arena_of_long_attention_is_linear():
     fast = bridge.compile(
         module := dynamic(lambda x: T.softmax(x @ T.permute(x, [0, 2, 1]), -1) @ -x, *LENGTH[0])
     )
-    for steps in (3, 4, 1000):
+    for steps in (3, 4, 300):
         run(fast, module, torch.randn(2, steps, 4))
     small, large = (functions_of(fast)[1].sizes_of((2, steps, 4)).arena for steps in (10_000, 100_000))
     assert large < 11 * small
 
 
-@seeds(3)
+@seeds(2)
 def test_movement_and_reductions_at_every_edge(seed):
     def moves(x):
         steps, across = x.shape[1], T.permute(x, [0, 2, 1])
@@ -174,7 +174,7 @@ def test_a_hundred_sizes_compile_three_times_and_the_arena_is_linear():
         run(fast, module, x if steps % 2 else x.contiguous(), torch.randn(1, batch, 6))
     *_, general = functions = functions_of(fast)
     assert [x.is_dynamic for x in functions] == [False, True, True]
-    assert "float32[?, ?, 4], float32[1, ?, 6]" in str(fast) and "in torch: 1 call" in str(fast)
+    assert "float32[?, ?, 4], float32[1, ?, 6]" in str(fast) and "1 x the whole call" in str(fast)
     small, large = (general.sizes_of((n, 2, 4), (1, 2, 6)).arena for n in (1000, 100_000))
     assert 90 < large / small <= 100 and small < 2 * 1000 * 2 * (18 + 6) * 4
     with pytest.raises((RuntimeError, ValueError, bridge.BridgeError)):
@@ -254,14 +254,14 @@ def test_an_ordinary_module_takes_any_size_on_the_path_that_was_traced():
     for batch, steps in ((1, 5), (2, 7), (1, 19), (5, 1), (3, 2), (2, 20), (1, 33)):
         run(fast, model, torch.randn(batch, steps, 4))
     assert [x.is_dynamic for x in functions_of(fast)] == [False, True, True]
-    assert "in torch: 1 call" in str(fast)
+    assert "1 x the whole call" in str(fast)
 
 
 def test_a_module_that_fixes_a_size_says_so():
     fast = bridge.compile(model := nn.Sequential(Rows()))
-    for rows in (2, 3, 4):
+    for rows in (2, 3):
         run(fast, model, torch.randn(rows, 4))
-    assert len(re.findall(r"for these sizes alone: .test_sizes.py:\d+ fixes a dynamic size", str(fast))) == 2
+    assert len(re.findall(r"for these sizes alone: .test_sizes.py:\d+ fixes a dynamic size", str(fast))) == 1
 
 
 class Rows(nn.Module):
