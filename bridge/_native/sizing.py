@@ -84,7 +84,7 @@ class Solver:
     def computed(self, op: Any, a: Dim, b: Dim) -> Dim | None:
         return self._node(_ON_EXTENTS.get(op, op)(extent_of(a), extent_of(b))) if is_known(a, b) else None
 
-    def same(self, a: Dim, b: Dim) -> bool:
+    def same(self, a: Dim | None, b: Dim | None) -> bool:
         return is_known(a, b) and same(extent_of(a), extent_of(b))
 
     def common(self, dims: Sequence[Dim], broadcasts: bool) -> Dim | None:

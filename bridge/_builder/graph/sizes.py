@@ -28,7 +28,7 @@ class Solver(Protocol):
 
     def computed(self, op: Any, a: Dim, b: Dim) -> Dim | None: ...
 
-    def same(self, a: Dim, b: Dim) -> bool: ...
+    def same(self, a: Dim | None, b: Dim | None) -> bool: ...
 
     def common(self, dims: Sequence[Dim], broadcasts: bool) -> Dim | None: ...
 
@@ -144,7 +144,7 @@ def _factors(dims: Sequence[Dim]) -> tuple[int, list[Size]]:
     return known, sorted(unknown, key=operator.attrgetter("serial"))
 
 
-def are_equal(a: Dim, b: Dim) -> bool:
+def are_equal(a: Dim | None, b: Dim | None) -> bool:
     """Provably, or by a check of each call."""
     return a == b or bool((helper := solver.get()) and helper.same(a, b))
 

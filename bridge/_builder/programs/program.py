@@ -71,7 +71,7 @@ class Program:
 
 def placeholder(port: Port) -> Value:
     """Inputs never share a size: files give one name to sizes that differ."""
-    dims = None if port.dims is None else [None if isinstance(dim, str) else dim for dim in port.dims]
+    dims = None if port.dims is None else [dim if isinstance(dim, Dim) else None for dim in port.dims]
     with scope.labelled(port.name):
         return Value(Type(port.dtype, dims))
 
