@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from bridge._runtime.precision import widen
@@ -139,8 +140,12 @@ def _nearest(steps: Tensor, zero: Tensor | None, levels: str, ties: Ties) -> Ten
     return steps if zero is None else steps + zero.to(steps.dtype)
 
 
+def has_slopes(x: Tensor) -> bool:
+    return (x.requires_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0
+
+
 def _passing(y: Tensor, x: Tensor, where: Callable[[], Tensor]) -> Tensor:
     """`y`, whose gradient also reaches `x` in those places. An exported program may be trained later."""
-    if not (torch.compiler.is_compiling() or (x.requires_grad and torch.is_grad_enabled())):
+    if not (torch.compiler.is_compiling() or has_slopes(x)):
         return y
     return y + torch.where(where() & x.isfinite(), x - x.detach(), 0).to(y.dtype)

@@ -9,6 +9,7 @@ from torch.nn import functional
 import bridge
 from bridge._builder import F, T, call, vocabulary
 from bridge._builder.graph.constants import literal
+from bridge._builder.operations.fixed_point import high_half
 from bridge._builder.operations.tensors import cast
 from bridge._runtime import int8
 from bridge._runtime.integer import dynamic_quantize, integer_conv, integer_matmul
@@ -181,3 +182,16 @@ def test_float_rows_on_int8_weights_keep_float_accuracy(cpu, shape):
             (got,), want = natively(fast, [x], calls)[0], x.double() @ exact
             is_near = (got - want).abs() <= 1e-6 * (x.double().abs() @ exact.abs())
             assert torch.where(want.isfinite(), is_near, (got == want) | (got.isnan() & want.isnan())).all()
+
+
+@seeds(7)
+def test_fixed_point_steps(seed):
+    count = random.Random(seed).choice([1, 3, 16, 37])
+    a, b = torch.randint(-(2**31), 2**31, (2, 2, count), dtype=torch.int32)
+    shifts = torch.randint(-3, 70, (2, count), dtype=torch.int32)
+
+    def function(a, b, shifts):
+        wide, more = cast(a, torch.int64), cast(shifts, torch.int64)
+        return call(high_half, a, b), a >> shifts, a << shifts, wide >> more, wide << more, a >> 5
+
+    check(function, a, b, shifts, seed=seed, tolerance=0)

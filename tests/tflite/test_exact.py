@@ -118,6 +118,15 @@ def test_gradients_are_those_of_the_float_model():
     assert (got - expected).norm() < 0.1 * expected.norm()
 
 
+def test_transforms_get_the_same_slopes():
+    module, x = bridge.to_torch(network()), torch.from_numpy(normal(2, 5, 5, 3))
+    (expected,) = torch.autograd.grad(module(leaf := x.clone().requires_grad_()).sum(), leaf)
+    by_row = torch.vmap(torch.func.grad(lambda row: module(row[None]).sum()))
+    torch.testing.assert_close(by_row(x), expected)
+    tangent = torch.func.jvp(module, (x,), (torch.ones_like(x),))[1]
+    torch.testing.assert_close(tangent.sum(), expected.sum())
+
+
 def test_no_gradient_passes_a_saturated_result():
     m = Model("int8", 0)
     x = m.op("QUANTIZE", [m.graph.input(shape=(3,))], scale=0.1)

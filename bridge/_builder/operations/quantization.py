@@ -74,7 +74,8 @@ def dequantize(q: Value, scale: Value, zero: Value | None = None) -> Value:
     x, *first, levels = source.args
     # A weight is rounded on the grid that its layer reads, even if the file stores that grid twice.
     same = all(a is b or (isinstance(x, Constant) and _equal(a, b)) for a, b in zip(first, grid, strict=True))
-    if x.op is fixed_point and parsed(x.args[3]).output == grid_of(source):
+    made = x.args[0] if x.op is torch.permute else x
+    if made.op is fixed_point and parsed(made.args[3]).output == grid_of(source):
         y = x
     else:
         y = call(quantization.fake_quantize, x, *(grid if same else first), levels, **source.kwargs)

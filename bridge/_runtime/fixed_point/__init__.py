@@ -12,43 +12,51 @@ from torch import Tensor
 
 from bridge._runtime.fixed_point.kernel import operands_of, parsed
 from bridge._runtime.fixed_point.ops import exactly, in_floats
+from bridge._runtime.quantization import Grid, has_slopes
 
 
-@torch.library.custom_op("bridge::fixed_point", mutates_args=())
-def _run(
-    operands: Sequence[Tensor], weight_scale: Tensor | None, sizes: Sequence[int], kernel: str
-) -> Tensor:
-    """`kernel` is the text of a `Kernel`, and `sizes` are those of the result's image."""
-    spec = parsed(kernel)
-    y = exactly(spec, operands_of(spec, operands, weight_scale), sizes).contiguous()
-    return y if spec.output is None else real(y, spec.output, operands[0].dtype)
+_library = torch.library.Library("bridge", "FRAGMENT")
+# `kernel` is the text of a `Kernel`, and `sizes` are those of the result's image.
+_library.define(
+    "fixed_point(Tensor[] operands, Tensor? weight_scale, SymInt[] sizes, str kernel) -> Tensor",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+fixed_point = torch.ops.bridge.fixed_point.default
 
 
-def real(q: Tensor, grid: Any, dtype: torch.dtype) -> Tensor:
+def real(q: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
     return ((q.to(torch.promote_types(dtype, torch.float32)) - grid.zero) * grid.scale).to(dtype)
 
 
-@_run.register_fake
-def _fake(operands: Sequence[Tensor], _: Tensor | None, sizes: Sequence[int], kernel: str) -> Tensor:
-    y = in_floats(spec := parsed(kernel), [x.to(operands[0].dtype) for x in operands], sizes)
-    return y.new_empty(y.shape, dtype=operands[0].dtype if spec.output else torch.bool)
+def _run(operands: Sequence[Tensor], weight_scale: Tensor | None, sizes: Sequence[int], text: str) -> Tensor:
+    y = exactly(kernel := parsed(text), operands_of(kernel, operands, weight_scale), sizes).contiguous()
+    return y if kernel.output is None else real(y, kernel.output, operands[0].dtype)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    operands, _, ctx.sizes, ctx.kernel = inputs
-    ctx.save_for_backward(*operands)
+def _unrounded(operands: Sequence[Tensor], _: Any, sizes: Sequence[int], text: str) -> Tensor:
+    with torch._C._DisableAutocast():
+        return in_floats(parsed(text), [x.to(operands[0].dtype) for x in operands], sizes)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    kernel = parsed(ctx.kernel)
-    y, pullback = torch.func.vjp(lambda *xs: in_floats(kernel, xs, ctx.sizes), *ctx.saved_tensors)[:2]
-    level, limits = (
-        torch.round(y / kernel.output.scale) + kernel.output.zero,
-        torch.iinfo(kernel.output.dtype),
-    )
-    inside = (level >= limits.min) & (level <= limits.max)
-    return list(pullback(torch.where(inside, grad, 0).to(y.dtype))), None, None if ctx.sizes else [], None
+def _with_slopes(operands: Sequence[Tensor], *rest: Any) -> Tensor:
+    with torch._C._AutoDispatchBelowAutograd():
+        y, grid = fixed_point(operands, *rest), parsed(rest[-1]).output
+    if grid is None or not any(map(has_slopes, operands)):
+        return y
+    plain, limits = _unrounded(operands, *rest), torch.iinfo(grid.dtype)
+    level = torch.round(plain.detach() / grid.scale) + grid.zero
+    return y + torch.where((level >= limits.min) & (level <= limits.max), plain - plain.detach(), 0)
 
 
-_run.register_autograd(_backward, setup_context=_remember)
-fixed_point = torch.ops.bridge.fixed_point.default
+def _row_by_row(info: Any, axes: Any, operands: Sequence[Tensor], *rest: Any) -> tuple[Tensor, int]:
+    pairs = zip(operands, axes[0], strict=True)
+    columns = ([x] * info.batch_size if axis is None else x.unbind(axis) for x, axis in pairs)
+    return torch.stack([fixed_point(row, *rest) for row in zip(*columns, strict=True)]), 0
+
+
+_library.impl(fixed_point, _run, "CompositeExplicitAutograd")
+_library.impl(fixed_point, _with_slopes, "Autograd")
+torch.library.register_fake(
+    fixed_point, lambda *arguments: (y := _unrounded(*arguments)).new_empty(y.shape), lib=_library
+)
+torch.library.register_vmap(fixed_point, _row_by_row, lib=_library)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from bridge._runtime.fixed_point.generic import cast, constant, high_half, wide
-from bridge._runtime.quantization import rounded
+from bridge._runtime.quantization import Grid, rounded
 
 Rescaler = Callable[[Any], Any]
 
@@ -50,19 +50,19 @@ def rescaled(x: Any, real: Any) -> Any:
     return rescaler(x, real)(x)
 
 
-def narrow_rescaled(x: Any, real: Any, reach: float, keeps_negatives: bool = True) -> Any:
-    """`rescaled` of `x` within `reach`, in 32 bits if they suffice, which compiles to half the steps."""
+def narrow_rescaled(x: Any, real: Any, reach: float, y: Grid) -> Any:
+    """`rescaled` of `x` within `reach`, for a result on `y`. In 32 bits, it compiles to half the steps."""
     multiplier, exponent = split(real)
     left, right = np.maximum(exponent, 0), np.maximum(-exponent, 0)
     if reach * 2.0 ** np.max(left) >= 2**29 or np.max(right) > 28:
         return rescaled(x, real)
-    x, half = cast(x, torch.int32), 1 + ((1 << right) & -2)
-    numbers = left + 2, multiplier, half, (right > 0) * -2, right + 1
-    more, multiplier, half, less, shift = (
-        constant(x, np.asarray(n, np.int32)) for n in map(_one_if_alike, numbers)
-    )
-    twice = high_half(x << more, multiplier)
-    return (twice + half + torch.bitwise_and(twice >> 31, less) if keeps_negatives else twice + half) >> shift
+    # A zero point that goes in before the shift costs nothing, and cancels against the caller's.
+    x, zero = cast(x, torch.int32), y.zero if np.max(right) < 20 else 0
+    above = 1 + ((1 << right) & -2) + (zero << (right + 1))
+    numbers = map(_one_if_alike, (left + 2, multiplier, above, above - 2 * (right > 0), right + 1))
+    more, multiplier, above, below, shift = (constant(x, np.asarray(n, np.int32)) for n in numbers)
+    twice, has_negatives = high_half(x << more, multiplier), y.zero > torch.iinfo(y.dtype).min
+    return ((twice + (torch.where(twice < 0, below, above) if has_negatives else above)) >> shift) - zero
 
 
 def _one_if_alike(numbers: Any) -> Any:

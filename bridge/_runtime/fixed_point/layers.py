@@ -97,7 +97,7 @@ def exact_layer(layer: Callable[..., Any]) -> Callable[..., Any]:
             return coarse_rescaler(totals, real)(totals)
         terms = math.prod(weight.q.shape[1:]) if layer is conv else math.inf
         reach = terms * 256**x.q.dtype.itemsize * 256 + (largest(bias.q) if bias else 0)
-        return narrow_rescaled(totals, real, reach, y.zero > torch.iinfo(y.dtype).min)
+        return narrow_rescaled(totals, real, reach, y)
 
     return run
 

@@ -40,7 +40,8 @@ def _sum(op: Any, y: Grid, a: Operand, b: Operand, pot_scale_int16: bool = True)
     are_bytes = y.dtype.itemsize == a.q.dtype.itemsize == b.q.dtype.itemsize == 1
     if are_bytes and (form := _linear_form(op, y, *(Grid(x.q.dtype, *x[1:]) for x in (a, b)))):
         first, second, offset, shift = form
-        return (cast(a.q, torch.int32) * first + cast(b.q, torch.int32) * second + offset) >> shift
+        total = cast(a.q, torch.int32) * first + cast(b.q, torch.int32) * second
+        return ((total + offset) >> shift) - y.zero
     shifts = [math.log2(y.scale / x.scale) for x in (a, b)]
     are_powers = all(abs(p - round(p)) < 1e-3 for p in (math.log2(y.scale), *shifts))
     if y.dtype == torch.int16 and pot_scale_int16 and are_powers and round(min(shifts)) == 0:
@@ -57,13 +58,15 @@ def _rescaled_sum(op: Any, y: Grid, a: Operand, b: Operand) -> Any:
 def _linear_form(op: Any, y: Grid, a: Grid, b: Grid) -> tuple[int, ...] | None:
     """Two factors, an offset and a shift that give the kernel's sum of every pair of bytes in fewer steps."""
     p, q, limits = tables.every(a.dtype)[:, None], tables.every(b.dtype), torch.iinfo(y.dtype)
-    levels = _rescaled_sum(op, y, Operand(p, *a[1:]), Operand(q, *b[1:]))
-    shift, low, high = 31 - int(levels.abs().max() + 2).bit_length(), limits.min - y.zero, limits.max - y.zero
+    levels = _rescaled_sum(op, y, Operand(p, *a[1:]), Operand(q, *b[1:])) + y.zero
+    shift, low, high = 31 - int(levels.abs().max() + 2).bit_length(), limits.min, limits.max
+    if max(a.scale, b.scale) > y.scale * 2**10:
+        return None
     # A saturated result is bounded on one side only, and by int32 on the other.
     least = torch.where(levels > low, levels.clamp(max=high) << shift, -(2**31))
     beyond = torch.where(levels < high, (levels.clamp(min=low) + 1) << shift, 2**31)
     first, second = round(a.scale / y.scale * 2**shift), round(op(0, 1).item() * b.scale / y.scale * 2**shift)
-    for i, j in itertools.product((0, 1, -1, 2, -2), repeat=2) if shift > 8 else ():
+    for i, j in itertools.product((0, 1, -1, 2, -2), repeat=2):
         sums = p * (first + i) + q * (second + j)
         if (offset := int((least - sums).max())) < (beyond - sums).min() and abs(offset) < 2**31:
             return first + i, second + j, offset, shift
