@@ -42,7 +42,7 @@ def exact(name: str, operands: Operands, options: dict[str, Any], activation: st
             floats[1], options = y.args[1], {"adj_y": True}
     elif name in ops.REDUCTIONS:
         options["axes"] = sorted(
-            {axis_of(axis, floats[0].ndim) for axis in to_sizes(values[1]) if floats[0].ndim}
+            {axis_of(int(axis), floats[0].ndim) for axis in to_sizes(values[1]) if floats[0].ndim}
         )
     elif name == "AVERAGE_POOL_2D":
         window = [options.pop("filter_height"), options.pop("filter_width")]

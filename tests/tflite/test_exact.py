@@ -182,6 +182,15 @@ def test_lstm_state_with_a_grid_of_its_own():
     assert_within_steps(run_onnx(exported_onnx(module), *calls[0])[:1], LiteRT(content)(*calls[0]), 2)
 
 
+def test_lstm_follows_its_stored_scales():
+    module, (x,) = bridge.to_torch(integer_lstm(Variant()), state="reset"), sequences(2, 3, INPUTS)[0]
+    halved = {key: x / 2 if key.endswith("_scale") else x for key, x in module.state_dict().items()}
+    before = outputs_of(module, x)
+    module.load_state_dict(halved)
+    assert (outputs_of(module, x)[0] != before[0]).any()
+    assert_same(outputs_of(module, x), LiteRT(bridge.to_tflite(module), reference=True)(x))
+
+
 def test_lstm_without_kept_state():
     content, (x,) = integer_lstm(Variant()), sequences(2, 3, INPUTS)[0]
     run = LiteRT(bridge.to_tflite(bridge.to_torch(content, state="reset")), xnnpack=True)

@@ -108,7 +108,7 @@ def _by_a_kernel(y: Any, grid: Grid, activation: str) -> Value | None:
         return rounded(rounded(y, grids[0]), grid) if activation == "NONE" else None
     match name, y.args[1:]:
         case "SOFTMAX" | "LOG_SOFTMAX", [axis]:
-            options = {"beta": 1.0} if name == "SOFTMAX" else {}
+            options: Any = {"beta": 1.0} if name == "SOFTMAX" else {}
             return move_axis(emit(move_axis(x, axis, -1), **options), -1, axis)
         case "MEAN" | "SUM", [axes, keeps]:
             return emit(x, axes=sorted(axis % x.ndim for axis in axes), keep_dims=keeps)
@@ -119,7 +119,7 @@ def _by_a_kernel(y: Any, grid: Grid, activation: str) -> Value | None:
         case "ADD" | "SUB", _:
             return emit(x, pot_scale_int16=False)
         case "RESIZE_BILINEAR", [size]:
-            aligns = {"align_corners" if y.kwargs["align_corners"] else "half_pixel_centers": True}
+            aligns: Any = {"align_corners" if y.kwargs["align_corners"] else "half_pixel_centers": True}
             image = emit(x if y.ndim == 4 else x[:, :, None], sizes=[1, *size][-2:], **aligns)
             return image if y.ndim == 4 else image[:, :, 0]
         case "CONV_2D" | "TRANSPOSE_CONV" | "AVERAGE_POOL_2D", _:
@@ -137,6 +137,7 @@ def _over_windows(name: str, y: Value, emit: _Emit) -> Value | None:
         return [1, *numbers][-2:]
 
     x, *rest = y.args
+    options: dict[str, Any]
     if name == "AVERAGE_POOL_2D":
         window, strides, padding = rest
         dilations, operands, options = [1] * len(window), [], {"window": pair(window)}

@@ -114,7 +114,7 @@ def _fixed_point(
 
 
 def _options(kernel: Kernel) -> dict[str, Any]:
-    options = {}
+    options: dict[str, Any] = {}
     for key, value in kernel.options.items():
         names = _PAIRS.get(key) or [re.sub("_(.)", lambda match: match[1].upper(), key)]
         options |= dict(zip(names, value if key in _PAIRS else [value], strict=True))

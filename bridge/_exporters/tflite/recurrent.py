@@ -1,6 +1,7 @@
 """One fused op for each direction of an LSTM, or a WHILE for what that op cannot express."""
 
 import math
+import operator
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -40,15 +41,15 @@ def with_integer_lstms(program: Program) -> Program:
     """An LSTM of int8 weights between two int8 grids becomes integer. Its clip says how far c must reach."""
     grids = {}
     for node in program.body.walk():
-        if (
-            node.op in (quantize, fake_quantize)
-            and (grid := grid_of(source := node))
-            and grid.dtype == torch.int8
-        ):
-            while source is node or (source.op in VIEWS and isinstance(source, Value)):
-                made, source = source, source.args[0]
-            if source.op is recurrent_ops.lstm and made.args[1] < 2 and "integers" not in source.kwargs:
-                grids[source] = grid
+        grid = grid_of(node) if isinstance(node, Value) and node.op in (quantize, fake_quantize) else None
+        if grid and grid.dtype == torch.int8:
+            y = node.args[0]
+            while y.op in VIEWS and isinstance(y.args[0], Value):
+                y = y.args[0]
+            if y.op is operator.getitem and y.args[0].op is recurrent_ops.lstm and y.args[1] < 2:
+                grids[y.args[0]] = grid
+
+    grids = {node: grid for node, grid in grids.items() if "integers" not in node.kwargs}
 
     def rule(rewriter: Rewriter, node: Node) -> Any:
         if node not in grids:
@@ -62,7 +63,9 @@ def with_integer_lstms(program: Program) -> Program:
             or not fused_weights(a)
         ):
             return None
-        given = a._asdict() | {field: [float_weight(a, field, 0)] for field in MATRICES if getattr(a, field)}
+        given: dict[str, Any] = a._asdict() | {
+            field: [float_weight(a, field, 0)] for field in MATRICES if getattr(a, field)
+        }
         given = {
             key: value for key, value in given.items() if key != "integers" and not key.endswith("_scale")
         }

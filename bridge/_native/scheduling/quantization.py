@@ -28,9 +28,9 @@ def _unless_plain_levels(scale: Value, zero: Value | None, levels: str, ties: st
 @native(quantize, unless=lambda x, *grid, **ties: unless_float32(x) or _unless_plain_levels(*grid, **ties))
 def _quantize(s: Schedule, node: Call, x: Tensor, scale: Tensor, zero: Any, levels: str, **_: Any) -> Tensor:
     grid = [number_in(scale), 0 if zero is None else number_in(zero)]
-    is_alike = is_evenly_dequantised(x) and levels == levels_of(x.operands[0].dtype)
-    if is_alike and list(map(number_in, x.operands[1:])) == grid:
-        return s.broadcast(x.operands[0], node.shape)
+    q, *own = x.operands if is_evenly_dequantised(x) else [x]
+    if levels == levels_of(q.dtype) and list(map(number_in, own)) == grid:
+        return s.broadcast(q, node.shape)
     ops, step = {part.op for part in tensors.parts(x)}, number_in(scale)
     # A product rounds in its own order anyway. Elsewhere an inverse would move ties that eager mode keeps.
     is_fresh = PRODUCT in ops and not any(p.op is dequantize or p.detail == EXACT for p in tensors.parts(x))

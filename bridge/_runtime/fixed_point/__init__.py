@@ -14,7 +14,6 @@ from bridge._runtime.fixed_point.kernel import operands_of, parsed
 from bridge._runtime.fixed_point.ops import exactly, in_floats
 from bridge._runtime.quantization import Grid, has_slopes
 
-
 _library = torch.library.Library("bridge", "FRAGMENT")
 # `kernel` is the text of a `Kernel`, and `sizes` are those of the result's image.
 _library.define(

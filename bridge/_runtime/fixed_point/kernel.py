@@ -20,7 +20,7 @@ class Kernel(NamedTuple):
     """Stored modules hold it as JSON, so fields may only be added, with defaults."""
 
     name: str
-    inputs: Sequence[Grid]  # a scale of 0 is left to the call's `weight_scale`
+    inputs: Sequence[Any]  # of Grid; a scale of 0 is left to the call's `weight_scale`
     output: Any  # a Grid, or None for a comparison
     options: Mapping[str, Any] = {}
     activation: str = "NONE"
@@ -30,10 +30,14 @@ class Kernel(NamedTuple):
         return json.dumps(self, default=str)
 
     @property
+    def clamp(self) -> tuple[float | None, float | None]:
+        return CLAMPS.get(self.name) or CLAMPS.get(self.activation) or (None, None)
+
+    @property
     def bounds(self) -> tuple[int, int]:
         """Of the result's integers."""
         (_, scale, zero), limits = self.output, torch.iinfo(self.output.dtype)
-        low, high = CLAMPS.get(self.name) or CLAMPS.get(self.activation, (None, None))
+        low, high = self.clamp
 
         def level(real: float) -> int:
             steps = np.trunc(single(real / scale) + np.copysign(0.5, real))

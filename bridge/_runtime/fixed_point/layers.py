@@ -25,7 +25,7 @@ Ints = Sequence[int]
 
 def _pads(sizes: Ints, window: Ints, strides: Ints, padding: int, dilations: Ints = (1, 1)) -> list[Any]:
     """In the order of `F.pad`."""
-    amounts = []
+    amounts: list[Any] = []
     for size, k, stride, dilation in zip(sizes, window, strides, dilations, strict=True):
         total = (
             torch.sym_max(dilation * (k - 1) - (size + (stride - 1)) % stride, 0) if padding == SAME else 0
@@ -113,7 +113,7 @@ def fully_connected(y: Grid, x: Operand, weight: Operand, bias: Operand | None =
 _HALF = np.nextafter(0.5, 0)  # so that nothing short of a tie is rounded up
 
 
-def svdf_state(y: Grid, x: Any, features: Any, times: Any, bias: Any, state: Any, *, rank: int) -> Any:
+def svdf_state(y: Any, x: Any, features: Any, times: Any, bias: Any, state: Any, *, rank: int) -> Any:
     """Each filter's history, moved on by one step."""
     newest = linear(x, features)
     if isinstance(x, Operand):
@@ -123,7 +123,7 @@ def svdf_state(y: Grid, x: Any, features: Any, times: Any, bias: Any, state: Any
     return torch.reshape(torch.cat([history[..., 1:], newest[..., None]], -1), state.shape)
 
 
-def svdf(y: Grid, x: Any, features: Any, times: Any, bias: Any, state: Any, *, rank: int) -> Any:
+def svdf(y: Any, x: Any, features: Any, times: Any, bias: Any, state: Any, *, rank: int) -> Any:
     history, is_exact = svdf_state(y, x, features, times, bias, state, rank=rank), isinstance(x, Operand)
     terms = history * torch.reshape(times.centred if is_exact else times, [-1])
     units, steps = (times.q if is_exact else times).shape

@@ -29,14 +29,16 @@ _DTYPES = {"peephole": torch.int16, "norm_gain": torch.int16, "bias": torch.int3
 def weight_of(call: Any, field: str) -> Any:
     """The integers of one of the call's weights."""
     kernel, (x,) = parsed(call.integers), getattr(call, field)
-    if x.dtype == torch.int8:
-        return x
+    if own := getattr(call, f"{field}_scale", None):
+        # Where the call holds h on another grid than the kernel reads it on, this scale makes up for that.
+        ratio = kernel.output.scale / kernel.inputs[1].scale if field == "w_hh" else 1.0
+        x = cast(x, torch.float32) * (cast(own[0], torch.float32)[:, None] * ratio)
     dtype = torch.int64 if (kernel.name, field) == ("16x8", "bias") else _DTYPES.get(field, torch.int8)
-    scales = np.reshape(by_row(kernel.options[field], x.shape[0]), [-1, *[1] * (x.ndim - 1)])
+    scales: Any = np.reshape(by_row(kernel.options[field], x.shape[0]), [-1, *[1] * (x.ndim - 1)])
     return integers(x, Grid(dtype, scales, 0), kernel.options.get(f"{field}_rest", ()))
 
 
-def by_row(numbers: Sequence[float], rows: int) -> Any:
+def by_row(numbers: Any, rows: int) -> Any:
     return np.repeat(numbers, rows // len(numbers))
 
 

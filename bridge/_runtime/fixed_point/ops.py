@@ -16,10 +16,10 @@ from bridge._runtime.fixed_point import arithmetic as fixed
 from bridge._runtime.fixed_point import layers, tables
 from bridge._runtime.fixed_point.arithmetic import halved, product, rescaled
 from bridge._runtime.fixed_point.generic import cast, constant, lookup, scan, wide
-from bridge._runtime.fixed_point.kernel import CLAMPS, Kernel, Operand
+from bridge._runtime.fixed_point.kernel import Kernel, Operand
 from bridge._runtime.quantization import Grid
 
-Ints = Sequence[int]
+Ints = Sequence[Any]  # a size may be a symbol
 
 
 class Forms(NamedTuple):
@@ -228,7 +228,7 @@ def in_floats(kernel: Kernel, operands: Sequence[Any], sizes: Ints) -> Any:
     """Before it is rounded."""
     function = tables.FLOATS.get(kernel.name) or FORMS[kernel.name].floats
     y = function(*operands, **_options(kernel, sizes))
-    low, high = CLAMPS.get(kernel.name) or CLAMPS.get(kernel.activation, (None, None))
+    low, high = kernel.clamp
     return y if low is None else torch.relu(y) if high is None else torch.clamp(y, low, high)
 
 

@@ -167,7 +167,7 @@ def _kernel(operands: Operands, cell: _Cell, h: Grid, c: Grid | None, intermedia
         field: [grid.scale for grid in found] for field, found in grids.items() if found
     }
     options |= {"clip": cell.cell_clip, "output_clip": cell.proj_clip * (h.scale / y.scale)}
-    inner = [grid_of(tensor) for tensor in intermediates]
+    inner: list[Any] = [grid_of(tensor) for tensor in intermediates]
     form = "16x8" if x.dtype == torch.int16 else "8x8_8" if len(inner) == 12 else "8x8_16"
     extras = {"peephole", "w_proj", "norm_gain"} & set(options)
     if form == "16x8":
