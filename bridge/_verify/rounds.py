@@ -16,7 +16,17 @@ from bridge._verify.pairing import Pair
 from bridge._verify.reading import Reading
 from bridge._verify.runner import Arrays, Refused, Runner
 from bridge._verify.samples import Sampler, Trial
-from bridge._verify.tolerance import CALIBRATED, FLOAT, HALF, ROUNDED, Rule, Tolerance, scale_of, tolerance
+from bridge._verify.tolerance import (
+    CALIBRATED,
+    EXACT,
+    FLOAT,
+    HALF,
+    ROUNDED,
+    Rule,
+    Tolerance,
+    scale_of,
+    tolerance,
+)
 from bridge._verify.torch_runner import Torch
 
 _PROBABILITY = 0.1  # the share of itself by which one may be off
@@ -41,8 +51,8 @@ def rounds(pair: Pair, inputs: Any, atol: float | None, first_calls: bool = Fals
     noise = Noise(source, reading.runner if rule is ROUNDED else None)
 
     def limit(trials: Sequence[Trial], i: int) -> Tolerance:
-        if atol is not None:
-            return Tolerance(atol)
+        if atol is not None or rule is EXACT:
+            return Tolerance(atol or 0.0)
         # A grid has no finer columns. Rounding moves a small probability manyfold, so its logit is judged.
         columns = rule is not CALIBRATED and not (rule.rounds and is_softmax(outputs[i]))
         found = tolerance(values_of(trials, i), noise.gaps(trials, i), rule, columns)
@@ -71,6 +81,8 @@ def rounds(pair: Pair, inputs: Any, atol: float | None, first_calls: bool = Fals
 
 
 def rule_for(pair: Pair) -> Rule:
+    if pair.is_exact:
+        return EXACT
     if any(
         node.op in _TO_GRID and not isinstance(node.args[0], Constant) for node in pair.program.body.walk()
     ):
