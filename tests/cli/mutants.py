@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 import bridge
 from bridge._calls import GruCall, LstmCall
+from bridge._runtime.fixed_point.kernel import parsed
 from bridge._runtime.state import State
 from bridge._verify.comparison import faults
 from bridge._verify.pairing import paired
@@ -25,6 +26,7 @@ from bridge.frontends.request import Request
 CELLS = {"lstm": LstmCall, "gru": GruCall}
 CONVS = ("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d")
 PRODUCTS = ("linear", *CONVS)
+INTEGER_OPS = {"FULLY_CONNECTED": "linear", "CONV_2D": "conv2d", "DEPTHWISE_CONV_2D": "conv2d", "ADD": "add"}
 KINDS = {}  # by name: the calls that it applies to, and what takes such a call's place
 
 
@@ -42,6 +44,19 @@ def mutation(*calls):
         KINDS[function.__name__.replace("_", " ")] = calls, function
 
     return register
+
+
+def in_plain_form(op, args):
+    """An integer op under the name of its float op, and with that op's first arguments."""
+    if call_name(op) != "fixed_point" or (name := INTEGER_OPS.get(parsed(args[-1]).name)) is None:
+        return op, args
+
+    def plain(*operands):
+        given = zip(operands, args[0], strict=True)
+        return op([torch.zeros_like(old) if x is None else x for x, old in given], *args[1:])
+
+    plain.__name__ = name
+    return plain, args[0]
 
 
 def cell(op, args, kwargs):
@@ -146,6 +161,7 @@ def ignored_mask(op, args, kwargs, memory):
 @mutation("relu", "sigmoid", "tanh", "gelu", *CELLS)
 def similar_activation(op, args, kwargs, memory):
     if (name := call_name(op)) in CELLS:
+        need(not kwargs.get("integers"))  # whose tables are fixed
         first, *rest = cell(op, args, kwargs).activations.split()
         other = "hard_sigmoid(0.2,0.5)" if first == "sigmoid" else "sigmoid"
         return changed(op, args, kwargs, activations=" ".join([other, *rest]))
@@ -198,7 +214,7 @@ def replaced(module, graph_name, functions):
     for node, op in targets.items():
 
         def call(*args, _op=op, _function=functions[node.name], **kwargs):
-            return _function(_op, args, kwargs)
+            return _function(*in_plain_form(_op, args), kwargs)
 
         node.target = call
     part.recompile()
@@ -239,7 +255,8 @@ def mutants_of(module, example, most):
             continue
         probes = {}
         for node in part.graph.nodes:
-            if kinds := [kind for kind, (calls, _) in KINDS.items() if call_name(node.target) in calls]:
+            called = call_name(in_plain_form(node.target, node.args)[0])
+            if kinds := [kind for kind, (calls, _) in KINDS.items() if called in calls]:
                 probes[node.name] = _probe(found, [Mutant(kind, name, node.name) for kind in kinds])
         _results(module, [example])  # so that kept state is not zero
         with replaced(module, name, probes), torch.no_grad():
@@ -274,7 +291,7 @@ class _Activations(TorchFunctionMode):
 
     def __torch_function__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
-        if call_name(op) in ("quantize", "fake_quantize"):
+        if call_name(op) in ("quantize", "fake_quantize", "fixed_point"):
             self.seen.append(result)
         return result
 

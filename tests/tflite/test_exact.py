@@ -172,7 +172,10 @@ def test_lstm(seed):
 @pytest.mark.parametrize("cifg", [False, True])
 def test_lstm_of_8_bit_sums(cifg):
     content = integer_lstm(Variant(cifg, cifg, True, True), 2.0**-15, 1, "8x8_8", {"cellClip": 0.5 + cifg})
-    assert count_calls(check_exact(content, sequences(2, INPUTS, count=12), ALL)[0], lstm) == 1
+    module, _ = check_exact(content, calls := sequences(2, INPUTS, count=12), ALL)
+    assert count_calls(module, lstm) == 1
+    bridge.reset_state(module)
+    assert_within_steps(run_onnx(exported_onnx(module), *calls[0])[:1], LiteRT(content)(*calls[0]), 2)
 
 
 def test_lstm_state_with_a_grid_of_its_own():

@@ -90,8 +90,8 @@ def _linear(
 ) -> Callable[[Value], Value]:
     weight, bias = float_weight(arguments, field, d)[rows], biases[d][rows] if biases else None
     rounding = int8.ROUNDINGS.get(arguments.compute) if getattr(arguments, f"{field}_scale") else None
-    if field != "w_ih" and getattr(arguments, "integers", ""):
-        kernel = parsed(arguments.integers)
+    kernel = parsed(arguments.integers) if getattr(arguments, "integers", "") else None
+    if kernel and (field == "w_hh" or (field == "w_proj" and kernel.name == "8x8_16")):
         grid = Grid(*(kernel.output if field == "w_hh" else kernel.inputs[-1]))
         return lambda x: F.linear(grid.dequantize(grid.quantize(x)), weight, bias)
     return lambda x: F.linear(call(rounding, x, [-1]) if rounding else x, weight, bias)

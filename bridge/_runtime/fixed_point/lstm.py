@@ -164,7 +164,7 @@ def _clipped(x: Any, bound: int, bits: int) -> Any:
 
 
 class _NarrowCell(_Cell):
-    """8x8_8, whose products are rounded to 8 bits. Its norm is in float32, and it ignores peepholes."""
+    """8x8_8, whose products are rounded to 8 bits. Its norm is in float32."""
 
     def prepare(self) -> None:
         total, *sides = (self.inner[12 - 3 * len(self.call.gates) + i :: 3] for i in range(3))
@@ -175,9 +175,7 @@ class _NarrowCell(_Cell):
     def side(self, field: str, grid: Grid, own: Sequence[Grid], total: Sequence[Grid]) -> _Function:
         (_, scales, zeros), rows = zip(*own, strict=True), self.size * len(own)
         layer, zero = self.layer(field, grid, scales), constant(self.like, by_row(zeros, rows))
-        ratios = np.divide(scales, [grid.scale for grid in total])
-        ratios[-1] *= field == "w_ih"  # the kernel loses the output gate's multiplier for h
-        rescale = self.rescaler(by_row(ratios, rows))
+        rescale = self.rescaler(by_row(np.divide(scales, [grid.scale for grid in total]), rows))
         return lambda x: rescale(saturated(layer(x) + zero, 8) - zero)
 
     def inputs(self, x: Any) -> Any:

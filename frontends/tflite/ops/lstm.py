@@ -131,9 +131,8 @@ def _one_direction(
     x: Value, operands: Operands, cell: _Cell, variable: Variables, intermediates: Sequence[Any], name: str
 ) -> list[Value]:
     """The op's results, with y last and time major."""
-    if len(intermediates) == 12 and len(operands.given) > 20:  # the 8x8_8 kernel always couples its gates
-        for unread in (1, 5, 9, 10, 11, 12, 20):  # and has no peepholes
-            operands.values[unread] = None
+    if len(intermediates) == 12 and len(operands.values) == 24:
+        _drop_what_8x8_8_ignores(operands.values)
     inputs = operands.values[1:]
     if len(inputs) not in (17, 19, 23):
         raise Invalid(f"it takes 18, 20 or 24 inputs, not {len(inputs) + 1}")
@@ -150,6 +149,14 @@ def _one_direction(
     y = _run(x, [arguments], states, name)
     scratch = full([x.shape[1], arguments["w_hh"][0].shape[0]], 0.0, x.dtype)
     return [scratch, *(state.value for state in states), y]
+
+
+def _drop_what_8x8_8_ignores(values: list[Any]) -> None:
+    """That kernel always couples its gates, has no peepholes, and loses h on the way to its output gate."""
+    for unread in (1, 5, 9, 10, 11, 12, 20):
+        values[unread] = None
+    if parts := quantized_parts(values[8]):
+        values[8] = dequantize(Constant(parts[0].tensor * 0, parts[0].name, Kind.STORED), parts[1])
 
 
 def _present(operands: Operands, field: str) -> list[int]:
