@@ -34,7 +34,7 @@ def _seed():
 
 @pytest.fixture(autouse=True)
 def _nothing_compiled():
-    """Dynamo counts every converted module's compiles against one limit, whichever test made them."""
+    """Dynamo counts the compiles of a class against one limit, whichever test made them."""
     frames = sys.modules.get("torch._dynamo.convert_frame")
     if frames and frames.input_codes.seen:
         torch.compiler.reset()

@@ -73,7 +73,7 @@ def rewrite(model: ModelProto, opset: int, conditions: assumptions.Conditions, e
 def _with_path(node: NodeProto) -> str:
     """Its name behind that of its submodule, such as `encoder.0/linear`, for errors and `keep_float`."""
     scopes = (entry.value for entry in node.metadata_props if entry.key == "pkg.torch.onnx.name_scopes")
-    *_, path, _ = "", "", *ast.literal_eval(next(scopes, "[]"))
+    path = ["", "", *ast.literal_eval(next(scopes, "[]"))][-2]
     name = node.op_type if node.domain == DOMAIN else node.name.removeprefix("node_").lstrip("_")
     return f"{path}/{name}".lstrip("/")
 

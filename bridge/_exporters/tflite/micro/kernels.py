@@ -1,5 +1,7 @@
 """What TFLite Micro runs. It ends the process on some of the rest, and misreads a little of it."""
 
+from typing import Any
+
 import torch
 
 from bridge._errors import BridgeError
@@ -9,7 +11,7 @@ _FLOAT, _QUANTIZED = {torch.float32}, {torch.int8, torch.int16}
 _NUMBERS = _FLOAT | _QUANTIZED | {torch.int32}
 _ANY = _NUMBERS | {torch.bool, torch.uint8}
 _COMPARED = _FLOAT | {torch.int8, torch.int32}
-_BY_DTYPES = [
+_BY_DTYPES: list[tuple[set[Any], str]] = [
     (_FLOAT, "NEG EXP LOG SQRT SIN COS FLOOR CEIL ROUND SQUARE FLOOR_DIV FLOOR_MOD CUMSUM"),
     (_FLOAT | {torch.int8}, "HARD_SWISH ELU PRELU L2_NORMALIZATION LOG_SOFTMAX RESIZE_BILINEAR"),
     (_FLOAT | {torch.int8}, "REDUCE_MAX REDUCE_MIN ARG_MAX ARG_MIN GATHER GATHER_ND MIRROR_PAD SVDF"),
