@@ -123,5 +123,9 @@ def _traced(module: nn.Module, first: Sequence[Batch], dynamic_shapes: Any) -> P
         steps = (node.args[0].shape[0] for node in program.body.walk() if node.op in recurrent.CALLS)
         rows = next(iter(program.inputs[0].shape), None)
         return with_batch_axis(1) if isinstance(rows, Size) and rows in steps else program
+    except TypeError as error:
+        raise BridgeError(
+            f"calibration batch 0 must hold the module's inputs alone, without labels: {error}"
+        ) from error
     except (BridgeError, ValueError) as error:
         raise BridgeError(f"cannot trace the module on calibration batch 0: {error}") from error

@@ -27,6 +27,7 @@ from bridge._verify.given import first_trial, given_arrays
 from bridge._verify.pairing import open_converted
 from bridge._verify.runner import CannotCheck, Refused, random_state_kept
 from bridge._verify.texts import source_ports
+from bridge._verify.tolerance import scale_of
 from bridge._verify.torch_runner import Torch
 from bridge.frontends.request import Request
 
@@ -175,7 +176,7 @@ class _Checks:
                 return self._require("check", "", self._against_source(written, job.atol))
             self._require("check", "Before int8: ", self._against_source(exact, job.atol))
             if job.calibrate:
-                report = compare(module, written, self._calibrated_inputs, Request(), job.atol)
+                report = self._against_calibrated(module, written)
                 return self._require("export_check", "The file and the calibrated module: ", report)
             if open_converted(written).rounds:
                 report = self._against_source(written, job.atol)
@@ -192,6 +193,21 @@ class _Checks:
         except CannotCheck as error:
             self.data["not_checked"] = cause = str(error).replace(repr(str(draft)), repr(str(job.target)))
             self.lines.append(f"Not checked: {with_flags(cause)}")
+
+    def _against_calibrated(self, module: Any, written: Any) -> Report:
+        """Kernels that round in their own ways may differ by a few times the noise of the rounding itself."""
+        job, inputs = self._job, self._calibrated_inputs
+        report = compare(module, written, inputs, Request(), job.atol)
+        has_own_kernels = job.runtime == "micro" or job.suffix in (".onnx", SAVED_MODEL)
+        if report.ok or job.atol is not None or not has_own_kernels:
+            return report
+        with Torch(module) as runner:
+            results = dict(zip(report.errors, runner.run([inputs])[0], strict=False))
+        shares = {name: 4 * 10 ** (-snr / 20) for name, snr in module.calibration_report.outputs.items()}
+        atol = max(
+            (scale_of([results[name]]) * min(share, 0.25) for name, share in shares.items()), default=0.0
+        )
+        return compare(module, written, inputs, Request(), atol)
 
     def _against_source(self, converted: Any, atol: float | None) -> Report:
         job = self._job

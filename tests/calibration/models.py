@@ -90,6 +90,7 @@ MODELS = {
     "convolutional": (image_network, IMAGE),
     "lstm": (lambda x: dense(lstm(by_time(x))[0][-1], 3), SEQUENCE),
     "gru": (lambda x: dense(gru(by_time(x))[0][-1], 3), SEQUENCE),
+    "last state": (lambda x: dense(lstm(by_time(x))[1][0], 3), SEQUENCE),
     "two lstms": (lambda x: lstm(lstm(by_time(x), 2)[0]), SEQUENCE),
     "coupled lstm": (lambda x: lstm(by_time(x), gates="igo", peephole=[w(12)], cell_clip=1.0), SEQUENCE),
     "normed lstm": (lambda x: lstm(by_time(x), out=3, w_proj=[w(3, 6)], norm_gain=[w(24, seed=1)]), SEQUENCE),
@@ -126,6 +127,7 @@ def batches(dims, count=2, rows=16, seed=0):
 def calibrated(name, **options):
     """The float module, the calibrated one, and an input that calibration has seen."""
     module, data = module_of(*MODELS[name]), batches(MODELS[name][1])
+    data += [data[0] / 2] * (name == "branch")
     return module, bridge.quantize(module, calibration=data, **options), data[0]
 
 

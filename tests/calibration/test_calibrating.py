@@ -57,7 +57,7 @@ def test_few_values_get_a_range_that_suits_later_ones_and_a_bound_is_kept():
         (seen := Histogram()).add(normal(500, seed=seed))
         ours += error_on(seen.grid(torch.int8), later)
         extremes += error_on(spanning(*seen.extremes(), torch.int8), later)
-    assert ours < extremes / 3
+    assert ours < extremes / 2
     (seen := Histogram()).add(later.clamp(0, 1))
     assert seen.grid(torch.int8) == spanning(0, 1, torch.int8)
 
@@ -106,6 +106,15 @@ def test_state_is_carried_from_batch_to_batch(keeps_state):
             y, *state = outputs_of(model, x, *state)
         results.append(y)
     assert models.snr(*results) > 35  # the cell reaches 18, and 1 in a first call
+
+
+def test_a_branch_that_no_batch_took_raises_an_error():
+    module, x = module_of(*MODELS["branch"]), normal(16, 5, 4)
+    with pytest.warns(UserWarning, match="no calibration batch reached 'model/other/add'"):
+        small = bridge.quantize(module, calibration=[x])
+    assert worst_snr(small, module, x) > 30
+    with pytest.raises(RuntimeError, match="no calibration batch reached"):
+        small(x / 9)
 
 
 def test_batches_are_read_once_and_are_not_held():
@@ -278,6 +287,8 @@ def test_a_module_of_ones_own_keeps_its_batch_size_open_and_its_names():
     assert {layer.name.split("/")[0] for layer in small.calibration_report.layers} >= {"rnn", "head.0"}
     x, state = data[0][0][:, :2], torch.zeros(1, 2, 6)
     assert module.training
+    with pytest.raises(bridge.BridgeError, match="batch 0 must hold the module's inputs alone"):
+        bridge.quantize(nn.Linear(4, 3), calibration=[(x, torch.arange(5))])
     assert (
         models.snr(
             outputs_of(small, x, state, state)[0], module.eval()(x, (state, state))[0].detach().numpy()

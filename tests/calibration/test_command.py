@@ -36,7 +36,8 @@ def test_it_prints_the_report(files, target):
     assert "SNR, dB" in text and "The file and the calibrated module" in text and (files / target).exists()
 
 
-def test_a_file_that_differs_from_the_calibrated_module_is_not_written(files, monkeypatch):
+@pytest.mark.parametrize("runtime", ["litert", "micro"])
+def test_a_file_that_differs_from_the_calibrated_module_is_not_written(files, monkeypatch, runtime):
     def to_tflite(module, *args, **options):
         next(x for name, x in module.named_parameters() if "dense" in name).data.neg_()
         content = export(module, *args, **options)
@@ -45,7 +46,7 @@ def test_a_file_that_differs_from_the_calibrated_module_is_not_written(files, mo
 
     export = bridge.to_tflite
     monkeypatch.setattr(bridge, "to_tflite", to_tflite)
-    run("convert", "model.onnx", "out.tflite", "--calibrate", "data.npz", code=1)
+    run("convert", "model.onnx", "out.tflite", "--calibrate", "data.npz", "--runtime", runtime, code=1)
     assert not (files / "out.tflite").exists()
 
 

@@ -21,7 +21,7 @@ from tests.tflite.models import LiteRT, op_counts
 
 calibrated = cache(models.calibrated)
 FUSED = "UNIDIRECTIONAL_SEQUENCE_LSTM"
-LSTMS = {"lstm": 1, "two lstms": 3, "coupled lstm": 1, "normed lstm": 1, "started lstm": 1}
+LSTMS = {"lstm": 1, "last state": 1, "two lstms": 3, "coupled lstm": 1, "normed lstm": 1, "started lstm": 1}
 
 
 def check_tflite(small, x, float_ports=None):
@@ -86,6 +86,27 @@ def test_an_embedding_is_int8_and_rows_that_calibration_missed_keep_their_size()
     assert worst_snr(small, module, torch.tensor([40], dtype=torch.int32)) > 30
     small = bridge.quantize(module, calibration=[every := torch.arange(50, dtype=torch.int32)])
     check_tflite(small, every, float_ports=1)
+
+
+def test_ids_that_come_as_floats_stay_whole():
+    def network(x):
+        rows = gather(models.weight(normal(1000, 4)), 0, cast(x, torch.int64))
+        return models.dense(T.where(T.ne(x, 0.0)[:, None], rows, 0.0), 3)
+
+    module, x = models.module_of(network, [None]), torch.arange(1000.0)
+    small = bridge.quantize(module, calibration=[x], io="int8")
+    assert list(small.calibration_report.input_grids) == []
+    scale, zero = small.calibration_report.output_grids["y0"]
+    assert snr((small(x[:3]).float() - zero).numpy() * scale, *outputs_of(module, x[:3])) > 25
+
+
+def test_an_image_of_bytes_is_never_float():
+    module = models.to_module(
+        program_of(lambda x: models.dense(cast(x, torch.float32) / 255.0, 3), x=(torch.uint8, [None, 4]))
+    )
+    small = bridge.quantize(module, calibration=[x := torch.arange(256, dtype=torch.uint8).view(4, -1).T])
+    assert worst_snr(small, module, x) > 40
+    check_tflite(small, x, float_ports=1)
 
 
 def test_integer_inputs_and_outputs_have_the_reported_grids():

@@ -50,6 +50,8 @@ def calibrated(
     plan = Plan(program, kept, dtype, io)
     rounder = Rounder(plan, Observations(plan, itertools.chain(first, rest)))
     rounded = rounder.program(program)
+    for cause in rounder.unreached.values():
+        warnings.warn(f"{cause}, so inputs that take its branch will raise an error", stacklevel=4)
     layers, outputs = measured(plan, rounded, rounder.replaced, first)
     _warn_of_noise(layers, outputs)
     ports = _port_grids(plan) if io else ({}, {})

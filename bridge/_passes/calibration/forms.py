@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,6 +58,10 @@ class Kept:
 
     def __init__(self, names: Iterable[str], program: Program) -> None:
         self._names = list(names)
+        casts = (x for x in program.body.walk() if x.op in vocabulary.CASTS and _is_index(x))
+        self.ids = {_input_behind(x) for x in casts} - {
+            None
+        }  # Keras takes them as floats, which must stay whole
         for name in self._names:
             if not any(self._matches(name, node) for node in program.body.walk()):
                 layers = dict.fromkeys(map(layer_name, filter(computes, program.body.walk())))
@@ -65,12 +70,26 @@ class Kept:
                 )
 
     def __contains__(self, node: Node) -> bool:
-        return any(self._matches(name, node) for name in self._names)
+        reads_ids = (
+            node.op in (*vocabulary.CASTS, *vocabulary.COMPARISONS) and _input_behind(node) in self.ids
+        )
+        return reads_ids or any(self._matches(name, node) for name in self._names)
 
     @staticmethod
     def _matches(name: str, node: Node) -> bool:
         in_path = re.search(rf"(^|[/;]){re.escape(name.strip('/'))}($|[/;.:])", layer_name(node))
         return bool(in_path) or name.lower() == op_name(node).lower()
+
+
+def _is_index(x: Any) -> bool:
+    return x.dtype in (torch.int32, torch.int64) and is_float(x.args[0])
+
+
+def _input_behind(node: Node) -> str | None:
+    x = node.args[0]
+    while x.op in vocabulary.VIEWS and isinstance(x.args[0], Value):
+        x = x.args[0]
+    return x.label if x.op is None and x.scope is not None and x.scope.parent is None else None
 
 
 def computes(node: Node) -> bool:

@@ -17,12 +17,12 @@ from bridge._builder.recorder.record import add_node
 from bridge._calls import LstmCall
 from bridge._errors import BridgeError
 from bridge._passes.calibration.ranges import Histogram
-from bridge._passes.calibration.sites import Plan, Site
+from bridge._passes.calibration.sites import Plan, Site, blocks_of
 from bridge._runtime import reference
 from bridge._runtime.state import State
 
-# One gets a value, or the arguments of a call that has several results.
-Watchers = Mapping[Node, Sequence[Callable[..., Any]]]
+# One gets a value, or the arguments of a call that has several results, or nothing as a block starts.
+Watchers = Mapping[Any, Sequence[Callable[..., Any]]]
 _SOFTMAX_REACH = 10.0  # a logit this far below the best has no share that 16 bits could hold
 
 
@@ -62,6 +62,7 @@ class _Watching(Rewriter):
         self._watchers = watchers
 
     def inline(self, block: Block, arguments: Sequence[Value]) -> Sequence[Value]:
+        self._show(block)
         for param, x in zip(block.params, arguments, strict=True):
             self._show(param, x)
         return super().inline(block, arguments)
@@ -73,7 +74,7 @@ class _Watching(Rewriter):
             self._show(node, *self.new(node.args), **self.new(node.kwargs))
         return result
 
-    def _show(self, node: Node, *args: Any, **kwargs: Any) -> None:
+    def _show(self, node: Node | Block, *args: Any, **kwargs: Any) -> None:
         def watch(*args: Any, **kwargs: Any) -> None:
             for watcher in self._watchers[node]:
                 watcher(*args, **kwargs)
@@ -103,9 +104,11 @@ class Observations:
     """What `plan` needs to know beyond the histograms of its sites, which are filled too."""
 
     def __init__(self, plan: Plan, batches: Iterable[Batch]) -> None:
-        self.means: dict[tuple[Node, Value], Mean] = {}
+        self.means: dict[Node, Mean] = {}  # of each layer's input
+        self.recurred: dict[Node, Mean] = {}  # of each LSTM's h
         self.gates: dict[Node, list[Histogram]] = {}  # of each LSTM with layer norm, before that
-        watchers: dict[Node, list[Callable[..., Any]]] = defaultdict(list)
+        self.reached: set[Block] = {plan.program.body}
+        watchers: dict[Any, list[Callable[..., Any]]] = defaultdict(list)
         for site in plan.sites:
             for x in dict.fromkeys(site.watched):
                 if isinstance(x, Constant):
@@ -113,14 +116,16 @@ class Observations:
                 else:
                     watchers[x].append(partial(_add, site))
         for node in plan.program.body.walk():
-            read = node.args[:1] if node.op in (functional.linear, *vocabulary.CONVS) else ()
+            for block in blocks_of(node):
+                watchers[block].append(partial(self.reached.add, block))
             if node in plan.cells:
-                a, read = recurrent.arguments_of(node), (node.args[0], node.values[0])  # type: ignore[attr-defined]
+                a, (h, c) = recurrent.arguments_of(node), plan.cells[node]
                 self.gates[node] = [Histogram() for _ in a.gates if a.norm_gain]
-                watchers[node].append(partial(_look_inside, plan.cells[node][1].seen, self.gates[node]))
-            for x in read:
-                self.means[node, x] = Mean(1 if node.op in vocabulary.CONVS else -1)
-                watchers[x].append(self.means[node, x].add)
+                self.recurred[node] = Mean(-1)
+                watchers[node].append(partial(_look_inside, h, c, self.recurred[node], self.gates[node]))
+            if node in plan.cells or node.op in (functional.linear, *vocabulary.CONVS):
+                self.means[node] = Mean(1 if node.op in vocabulary.CONVS else -1)
+                watchers[node.args[0]].append(self.means[node].add)
         run = Runner(plan.program, watchers)
         for number, batch in enumerate(batches):
             try:
@@ -137,12 +142,14 @@ def _add(site: Site, x: Tensor) -> None:
     site.seen.add(x)
 
 
-def _look_inside(cell: Histogram, gates: list[Histogram], /, *args: Any, **kwargs: Any) -> None:
+def _look_inside(h: Site, c: Site, mean: Mean, gates: list[Histogram], /, *args: Any, **kwargs: Any) -> None:
+    """Every step's state counts, also where the model reads only the last."""
     call = LstmCall(*args, **kwargs)
     tape = call.x.new_empty(1, *call.x.shape[:2], sum(call.tape_widths))
-    cell.add(reference.lstm(call, tape)[2])
+    y, _, last = reference.lstm(call, tape)
     _, sums, cells, _ = tape.split(call.tape_widths, -1)
-    cell.add(cells)
-    peeping = call.peephole[0].abs().max() * max(map(abs, cell.extremes())) if call.peephole else 0.0
+    for seen, x in ((h.seen, y), (mean, y), (c.seen, cells), (c.seen, last)):
+        seen.add(x)
+    peeping = call.peephole[0].abs().max() * max(map(abs, c.seen.extremes())) if call.peephole else 0.0
     for seen, part in zip(gates, sums.chunk(len(call.gates), -1), strict=False):
         seen.add(part.abs() + peeping)

@@ -16,7 +16,7 @@ _CENTRES = ((torch.arange(_BINS, dtype=torch.int32) + _FIRST << _SHIFT) + (1 << 
 )
 # The ends to try, as shares of an extreme.
 _SHARES = 2.0 ** torch.cat([torch.arange(32, -192, -1) / 64, torch.arange(-48, -320, -1) / 16]).double()
-_TAIL = 16  # values
+_TAIL, _TAIL_WEIGHT = 16, 0.1  # so many values tell the tail, which mostly falls faster than they suggest
 # A glitch spoils only its own sample, however large it is. So no error counts as more than twice the peak
 # that this share of the samples stays under.
 _USUAL_SHARE = 0.9
@@ -88,7 +88,7 @@ def _unseen(x: Tensor, counts: Tensor, ends: Tensor, function: _Function, worst:
     largest = x.flip(0)[:_TAIL].repeat_interleave(counts.flip(0)[:_TAIL].clamp(max=_TAIL).long())[:_TAIL]
     if len(largest) < _TAIL or (spread := (largest[_TAIL // 2 - 1] - largest[-1]) / math.log(2)) == 0:
         return torch.zeros(())
-    passing = _TAIL * (-(ends - largest[-1]).relu() / spread).exp()
+    passing = _TAIL_WEIGHT * _TAIL * (-(ends - largest[-1]).relu() / spread).exp()
     return passing * 2 * (function(ends + spread) - function(ends)).clamp(max=worst) ** 2
 
 

@@ -10,6 +10,7 @@ from bridge._builder.graph.nodes import Results, map_nodes
 from bridge._builder.operations import recurrent, rounding
 from bridge._builder.operations.quantization import Grid, levels_of
 from bridge._builder.programs.program import Rewriter
+from bridge._errors import Invalid
 from bridge._passes.calibration import forms, weights
 from bridge._passes.calibration.observing import Observations
 from bridge._passes.calibration.ranges import spanning
@@ -26,10 +27,18 @@ class Rounder(Rewriter):
     def __init__(self, plan: Plan, seen: Observations) -> None:
         super().__init__()
         self._plan, self._seen, self._weights = plan, seen, weights.Weights()
+        self.unreached: dict[Block, str] = {}
         self._unrounded: dict[Node, Value] = {}  # for the layers that stay float
 
     def inline(self, block: Block, arguments: Sequence[Value]) -> Sequence[Value]:
         plan = self._plan
+        if (
+            block not in self._seen.reached
+            and (x := next((x for x in block.walk() if x in plan.result), None)) is not None
+        ):
+            # A branch then becomes an assertion, and a loop is refused.
+            self.unreached[block] = message = f"no calibration batch reached {forms.layer_name(x)!r}"
+            raise Invalid(message)
         super().inline(block, list(map(self._finished, block.params, arguments)))
         results = [self._on(x, plan.receivers.get((block, i))) for i, x in enumerate(block.results)]
         if block is plan.program.body:
@@ -90,7 +99,7 @@ class Rounder(Rewriter):
             if isinstance(x, Constant):  # the result is rounded, and a writer then rounds these too
                 return _marked(self._weights.master(x), plan.result[reader].grid) if is_lookup(reader) else x
             return self._on(x, reader)
-        if isinstance(x, Constant) and reader in plan.result:
+        if isinstance(x, Constant) and reader is not None and reader.op in forms.COMPUTING[torch.int8]:
             return self._constant(reader, x)
         for site in plan.operand.get((reader, x), ()):
             y = _marked(self._weights.master(x), site.grid) if y is x else rounding.rounded(y, site.grid)
@@ -120,7 +129,7 @@ class Rounder(Rewriter):
         steps = offset / self._plan.site_for(node, x).grid.scale
         filters = self._weights.rounded(weight, axis, weight.shape[axis], steps)
         if not axis:
-            offset -= weights.drift(filters, self._seen.means[node, x].value, *window[-1:])
+            offset -= weights.drift(filters, self._seen.means[node].value, *window[-1:])
         offset = weights.fresh(weight, offset, "_bias") if bias is None else weights.fresh(bias, offset)
         return call(node.op, self._operand(node, x), filters, offset, *window)
 
@@ -137,10 +146,13 @@ class Rounder(Rewriter):
             given["w_proj"] = [self._weights.rounded(a.w_proj[0], 0, 1, steps)]
         bias = a.bias[0].tensor if a.bias else torch.zeros(a.w_hh[0].shape[0])
         steps = bias / self._plan.site_for(node, a.x).grid.scale
-        for field, x, least in (("w_ih", a.x, steps), ("w_hh", node.values[0], steps * 0)):
+        for field, means, least in (
+            ("w_ih", self._seen.means, steps),
+            ("w_hh", self._seen.recurred, steps * 0),
+        ):
             given[field] = [self._weights.rounded(getattr(a, field)[0], 0, len(a.gates), least)]
             if not a.norm_gain:  # whose bias comes after the norm
-                bias = bias - weights.drift(given[field][0], self._seen.means[node, x].value)
+                bias = bias - weights.drift(given[field][0], means[node].value)
         given["bias"] = [
             weights.fresh(a.bias[0], bias) if a.bias else weights.fresh(a.w_hh[0], bias, "_bias")
         ]

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bridge._builder import Block, Constant, Node, Value
+from bridge._builder.graph.constants import number_in
 from bridge._builder.graph.nodes import Results
 from bridge._builder.operations import recurrent
 from bridge._builder.operations.quantization import Grid
@@ -26,6 +27,7 @@ from bridge._passes.calibration.forms import Kept, float_operands, is_float
 from bridge._passes.calibration.ranges import Histogram
 from bridge._runtime import recurrent_ops
 from bridge._runtime.control_flow import If, Scan, While
+from bridge._runtime.quantization import dequantize
 
 WIDE = torch.int16
 _SQUASHING = (torch.sigmoid, torch.tanh)
@@ -82,7 +84,7 @@ class Plan:
         for x in body.results[count:]:
             self.readers[x].append(body)
         for x in body.params:
-            self._place(x, self._io if x in program.inputs else None)
+            self._place(x, self._io if x in program.inputs and x.label not in kept.ids else None)
         for i, param in enumerate(body.params[len(program.inputs) :], count):
             if site := self.result.get(param):
                 self.receivers[body, i] = param
@@ -151,7 +153,7 @@ class Plan:
 
     def _link_lstm(self, node: Any) -> None:
         a, (y, last_h, last_c) = recurrent.arguments_of(node), node.values
-        h, c = self.cells[node] = self._new(self._dtype, watched=[y]), self._new(WIDE, is_cell=True)
+        h, c = self.cells[node] = self._new(self._dtype), self._new(WIDE, is_cell=True)
         self._pinned |= {y: h, last_h: h, last_c: c}
         for state, site in ((a.h0, h), (a.c0, c)):
             if state is not None:
@@ -208,6 +210,8 @@ class Plan:
             dtype = self._width(x)
             fixed = OUTPUT_GRIDS.get(x.op, {}).get(dtype)
             site = self._new(dtype, fixed=fixed) if fixed else self._destination(x, dtype)
+        elif _is_cast_of_bytes(x) and self._wanted(x) == torch.int8:
+            site = self._new(torch.int8, fixed=Grid(torch.int8, 1.0, -128 * (x.args[0].dtype == torch.uint8)))
         else:
             site = self._destination(x, dtype or self._wanted(x))
         if site:
@@ -283,6 +287,14 @@ def _variance(root: Node) -> list[Node]:
     terms = root.inputs if root.op is not torch.mul else []
     squares = (torch.add, torch.mean, torch.sum, torch.mul)
     return [root, *(y for x in terms if x.op in squares and len(x.inputs) for y in _variance(x))]
+
+
+def _is_cast_of_bytes(x: Value) -> bool:
+    return (
+        x.op is dequantize
+        and x.args[0].dtype.itemsize == 1
+        and (number_in(x.args[1]), x.args[2]) == (1, None)
+    )
 
 
 def _is_zero(x: Value) -> bool:
