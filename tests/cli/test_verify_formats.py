@@ -46,6 +46,36 @@ def test_an_integer_lstm_on_inputs_that_saturate_its_sums():
     assert not bridge.verify(source, bridge.to_torch(integer_lstm(Variant()))).ok
 
 
+@pytest.mark.parametrize("name", ["CONV_2D", "float ends"])
+def test_a_full_integer_source_allows_nothing(name):
+    pytest.importorskip("ai_edge_litert")
+    from tests.tflite.integer_ops import built
+
+    module = bridge.to_torch(source := built(name, "int8", 0)[0])
+    for converted in (module, bridge.to_tflite(module)):
+        report = bridge.verify(source, converted)
+        assert report.ok and set(report.tolerances.values()) == {0}
+    assert bridge.verify(source, bridge.to_onnx(module)).ok  # on kernels that round in their own way
+
+    def one_step(_, inputs, y):
+        y.view(-1)[0] += 1 if name == "CONV_2D" else 1e-6
+
+    module.register_forward_hook(one_step)
+    assert not bridge.verify(source, module).ok
+
+
+def test_a_softmax_that_would_end_the_process_is_not_run():
+    pytest.importorskip("ai_edge_litert")
+    from tests.tflite.integer_ops import Model, options
+
+    m = Model("int8", 0)
+    y = m.op("SOFTMAX", [m.input((1, 1000), scale=0.1)], options("Softmax", beta=1.0), **m.unit())
+    module = bridge.to_torch(source := m.graph.returns(y).pack())
+    assert bridge.verify(source, module, m.inputs).ok
+    with pytest.raises(bridge.BridgeError, match="so flat a softmax"):
+        bridge.verify(source, module, m.inputs[0] * 0)
+
+
 def test_a_fake_quantised_activation_may_be_a_step_off():
     tf = pytest.importorskip("tensorflow")
 
