@@ -34,7 +34,7 @@ def calibrate(
 ) -> nn.Module:
     if isinstance(data, Mapping | str) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
         raise BridgeError(f"calibration must be an iterable of batches, not a {type(data).__name__}")
-    batches = itertools.starmap(_batch, enumerate(data))
+    batches: Iterator[Batch] = itertools.starmap(_batch, enumerate(data))
     if not (first := _first(batches)):
         raise BridgeError("the calibration data is empty: it has no batch 0")
     if isinstance(module, ConvertedModule):

@@ -155,7 +155,8 @@ def _without_ones(port: Port, x: np.ndarray) -> np.ndarray:
 
 class _Checks:
     def __init__(self, job: Job, inputs: Any) -> None:
-        self._job, self._inputs, self._calibrated_inputs = job, inputs, None
+        self._job, self._inputs = job, inputs
+        self._calibrated_inputs: Any = None
         self.lines: list[str] = []
         self.data: dict[str, Any] = {"check": None, "not_checked": None}
 

@@ -281,11 +281,11 @@ def test_a_module_of_ones_own_keeps_its_batch_size_open_and_its_names():
     torch.manual_seed(0)
     module, data = (
         Tagger(),
-        [(x, (x[:1, :, :1].repeat(1, 1, 6) / 9,) * 2) for x in batches([None, 3, 4], rows=5)],
+        [(x, (x[:1, :, :1].repeat(1, 1, 6) / 2,) * 2) for x in batches([None, 3, 4], rows=5)],
     )
     small = bridge.quantize(module, calibration=data, keep_float=["head"])
     assert {layer.name.split("/")[0] for layer in small.calibration_report.layers} >= {"rnn", "head.0"}
-    x, state = data[0][0][:, :2], torch.zeros(1, 2, 6)
+    x, state = data[0][0][:, :2], data[0][1][0][:, :2]
     assert module.training
     with pytest.raises(bridge.BridgeError, match="batch 0 must hold the module's inputs alone"):
         bridge.quantize(nn.Linear(4, 3), calibration=[(x, torch.arange(5))])

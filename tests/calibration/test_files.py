@@ -35,6 +35,8 @@ def check_tflite(small, x, float_ports=None):
 def test_litert_gives_the_modules_integers(name):
     module, small, x = calibrated(name)
     assert worst_snr(small, module, x) > 30
+    layers = {layer.name for layer in small.calibration_report.layers}
+    assert all(f"model/{cell}" in layers for cell in ("lstm", "gru") if cell in name)
     assert op_counts(check_tflite(small, x))[FUSED] == LSTMS.get(name, 0)
 
 

@@ -64,7 +64,7 @@ def with_integer_ports(program: Program, taken: Mapping[str, Grid], given: Mappi
             initial = _integers(slot.initial, taken[slot.name]) if slot.name in taken else slot.initial
             slots.append(replace(slot, initial=initial, shape=rewriter.new(slot.shape)))
             params.append(Value(Type(initial.dtype, slots[-1].shape)))
-        grids = [taken.get(edge.name) for edge in (*ports, *slots)]
+        grids = [*(taken.get(port.name) for port in ports), *(taken.get(slot.name) for slot in slots)]
         results = rewriter.inline(program.body, _floats(params, grids))
         body = Block(
             params, _steps(results, [*map(given.get, program.signature.outputs), *grids[len(ports) :]])
@@ -115,8 +115,8 @@ def _rule(rewriter: Rewriter, node: Any) -> Any:
         return x if grid_of(node) and (grid_behind(x) == grid_of(node) or from_kernel) else None
     if (
         node.op in _ORDERING
-        and len(grids := {grid_behind(x) for x in node.inputs}) == 1
-        and (grid := grids.pop())
+        and len(shared := {grid_behind(x) for x in node.inputs}) == 1
+        and (grid := shared.pop())
     ):
         steps = (
             cast(grid.quantize(x), torch.int32) if isinstance(x, Value) else x
@@ -148,7 +148,7 @@ def _rule(rewriter: Rewriter, node: Any) -> Any:
 
 
 def _body(rewriter: Rewriter, block: Block, taken: _Grids, made: _Grids) -> control.Body:
-    outer = {x: rewriter.new(x) for x in block.captures if _is_activation(x)}
+    outer: dict[Any, Value] = {x: rewriter.new(x) for x in block.captures if _is_activation(x)}
     steps = {x: (grid.quantize(outer[x], "away"), *grid.operands) for x in outer if (grid := grid_behind(x))}
 
     def body(*params: Value) -> Sequence[Value]:

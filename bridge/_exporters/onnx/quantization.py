@@ -79,8 +79,12 @@ class _Patterns:
         self._skips_wide = any(grid.dtype.itemsize == 1 for grid in grids)
 
     def rule(self, rewriter: Rewriter, node: Any) -> Value | None:
-        if (x := _unrounded(node)) is not node and node.args[0].kwargs["ties"] == "any":
-            x, grid = rewriter.new(x), grid_of(node)
+        if (
+            (x := _unrounded(node)) is not node
+            and node.args[0].kwargs["ties"] == "any"
+            and (grid := grid_of(node))
+        ):
+            x = rewriter.new(x)
             if grid.dtype.itemsize == 1:
                 return self._pair(x, grid)
             return _saturated(x, grid) if self._skips_wide else None

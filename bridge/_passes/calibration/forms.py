@@ -21,13 +21,29 @@ LAYERS = (functional.linear, *vocabulary.CONVS[:2], *vocabulary.TRANSPOSED_CONVS
 PRODUCTS = (*LAYERS, torch.matmul)
 ACTIVATIONS = (torch.relu, torch.clamp)
 # Each element of the result is one of the operands', so these need no rounding of their own.
-PICKING = (*vocabulary.VIEWS, *vocabulary.MAX_POOLS, *ACTIVATIONS, torch.amax, torch.amin, functional.pad)
+PICKING: tuple[Any, ...] = (
+    *vocabulary.VIEWS,
+    *vocabulary.MAX_POOLS,
+    *ACTIVATIONS,
+    torch.amax,
+    torch.amin,
+    functional.pad,
+)
 PICKING += (torch.cat, torch.stack, torch.flip, torch.tile, torch.gather, torch.index_put, torch.where)
 PICKING += (torch.maximum, torch.minimum)
 # Their kernels round to the operand's own grid.
 AVERAGING = (*vocabulary.AVERAGE_POOLS[:2], functional.interpolate)
 ORDERING = (torch.argmax, torch.argmin, *vocabulary.COMPARISONS)
-_ANY_WIDTH = (*PRODUCTS, torch.add, torch.sub, torch.mul, torch.mean, torch.sum, torch.abs, torch.exp)
+_ANY_WIDTH: tuple[Any, ...] = (
+    *PRODUCTS,
+    torch.add,
+    torch.sub,
+    torch.mul,
+    torch.mean,
+    torch.sum,
+    torch.abs,
+    torch.exp,
+)
 _ANY_WIDTH += (torch.sqrt, torch.rsqrt, torch.sigmoid, torch.tanh, torch.softmax, functional.leaky_relu)
 _NARROW = (functional.hardswish, functional.gelu, functional.elu, torch.div, torch.log, torch.log_softmax)
 COMPUTING = {torch.int8: (*_ANY_WIDTH, *_NARROW), torch.int16: _ANY_WIDTH}

@@ -86,13 +86,23 @@ def _layer_results(plan: Plan) -> Iterator[tuple[Value, str]]:
     """The values that leave each layer, after any activation that set their range."""
     inputs = [x for x in plan.program.inputs if x in plan.result]
     for x in (*inputs, *_computed(plan.program.body)):
+        if not _leaves(plan, x):
+            continue
         name = forms.layer_name(x)
         while len(readers := plan.readers[x]) == 1 and plan.sources.get(readers[0]) == [x]:
             if readers[0].op not in forms.PICKING or readers[0].op is torch.broadcast_to:
                 break
             x = readers[0]
-        if any(not isinstance(reader, Node) or reader.label != x.label for reader in plan.readers[x]):
-            yield x, name
+        yield x, name
+
+
+def _leaves(plan: Plan, x: Value) -> bool:
+    return any(
+        not isinstance(reader, Node)
+        or reader.label != x.label
+        or (reader.op in forms.PICKING and _leaves(plan, reader))
+        for reader in plan.readers[x]
+    )
 
 
 def _computed(block: Block) -> Iterator[Any]:

@@ -130,12 +130,14 @@ class Rounder(Rewriter):
         filters = self._weights.rounded(weight, axis, weight.shape[axis], steps)
         if not axis:
             offset -= weights.drift(filters, self._seen.means[node].value, *window[-1:])
-        offset = weights.fresh(weight, offset, "_bias") if bias is None else weights.fresh(bias, offset)
-        return call(node.op, self._operand(node, x), filters, offset, *window)
+        bias = weights.fresh(weight, offset, "_bias") if bias is None else weights.fresh(bias, offset)
+        return call(node.op, self._operand(node, x), filters, bias, *window)
 
     def _lstm(self, node: Any) -> Any:
         a, (h, c) = recurrent.arguments_of(node), self._plan.cells[node]
-        given = {field: value for field, value in node.kwargs.items() if value is not None}
+        given = {
+            field: value for field, value in a._asdict().items() if value != a._field_defaults.get(field)
+        }
         for field in given.keys() & {"peephole", "norm_gain", "proj_bias"}:
             given[field] = [self._weights.master(given[field][0])]
         given |= {
@@ -157,7 +159,7 @@ class Rounder(Rewriter):
             weights.fresh(a.bias[0], bias) if a.bias else weights.fresh(a.w_hh[0], bias, "_bias")
         ]
         return rounding.lstm(
-            self._operand(node, a.x),
+            self._operand(node, given.pop("x")),
             h=h.grid,
             cell=c.grid.scale,
             hidden=_HIDDEN if a.w_proj else None,

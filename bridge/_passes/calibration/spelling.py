@@ -25,7 +25,13 @@ from bridge._calls import LstmCall
 from bridge._passes.calibration.forms import LAYERS, Kept, is_float
 from bridge._runtime import int8, precision, quantization, recurrent_ops, small_inputs
 
-_DECOMPOSED = (functional.layer_norm, functional.group_norm, functional.silu, torch.einsum, torch.clone)
+_DECOMPOSED: tuple[Any, ...] = (
+    functional.layer_norm,
+    functional.group_norm,
+    functional.silu,
+    torch.einsum,
+    torch.clone,
+)
 _DECOMPOSED += (functional.scaled_dot_product_attention, small_inputs.pool, precision.gelu, int8.linear)
 
 

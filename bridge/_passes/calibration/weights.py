@@ -25,7 +25,7 @@ class Weights:
         """It has a scale for each of so many `groups` along `axis`. `bias_steps` is in the input's steps."""
         master, best = self.master(weight), self._best(weight, axis, groups)
         least = bias_steps.abs().reshape(groups, -1).amax(1) / _MOST_BIAS_STEPS
-        least = least.repeat_interleave(len(weight.tensor.movedim(axis, 0)) // groups).reshape(best.dims)
+        least = least.repeat_interleave(len(weight.tensor.movedim(axis, 0)) // groups).reshape_as(best.tensor)
         scale = (
             best
             if (best.tensor >= least).all()
