@@ -63,6 +63,9 @@ class _Lite(Runner):
             [size if size >= 0 else None for size in x["shape_signature"].tolist()] for x in details[0]
         ]
         self.rounds = tflite_floats.rounds(model := _unpacked(content))
+        squares = tflite_floats.operators(model, (schema.BuiltinOperator.SQUARED_DIFFERENCE,))
+        if any(g.tensors[o.inputs[0]].type == schema.TensorType.INT16 for g, o in squares):
+            raise Refused("LiteRT has no SQUARED_DIFFERENCE of int16, and may end the process on one")
         self.is_exact = kernels == _REFERENCE and tflite_floats.is_full_integer(model)
         logits = (g.tensors[o.inputs[0]] for g, o in tflite_floats.operators(model, (_SOFTMAX,)))
         self._may_abort = kernels == _REFERENCE and any(

@@ -81,6 +81,14 @@ def test_onnx_has_the_float_op_between_roundings(name):
         assert_within_steps(got, expected, 3 if name == "REDUCE_PROD" else 1)
 
 
+def test_an_op_that_litert_lacks_is_neither_written_nor_run():
+    content, _ = built("SQUARED_DIFFERENCE", "int16", 0)
+    module = bridge.to_torch(content)
+    for attempt in (lambda: bridge.to_tflite(module), lambda: bridge.verify(content, module)):
+        with pytest.raises(bridge.BridgeError, match="no SQUARED_DIFFERENCE of int16"):
+            attempt()
+
+
 def test_a_small_quotient_is_right_where_litert_overruns_its_shift():
     m = Model("int8", 0)
     y = m.op("DIV", [m.input((1, 2), scale=0.03), m.input((1, 2), scale=0.04)], options("Div"), scale=0.4)

@@ -17,6 +17,7 @@ from bridge._builder.lowering.channels_last import fixed_point_last
 from bridge._builder.lowering.quantization import grid_of_range, rounded
 from bridge._builder.operations.fixed_point import integer_operands
 from bridge._builder.operations.quantization import Grid, grid_of
+from bridge._errors import Unsupported
 from bridge._exporters.tflite.graph import LAYERS, Tensor
 from bridge._exporters.tflite.integer import OF_FLOATS
 from bridge._exporters.tflite.writer import Writer, writes
@@ -88,6 +89,8 @@ def _fixed_point(
     operands, floats, name = integer_operands(floats, scale, kernel), list(floats), kernel.name
     if name.startswith("SVDF"):
         return _svdf(w, kernel, operands, floats)
+    if name == "SQUARED_DIFFERENCE" and operands[0].q.dtype == torch.int16:
+        raise Unsupported("LiteRT has no SQUARED_DIFFERENCE of int16")
     options = _options(kernel)
     if name in _FILTER_ORDERS:
         floats[1] = T.permute(floats[1], _FILTER_ORDERS[name])
