@@ -96,7 +96,7 @@ def _layer_results(plan: Plan) -> Iterator[tuple[Value, str]]:
         yield x, name
 
 
-def _leaves(plan: Plan, x: Value) -> bool:
+def _leaves(plan: Plan, x: Any) -> bool:
     return any(
         not isinstance(reader, Node)
         or reader.label != x.label
