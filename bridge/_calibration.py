@@ -58,6 +58,12 @@ def _batch(number: int, given: Any) -> Batch:
             return x
         return x.detach().to("cpu", torch.float32 if x.dtype == torch.float64 else x.dtype, copy=True)
 
+    if (
+        isinstance(given, list)
+        and given
+        and all(isinstance(x, str | bytes) for x in pytree.tree_leaves(given))
+    ):
+        given = (given,)  # one input of text
     given = pytree.tree_map(copied, dict(given) if isinstance(given, Mapping) else given)
     args = () if isinstance(given, dict) else tuple(given) if isinstance(given, tuple | list) else (given,)
     tensors = _tensors(batch := Batch(args, given if isinstance(given, dict) else {}))

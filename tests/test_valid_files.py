@@ -8,7 +8,7 @@ import torch
 import bridge
 from bridge._exporters import onnx as onnx_exporter
 from bridge._exporters import tflite as tflite_exporter
-from bridge._exporters.onnx import traced
+from bridge._exporters import tracing
 from bridge._exporters.tflite import flatbuffer
 from tests.helpers import assert_same, exported_onnx, run_onnx
 from tests.onnx_models import normal, parse
@@ -30,7 +30,7 @@ def mistyped(model):
 
 @pytest.mark.parametrize("route", ["converted", "traced"])
 def test_a_faulty_onnx_model_is_refused_before_any_file_is_touched(route, monkeypatch, tmp_path):
-    home, module = (onnx_exporter, layer()) if route == "converted" else (traced, torch.nn.Linear(100, 300))
+    home, module = (onnx_exporter, layer()) if route == "converted" else (tracing, torch.nn.Linear(100, 300))
     monkeypatch.setattr(home, "stamped", lambda *args, real=home.stamped: mistyped(real(*args)))
     with pytest.raises(bridge.BridgeError, match=r"ONNX file that is not valid.*int32"):
         bridge.to_onnx(module, X, tmp_path / "model.onnx")

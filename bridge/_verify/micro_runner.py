@@ -39,7 +39,8 @@ class Micro(Runner):
 
     def arena_bytes(self) -> int:
         """The least that the file loads in. The interpreter's own count leaves out what loading needs."""
-        return _ALIGNMENT * bisect_left(range(0, _ARENA, _ALIGNMENT), True, key=self._loads_in)
+        enough = next(filter(self._loads_in, (_ARENA >> shift for shift in range(16, -1, -4))))
+        return _ALIGNMENT * bisect_left(range(0, enough, _ALIGNMENT), True, key=self._loads_in)
 
     def _loads_in(self, arena: int) -> bool:
         if not (child := os.fork()):  # too small an arena can end the process

@@ -159,7 +159,7 @@ def test_the_interpreter_knows_exactly_the_core():
 def test_every_other_call_has_a_decomposition():
     removed_by_passes = {*vocabulary.TRAINING, torch.complex, torch.real, torch.imag}
     rest = set(vocabulary.RULES) - {*vocabulary.CORE, *DECOMPOSITIONS, *removed_by_passes}
-    private = {"opaque", "channels_last"}  # only the pass that records each meets it
+    private = {"opaque", "channels_last", "fixed_point_last"}  # only the pass that records each meets it
     assert {op.__name__ for op in rest} <= private
 
 

@@ -11,6 +11,7 @@ import torch
 import bridge
 from tests.cli.test_commands import run
 from tests.helpers import run_onnx
+from tests.saving import added_kinds
 from tests.text.models import AWKWARD, CORPUS, check, column, sweep, tf
 
 keras = pytest.importorskip("keras")
@@ -152,3 +153,11 @@ def test_convert_checks_on_text_and_says_how_to_get_ids(saved, name, tmp_path):
     np.savez(data := tmp_path / "data.npz", review=np.array(CORPUS))
     shown = run("convert", saved, tmp_path / name, *(["--data", data] if name == "a.tflite" else []))
     assert "Compared with TensorFlow" in shown and "bridge.tokenizer(module)" in shown
+
+
+def test_calibration_takes_lists_of_strings():
+    module, texts = added_kinds.text()
+    small = bridge.quantize(module, calibration=[texts, ["film"]])
+    torch.testing.assert_close(
+        small(texts), module(texts), atol=0.05 * module(texts).abs().max().item(), rtol=0
+    )
