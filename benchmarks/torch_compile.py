@@ -75,9 +75,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as empty, torch.no_grad():
         os.environ.update(XDG_CACHE_HOME=empty, TORCHINDUCTOR_CACHE_DIR=empty)
         for backend in BACKENDS:  # imports, the CPU kernel, and Inductor's probes of the C++ compiler
+            start = time.perf_counter()
             torch.compile(torch.nn.Sequential(torch.nn.Tanh(), bridge.nn.GRU(1, 1)), backend=backend)(
                 torch.ones(1, 1)
             )
+            print(f"The first module of the process, with {backend}: {time.perf_counter() - start:.1f} s\n")
         for path in sorted(options.folder.glob("*/case.json")):
             name = path.parent.name
             if name not in rows and any(fnmatch.fnmatch(name, pattern) for pattern in options.patterns):
