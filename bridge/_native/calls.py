@@ -15,7 +15,7 @@ from bridge._native.plan import Plan
 
 PATIENCE = 10_000  # calls of one set of dynamic sizes, which about pay for a function of their own
 _REMEMBERED = 256  # sets of sizes
-_LONG_CYCLES = 50_000  # a shorter call would wait longer for the interpreter's lock than it runs
+_LONG_CYCLES = 8_000  # a shorter call is mostly Python, so other threads would gain nothing
 
 _SOURCE = """
 def sizes_of({shapes}):

@@ -79,7 +79,9 @@ release:
   %threads = ptrtoint ptr %wide_threads to i64
   call void @Py_DecRef(ptr %wish)
   %thread = call ptr @PyEval_SaveThread()
+  store atomic i64 0, ptr @in_python release, align 8
   %long = call i32 @with_team(ptr %model, ptr %table, ptr %step, i64 %threads)
+  call void @wait_for_python()
   call void @PyEval_RestoreThread(ptr %thread)
   br label %done
 done:

@@ -17,6 +17,7 @@ _PIECE_CYCLES, _MOST_PIECES = 40_000, 32  # of one member's share
 _MOST_MEMBERS = 32
 _SPINS = 4096  # about 0.1 ms
 _SPINS_BETWEEN_YIELDS = 256
+_SPINS_FOR_PYTHON = 512
 _NAP_MICROSECONDS, _NAP_CYCLES = 40, 200_000
 # A helper that kept the caller waiting so long was preempted. It stays away ten times as long as that took.
 _STALL_NAPS, _REST_MICROSECONDS_PER_NAP, _LONGEST_REST_MICROSECONDS = 8, 1000, 200_000
@@ -288,6 +289,27 @@ lead:
   %piece_cycles = udiv i64 %cycles, %pieces
   call void @await(i64 %piece_cycles)
   store atomic i64 0, ptr {_AT["busy"]} release, align 8
+  ret void
+}}
+
+; Sleeping on the interpreter's lock takes longer than a stream's call. So a call that ends while another
+; stream is between two of its calls spins first, though not for long: that stream may never come back.
+@in_python = internal global i64 0, align {_LINE}
+define internal void @wait_for_python() {{
+start:
+  br label %look
+look:
+  %tries = phi i64 [0, %start], [%more, %spin]
+  %more = add i64 %tries, 1
+  %was = atomicrmw xchg ptr @in_python, i64 1 acquire
+  %is_taken = icmp ne i64 %was, 0
+  %is_early = icmp ult i64 %tries, {_SPINS_FOR_PYTHON}
+  %waits = and i1 %is_taken, %is_early
+  br i1 %waits, label %spin, label %done
+spin:
+  call void @llvm.{_PAUSE}
+  br label %look
+done:
   ret void
 }}
 
