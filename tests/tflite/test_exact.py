@@ -81,6 +81,12 @@ def test_onnx_has_the_float_op_between_roundings(name):
         assert_within_steps(got, expected, 3 if name == "REDUCE_PROD" else 1)
 
 
+def test_a_pool_of_int16_keeps_an_activation_that_litert_has_only_fused():
+    first = CASES.index(("MAX_POOL_2D", "int16"))
+    files = (built("MAX_POOL_2D", "int16", seed) for seed in range(first, first + 12))
+    assert sum(op_counts(check_exact(content, [inputs])[1])["MINIMUM"] for content, inputs in files)
+
+
 def test_an_op_that_litert_lacks_is_neither_written_nor_run():
     content, _ = built("SQUARED_DIFFERENCE", "int16", 0)
     module = bridge.to_torch(content)

@@ -157,6 +157,12 @@ class _Converter:
             if (y := self._layer(operator, grid)) or grid.dtype == torch.int16:
                 return y
             return self._requantized(self._layer(operator, _other_sign(grid)), grid)  # for its weight's sake
+        if type == "RELU_N1_TO_1" and grid.dtype == torch.int16:  # LiteRT has no such kernel
+            y = self.rounded(operator.inputs[0], grid)
+            for name, bound in ("MAXIMUM", -1.0), ("MINIMUM", 1.0):
+                limit = self.rounded(Tensor.holding(torch.tensor(bound)), grid)
+                y = self._add(Operator(name, [x, x], [x]), [y, limit], grid)
+            return y
         any_grid = type in _ANY_GRID or type in _ANY_GRID_BY_DTYPE[grid.dtype]
         if any_grid or type in _SAME_GRID or grid in OUTPUT_GRIDS.get(_FIXED_GRIDS.get(type), {}).values():
             inputs = [
