@@ -1,4 +1,4 @@
-"""Writing files so that a failure leaves the old ones whole, and the user's cache."""
+"""The files that a model names, writes that leave the old file whole if they fail, and the user's cache."""
 
 import hashlib
 import os
@@ -11,6 +11,20 @@ from bridge._errors import BridgeError
 
 _MOST_CACHED = 1024  # files of one kind
 _SEAL_BYTES = 32
+
+
+def file_inside(folder: Path, name: str, role: str) -> Path:
+    """The file that a model in `folder` names, with either system's separators.
+
+    The name must stay inside the folder. A link there is followed, because download caches are made of them.
+    """
+    folder = folder.resolve()
+    path = Path(os.path.normpath(folder / name.replace("\\", "/")))
+    if not path.is_relative_to(folder):
+        raise BridgeError(f"its {role} {name!r} leaves the model's folder")
+    if not os.path.isfile(path):
+        raise BridgeError(f"its {role} {name!r} is missing")
+    return path
 
 
 @contextmanager

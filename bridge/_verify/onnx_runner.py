@@ -13,6 +13,7 @@ from onnx.external_data_helper import set_external_data
 from bridge._builder.formats.onnx_types import ONNX_DTYPES
 from bridge._builder.programs.names import Namer
 from bridge._errors import BridgeError
+from bridge._files import file_inside
 from bridge._runtime.signature import Port, Signature
 from bridge._verify.runner import Arrays, Calls, Inner, Runner
 from bridge.frontends.onnx import protos
@@ -134,9 +135,9 @@ def _opened(source: onnx.ModelProto | Path | bytes) -> tuple[onnx.ModelProto, _F
     entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
     files: _Files = {}
     for name in {entry.value for entry in entries if entry.key == "location"}:
-        if not isinstance(source, Path) or Path(name).anchor or ".." in Path(name).parts:
-            raise BridgeError(f"its external data {name!r} is not in the model's folder")
-        files[name] = np.memmap(source.parent / name, np.uint8, "c")
+        if not isinstance(source, Path):
+            raise BridgeError(f"its weights are in another file, {name!r}; pass the model's path instead")
+        files[name] = np.memmap(file_inside(source.parent, name, "external data file"), np.uint8, "c")
     names = Namer(files)
     for tensor in model.graph.initializer:
         if len(data := tensor.raw_data) >= _SMALLEST_SHARED:

@@ -2,7 +2,6 @@
 
 import graphlib
 import math
-import os
 import sys
 import warnings
 from collections import defaultdict
@@ -20,6 +19,7 @@ from bridge._builder.formats.onnx_types import NARROW_TYPES, TORCH_DTYPES
 from bridge._builder.graph import limits
 from bridge._builder.graph.constants import from_numpy
 from bridge._errors import BridgeError, Unsupported
+from bridge._files import file_inside
 from bridge._runtime.signature import Port
 
 _MOST_COPIED = 2**20  # elements
@@ -105,21 +105,15 @@ def from_array(array: np.ndarray) -> Tensor:
 
 def _external(proto: TensorProto, folder: Path | None) -> np.ndarray:
     entries = {entry.key: entry.value for entry in proto.external_data}
-    location = Path(os.path.normpath(entries.get("location", "")))
+    location = entries.get("location", "")
     if folder is None:
-        raise BridgeError(
-            f"its weights are in another file, {str(location)!r}; pass the model's path instead"
-        )
-    # The recorded path is checked, not its target: download caches link files in from elsewhere.
-    if location.anchor or ".." in location.parts:
-        raise BridgeError(f"its external data path {str(location)!r} leaves the model's folder")
-    if not (path := folder / location).is_file():
-        raise BridgeError(f"its external data file {str(path)!r} is missing")
+        raise BridgeError(f"its weights are in another file, {location!r}; pass the model's path instead")
+    path = file_inside(folder, location, "external data file")
     kind, offset = onnx.helper.tensor_dtype_to_np_dtype(proto.data_type), int(entries.get("offset", 0))
     count, narrow = math.prod(proto.dims), NARROW_TYPES.get(proto.data_type)
     size = (count * narrow.bits + 7) // 8 if narrow else count * kind.itemsize
     if offset + size > path.stat().st_size:
-        raise BridgeError(f"its external data file {str(path)!r} is cut short")
+        raise BridgeError(f"its external data file {location!r} is cut short")
     data = np.fromfile(path, np.uint8, size, offset=offset)
     if narrow:
         return numpy_helper.to_array(

@@ -19,8 +19,7 @@ def among(names: Iterable[str]) -> list[str]:
 
 def in_folder(folder: Path) -> list[str]:
     found = (path for path in folder.glob(f"assets/**/{_FILE}") if path.is_file())
-    inside = (path for path in found if path.resolve().is_relative_to(folder.resolve()))
-    return among(path.relative_to(folder).as_posix() for path in inside)
+    return among(path.relative_to(folder).as_posix() for path in found)
 
 
 def read_as_written() -> AbstractContextManager[Any]:

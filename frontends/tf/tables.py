@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from bridge._errors import Unsupported
+from bridge._errors import BridgeError, Unsupported
+from bridge._files import file_inside
 from bridge.frontends.tf import protos
 from bridge.frontends.tf.graph import BRANCHES, Node, Nodes, Ref, origin
 from bridge.frontends.tf.tensorflow import tf
@@ -43,10 +44,10 @@ class Assets:
             raise Unsupported(
                 f"it reads the file {name!r}; pass the model by its path, with the file beside it"
             )
-        folder, bare = self.folder.resolve(), PureWindowsPath(name).name
-        for relative in () if "\0" in name else (name, bare, f"assets/{bare}"):
-            if (path := (folder / relative).resolve()).is_relative_to(folder) and path.is_file():
-                return path
+        bare = PureWindowsPath(name).name
+        for tried in (name, bare, f"assets/{bare}"):
+            with suppress(BridgeError):
+                return file_inside(self.folder, tried, "file")
         raise Unsupported(f"its file {name!r} is not inside the model's folder")
 
 

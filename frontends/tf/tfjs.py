@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator, Mapping
 from io import BytesIO
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from google.protobuf import json_format
 
 from bridge._errors import BridgeError
+from bridge._files import file_inside
 from bridge.frontends.tf import protos
 from bridge.frontends.tf.graph import Ref
 from bridge.frontends.tf.model import Model
@@ -39,7 +40,7 @@ def weights(document: Mapping[str, Any], folder: Path | None) -> Arrays:
         raise BridgeError("its weights are in other files; pass the path of its model.json")
     arrays: dict[str, np.ndarray] = {}
     groups = document["weightsManifest"]
-    shards = [[_shard(name, folder) for name in group["paths"]] for group in groups]
+    shards = [[file_inside(folder, name, "shard") for name in group["paths"]] for group in groups]
     if len(set().union(*shards)) < sum(map(len, shards)):
         raise BridgeError("it lists one shard twice")
     for group, paths in zip(groups, shards, strict=True):
@@ -54,14 +55,6 @@ def weights(document: Mapping[str, Any], folder: Path | None) -> Arrays:
             names = [path.name for path in paths]
             raise BridgeError(f"its shards {names} do not fit it: they hold {rest} bytes more than it lists")
     return arrays
-
-
-def _shard(name: str, folder: Path) -> Path:
-    if (relative := PureWindowsPath(name)).anchor or ".." in relative.parts:
-        raise BridgeError(f"its shard {name!r} is outside its folder")
-    if not (path := folder.joinpath(*relative.parts)).is_file():
-        raise BridgeError(f"its shard {name!r} is missing")
-    return path
 
 
 def _shortened(paths: list[Path]) -> str:

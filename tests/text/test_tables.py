@@ -99,9 +99,10 @@ def test_an_asset_must_be_whole_and_inside_the_folder(tmp_path):
         with pytest.raises(bridge.BridgeError, match=rf"HashTableV2 at .*'words\.txt' .*{cause}"):
             bridge.to_torch(saved)
     asset.unlink()
-    asset.symlink_to(tmp_path / "words.txt")
     with pytest.raises(bridge.BridgeError, match="is not inside the model's folder"):
         bridge.to_torch(saved)
+    asset.symlink_to(tmp_path / "words.txt")  # as in a download cache
+    check(bridge.to_torch(saved), root.serve, ASKED)
 
 
 def test_a_table_that_a_call_changes_is_refused():
