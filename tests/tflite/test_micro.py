@@ -7,7 +7,7 @@ from bridge._builder import F, T
 from bridge._builder.operations.tensors import require
 from tests.helpers import assert_same, outputs_of
 from tests.tflite.lstms import INPUTS, Variant, sequence_lstm
-from tests.tflite.models import RELU, RELU6, TANH, LiteRT, normal, op_counts
+from tests.tflite.models import RELU, RELU6, TANH, LiteRT, check_export, normal, op_counts
 from tests.tflite.test_export_calls import module_of, weight
 from tests.tflite.test_export_recurrent import FUSED, VARIANTS
 
@@ -42,6 +42,17 @@ def test_an_lstm_with_each_activation_keeps_its_state(activation):
     content, reference = exported(source, x), LiteRT(source)
     assert_same(in_micro(content, x), reference(x) + reference(x))
     assert op_counts(content)[FUSED] == (activation == TANH)
+
+
+@pytest.mark.parametrize("activation", [RELU, RELU6])
+def test_an_lstm_of_dynamic_size_is_fused_with_any_activation_and_refused(activation):
+    source, x = sequence_lstm(Variant(), fusedActivationFunction=activation), normal(2, 3, INPUTS)
+    name, reference = LiteRT(source).interpreter.get_input_details()[0]["name"], LiteRT(source)
+    content = bridge.to_tflite(bridge.to_torch(source, shapes={name: [2, None, INPUTS]}), [x])
+    assert op_counts(content)[FUSED]
+    check_export(content, [[x], [x]], [reference(x), reference(x)])
+    with pytest.raises(RuntimeError, match="failed to allocate"):
+        in_micro(content, x)
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ from bridge._runtime.fixed_point.kernel import parsed
 from bridge._runtime.fixed_point.lstm import weight_of
 from bridge._runtime.quantization import fake_quantize, quantize
 
-_FUNCTIONS = ["sigmoid", "tanh", "tanh"]  # TFLite Micro accepts the op's other activations, and computes tanh
+_FUNCTIONS = {"tanh": "TANH", "relu": "RELU", "clip(0.0,6.0)": "RELU6", "clip(-1.0,1.0)": "RELU_N1_TO_1"}
 _NORM_EPS = 1e-8
 _SEQUENCE = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 _COUNTS = {"w_ih": 4, "w_hh": 4, "peephole": 3, "bias": 4, "w_proj": 1, "proj_bias": 1, "norm_gain": 4}
@@ -60,6 +60,7 @@ def with_integer_lstms(program: Program) -> Program:
             or not 0 < a.cell_clip <= 64
             or a.norm_gain
             or a.gates == "igo"
+            or _activation(a) != "TANH"
             or not fused_weights(a)
         ):
             return None
@@ -82,7 +83,8 @@ def fused_weights(a: Any) -> list[list[Any]] | None:
     """For each direction, the op's inputs 1 to 17 and its four gains. None if the op does not fit."""
     if a.integers:
         return [_integer_weights(a)]
-    plain = all([function.name for function in functions] == _FUNCTIONS for functions in a.functions)
+    # TFLite Micro would compute tanh whatever the op says. It can run the loop, if every size is fixed.
+    plain = _activation(a) == "TANH" or (_activation(a) and a.x.static_numel is None)
     skips = a.lengths is not None or a.mask is not None
     if not plain or skips or a.gate_clip > 0 or (a.norm_gain and a.norm_eps != _NORM_EPS):
         return None
@@ -97,6 +99,12 @@ def fused_weights(a: Any) -> list[list[Any]] | None:
                 return None
             inputs[i] = None if inputs[i] is None else integers
     return directions
+
+
+def _activation(a: Any) -> str | None:
+    """The op's, if it has the call's."""
+    (gate, *others), *rest = (list(map(str, functions)) for functions in dict.fromkeys(a.functions))
+    return _FUNCTIONS.get(others[0]) if gate == "sigmoid" and len(set(others)) == 1 and not rest else None
 
 
 def _is_hybrid(a: Any) -> bool:
@@ -189,13 +197,13 @@ def _lstm(w: Writer, *_: Any, **__: Any) -> Sequence[Value] | None:
             _variable(w, None if state is None else state[d], [batch, size], (node, d, i))
             for i, (state, size) in enumerate(zip((a.h0, a.c0), sizes, strict=True))
         )
-        # TFLite Micro would read a hybrid op's int8 weights as floats, but refuses the op's shorter form.
-        gains = [] if _is_hybrid(a) and not a.norm_gain else inputs[17:]
+        # TFLite Micro would misread int8 weights and other activations, but refuses the op's shorter form.
+        gains = [] if (_is_hybrid(a) or _activation(a) != "TANH") and not a.norm_gain else inputs[17:]
         y = w.op(
             _SEQUENCE,
             *(T.flip(a.x, flipped), *inputs[:17], h, c, *gains),
             like=Type(a.x.dtype, [steps, batch, sizes[0]]),
-            fusedActivationFunction=schema.ActivationFunctionType.TANH,
+            fusedActivationFunction=getattr(schema.ActivationFunctionType, _activation(a) or ""),
             cellClip=max(a.cell_clip, 0.0),
             projClip=max(a.proj_clip, 0.0),
             timeMajor=True,
