@@ -1,5 +1,7 @@
 """Each call of the vocabulary as TFLite, against torch, with fixed and with dynamic sizes."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -7,11 +9,11 @@ import torch
 import bridge
 from bridge._builder import FFT, F, T, call, vocabulary
 from bridge._builder.graph.constants import from_source, literal
-from bridge._builder.operations import indexing
-from bridge._builder.operations.tensors import cast, full, require
+from bridge._builder.operations import control, indexing
+from bridge._builder.operations.tensors import cast, einsum, full, require
 from bridge._runtime import integer
 from tests.calls import CALLS, IMAGE, X, module_of, weight, windows_of
-from tests.helpers import exported_onnx, outputs_of, run_onnx
+from tests.helpers import assert_same, exported_onnx, outputs_of, run_onnx
 from tests.tflite.models import LiteRT, check_export, normal, op_counts
 
 
@@ -64,14 +66,49 @@ def test_bitwise_ops_keep_every_bit(dtype):
     check(lambda a, b: [call(op, a, b) for op in vocabulary.BITWISE], a[:, None], a, atol=0)
 
 
-def test_powers_of_int64():
-    check(
-        T.pow,
-        np.array([3, -2, 7, -1, -1, 0, 0]),
-        np.array([39, 63, 0, 101, 2**40, 0, 70]),
-        dynamic=(),
-        atol=0,
+def in_both_formats(function, *inputs):
+    module = module_of(function, inputs, dynamic=(0,))
+    return run_onnx(exported_onnx(module), *inputs), LiteRT(bridge.to_tflite(module))(*inputs)
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.int32, np.int8])
+def test_integers_keep_every_digit_and_wrap_round(dtype):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    x = np.random.default_rng(0).integers(low, high, (2, 5), dtype) | 1
+    a, b = (
+        np.array([3, -2, 7, -1, 0, 2, low, low, high], dtype),
+        np.array([39, 63, 1, high, 70, high // 2 + 1, 3, -7, low], dtype),
     )
+
+    def function(x, a, b):
+        products = [T.prod(x, 0), T.prod(x, 1, True), einsum("ij,kj->i", [x, x])]
+        return *products, x**5, a[:6] ** b[:6], T.fmod(a, b)
+
+    expected = [x.prod(0, dtype), x.prod(1, dtype, keepdims=True), np.einsum("ij,kj->i", x, x)]
+    expected += [x**5, a[:6] ** b[:6], np.fmod(a, b)]
+    for results in in_both_formats(function, x, a, b):
+        assert_same(results, expected)
+
+
+def test_an_integer_to_the_power_of_zero_or_less():
+    for (y,) in in_both_formats(T.pow, np.array([3, -1, -1, 1, 0, 5]), np.array([-1, -3, -2, -9, 0, 0])):
+        assert y.tolist() == [0, -1, 1, 1, 1, 1]
+
+
+def test_a_sum_of_floats_that_became_integers():
+    for (y,) in in_both_formats(lambda x: T.sum(cast(x, torch.int64), [0]), np.float32([2**60, 1, 1])):
+        assert y == 2**60 + 2
+
+
+def test_sizes_need_not_suit_a_body_that_does_not_run():
+    def function(x):
+        joins = (partial(lambda axis: [T.cat([x, x[1:]], axis)], axis) for axis in (0, 1))
+        halves = control.loop(lambda y: [literal(False), y + x[::2]], T.sum(x, [0, 1]) > 99.0, [x])
+        return *control.branch(x.shape[0], *joins), *halves
+
+    calls = [[normal(3, 2)], [normal(5, 4)]]
+    content = bridge.to_tflite(module_of(function, calls[0], dynamic=(0, 1)), calls[0])
+    check_export(content, calls, [[np.concatenate([x, x[1:]]), x] for (x,) in calls])
 
 
 def test_grid_sample():
@@ -94,8 +131,10 @@ def test_softmax_of_nothing(op):
 
     check(function, X, dynamic=(2,))
     check(lambda x: call(op, x, -1), X[0, :, :0], dynamic=())
-    run = LiteRT(bridge.to_tflite(module_of(lambda x: call(op, x, -1), [X[0]], dynamic=(1,))))
-    assert run(X[0, :, :0])[0].shape == (3, 0)
+    for x in X, X[0]:
+        content = bridge.to_tflite(module_of(lambda x: call(op, x, -1), [x], dynamic=(x.ndim - 1,)))
+        expected = op(torch.from_numpy(x).double(), -1).float().numpy()
+        check_export(content, [[x[..., :0]], [x]], [[x[..., :0]], [expected]])
 
 
 def test_attention_over_any_length_keeps_the_builtin_softmax():

@@ -10,10 +10,11 @@ from numpy.polynomial import chebyshev
 from torch import Tensor
 from torch.nn import functional
 
-from bridge._builder.graph.constants import literal
+from bridge._builder.graph.constants import literal, number_in
 from bridge._builder.graph.nodes import Value
 from bridge._builder.lowering.table import DECOMPOSITIONS, decomposes
 from bridge._builder.lowering.widening import in_float32
+from bridge._builder.operations import control
 from bridge._builder.operations.indexing import gather
 from bridge._builder.operations.tensors import cast
 from bridge._builder.recorder.record import F, T, call
@@ -116,6 +117,29 @@ def _erfc(x: Value) -> Value:
     )
     tail = t * T.exp(series - x * x)
     return T.where(x < 0.0, 2.0 - tail, tail)
+
+
+def in_quadrant(acute: Value, y: Value, x: Value) -> Value:
+    """`atan2(y, x)`, from that of their magnitudes."""
+
+    def is_negative(v: Value) -> Value:
+        return (v < 0.0) | (T.reciprocal(v) < 0.0)  # -0.0 too
+
+    angle = T.where(is_negative(x), math.pi - acute, acute)
+    return T.where(T.isnan(x), x, T.where(is_negative(y), -angle, angle))
+
+
+def integer_power(x: Value, exponent: Value) -> Value:
+    """By squaring, since runtimes go through a double. A fraction is cut to 0, as in torch."""
+    if exponent.dims == () and (count := number_in(exponent) or 0) > 0:
+        return reduce(lambda y, bit: y * y * x if bit == "1" else y * y, f"{count:b}"[1:], x)
+
+    def step(y: Value, rest: Value, bit: Value) -> list[Value]:
+        return [y * y * T.where(rest >= bit, x, 1), T.where(rest >= bit, rest - bit, rest)]
+
+    bits = literal([1 << n for n in reversed(range(torch.iinfo(x.dtype).bits - 1))], x.dtype)
+    y, _ = control.scan(step, [x * exponent * 0 + 1, T.where(exponent < 0, exponent % 2, exponent)], [bits])
+    return T.where((exponent < 0) & T.ne(T.abs(x), 1), 0, y)
 
 
 def _is_overshot(rest: Value, divisor: Value) -> Value:

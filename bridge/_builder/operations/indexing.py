@@ -180,11 +180,19 @@ def scatter_nd(x: Value, indices: Value, updates: Value, reduce: str | None = No
     return T.reshape(T.scatter_reduce(table, 0, rows, updates, reduce), x.shape)
 
 
-def arg_extreme(find: Any, x: Value, axis: int, keepdim: bool) -> Value:
+def arg_extreme(find: Any, x: Value, axis: int, keepdim: bool, unless_first: bool = False) -> Value:
     """`find` is `torch.argmax` or `torch.argmin`. They would pick a NaN, which the runtimes pass over."""
     if x.dtype.is_floating_point:
-        x = T.where(T.isnan(x), torch.inf if find is torch.argmin else -torch.inf, x)
+        x = T.where(T.isnan(x), nan_stand_in(find, x, axis, unless_first), x)
     return call(find, x, axis, keepdim)
+
+
+def nan_stand_in(find: Any, x: Value, axis: int, unless_first: bool) -> Value:
+    """A number that `find` passes over, or else chooses if it comes first."""
+    worst = as_value(torch.inf if find is torch.argmin else -torch.inf, x.dtype)
+    if not unless_first:
+        return worst
+    return T.where(along(T.eq(T.arange(x.shape[axis]), 0), axis, x.ndim), -worst, worst)
 
 
 def one_hot(indices: Value, depth: Dim, on: Value, off: Value, axis: int) -> Value:

@@ -32,7 +32,7 @@ from bridge._builder.recorder import canonical, folding, foreign, shape_values
 SIMPLIFICATIONS: dict[Any, Callable[..., Any]] = {}
 
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
-_ACCUMULATING = (torch.sum, torch.prod, torch.cumsum, torch.cumprod)  # torch widens their integers
+_ACCUMULATING = (torch.sum, torch.prod, torch.cumsum, torch.cumprod, torch.einsum)  # torch widens integers
 _SIGN_BLIND = (torch.add, torch.sub, torch.mul, torch.eq, torch.ne, torch.where, torch.bitwise_left_shift)
 _BIT_EXACT: tuple[Any, ...] = (
     *_SIGN_BLIND,
@@ -147,7 +147,7 @@ def _as_tensors(a: Any, b: Any) -> tuple[Value, Value]:
 
 def _in_int64(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Integer calls that torch lacks or would promote are computed in int64 and cast back."""
-    x = args[1] if op is torch.where else args[0]
+    x = args[op in (torch.where, torch.einsum)]
     if not isinstance(x, Value) or op in _ANY_DTYPE:
         return None
     promoted = (

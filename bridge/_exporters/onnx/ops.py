@@ -10,20 +10,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bridge._builder import Dim, T, Value, vocabulary
+from bridge._builder import Constant, Dim, T, Value, vocabulary
 from bridge._builder.formats.onnx_types import FLOAT8_DTYPES
 from bridge._builder.graph import sizes
 from bridge._builder.graph.constants import literal
 from bridge._builder.lowering import widened
-from bridge._builder.operations import windows
-from bridge._builder.operations.indexing import slice_axis
-from bridge._builder.operations.tensors import cast
+from bridge._builder.lowering.elementwise import in_quadrant, integer_power
+from bridge._builder.operations import control, windows
+from bridge._builder.operations.indexing import nan_stand_in, slice_axis
+from bridge._builder.operations.tensors import cast, full, move_axis
 from bridge._errors import Unsupported
 from bridge._exporters.onnx.writer import RULES, Writer, onnx_dtype, writes
 
 _END = 2**63 - 1
 
-_SAME_NAME = "Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Log Mul Neg Pow"
+_SAME_NAME = "Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Log Mul Neg"
 _SAME_NAME += " Reciprocal Relu Round Sigmoid Sign Sin Sinh Sqrt Sub Tan Tanh IsNaN MatMul"
 _DIRECT = {getattr(torch, name.lower()): name for name in _SAME_NAME.split()}
 _DIRECT |= {functional.softplus: "Softplus", functional.softsign: "Softsign"}
@@ -47,6 +48,9 @@ RULES[functional.gelu] = lambda w, x, **how: w.op("Gelu", x, **how) if w.opset >
 RULES[functional.elu] = lambda w, x, alpha: w.op("Elu", x, alpha=float(alpha))
 RULES[functional.leaky_relu] = lambda w, x, alpha: w.op("LeakyRelu", x, alpha=float(alpha))
 RULES[torch.remainder] = widened(lambda w, a, b: None if a.dtype.is_floating_point else w.op("Mod", a, b))
+RULES[torch.pow] = widened(
+    lambda w, a, b: w.op("Pow", a, b) if a.dtype.is_floating_point else integer_power(a, b)
+)
 
 
 @writes(*vocabulary.CASTS)
@@ -76,12 +80,8 @@ def _div(w: Writer, a: Value, b: Value, rounding_mode: str | None) -> str | None
 
 @writes(torch.atan2)
 def _atan2(w: Writer, y: Value, x: Value) -> Value:
-    def negative(v: Value) -> Value:
-        return (v < 0.0) | (T.reciprocal(v) < 0.0)  # -0.0 too
-
-    acute = T.atan(T.where(T.eq(y, 0.0), 0.0, T.where(T.eq(T.abs(y), T.abs(x)), 1.0, T.abs(y / x))))
-    angle = T.where(negative(x), math.pi - acute, acute)
-    return T.where(T.isnan(x), x, T.where(negative(y), -angle, angle))
+    slope = T.where(T.eq(y, 0.0), 0.0, T.where(T.eq(T.abs(y), T.abs(x)), 1.0, T.abs(y / x)))
+    return in_quadrant(T.atan(slope), y, x)
 
 
 @writes(torch.clamp)
@@ -96,16 +96,27 @@ def _clamp(w: Writer, x: Value, low: float | None, high: float | None) -> str:
 
 
 def _whole_sum(x: Value, axis: int) -> Value:
-    """onnxruntime's ReduceSum goes through a double, and its CumSum does not."""
     padded = windows.pad(x, [(1, 0), *[(0, 0)] * (x.ndim - 1 - axis)])
     return slice_axis(T.cumsum(padded, axis), axis, -1, None)
+
+
+def _whole_product(x: Value, axis: int) -> Value:
+    rows = move_axis(x, axis, 0)
+    return control.scan(lambda so_far, row: [so_far * row], [full(rows.shape[1:], 1, x.dtype)], [rows])[0]
+
+
+# onnxruntime reduces integers in a double. That holds sums of narrow ones, and products of flags.
+_WHOLE = {"ReduceSum": (_whole_sum, (torch.bool, torch.int8, torch.uint8, torch.int16))}
+_WHOLE |= {"ReduceProd": (_whole_product, (torch.bool,))}
 
 
 def _reduction(op_type: str) -> Callable[..., Any]:
     def rule(w: Writer, x: Value, dim: Any, keepdim: bool) -> Any:
         axes = [axis % x.ndim for axis in ([dim] if isinstance(dim, int) else dim)]
-        if op_type == "ReduceSum" and x.dtype == torch.int64 and x.op not in vocabulary.CASTS:
-            return T.reshape(functools.reduce(_whole_sum, axes, x), w.node.shape)
+        if x.dtype == torch.int64 and op_type in _WHOLE:
+            whole, small = _WHOLE[op_type]
+            if x.op not in vocabulary.CASTS or x.args[0].dtype not in small:
+                return T.reshape(functools.reduce(whole, axes, x), w.node.shape)
         if w.opset >= 18 or op_type == "ReduceSum":
             return w.op(op_type, x, w.ints(axes), keepdims=int(keepdim))
         return w.op(op_type, x, axes=axes, keepdims=int(keepdim))
@@ -117,18 +128,28 @@ _REDUCTIONS = {torch.sum: "Sum", torch.mean: "Mean", torch.prod: "Prod", torch.a
 RULES |= {
     op: _reduction(f"Reduce{name}") for op, name in {**_REDUCTIONS, torch.logsumexp: "LogSumExp"}.items()
 }
-RULES[torch.argmax] = widened(lambda w, x, dim, keep: w.op("ArgMax", x, axis=dim, keepdims=int(keep)))
-RULES[torch.argmin] = widened(lambda w, x, dim, keep: w.op("ArgMin", x, axis=dim, keepdims=int(keep)))
 RULES[torch.softmax] = lambda w, x, dim: w.op("Softmax", x, axis=dim)
 RULES[torch.log_softmax] = lambda w, x, dim: w.op("LogSoftmax", x, axis=dim)
 RULES[torch.cumsum] = lambda w, x, dim: w.op("CumSum", x, literal(dim))
 RULES[torch.cumprod] = lambda w, x, dim: w.op("CumProd", x, literal(dim))
-RULES[torch.einsum] = lambda w, equation, *operands: w.op("Einsum", *operands, equation=_lower_case(equation))
 
 
-def _lower_case(equation: str) -> str:
+@writes(torch.argmax, torch.argmin)
+@widened
+def _arg_extreme(w: Writer, x: Value, dim: int, keepdim: bool) -> str:
+    if x.op is torch.where and x.args[0] is T.isnan(x.args[2]) and isinstance(given := x.args[1], Constant):
+        own = nan_stand_in(w.node.op, x, dim, unless_first=True)  # the op treats NaN so by itself
+        x = x.args[2] if isinstance(own, Constant) and own.tensor.equal(given.tensor) else x
+    return w.op("ArgMax" if w.node.op is torch.argmax else "ArgMin", x, axis=dim, keepdims=int(keepdim))
+
+
+@writes(torch.einsum)
+def _einsum(w: Writer, equation: str, *operands: Value) -> str | None:
+    if not w.node.dtype.is_floating_point:  # onnxruntime would sum in a double
+        return None
     letters = dict.fromkeys(filter(str.isalpha, equation))
-    return equation.translate({ord(letter): ord("a") + i for i, letter in enumerate(letters)})
+    lower_case = equation.translate({ord(letter): ord("a") + i for i, letter in enumerate(letters)})
+    return w.op("Einsum", *operands, equation=lower_case)
 
 
 @writes(torch.sort)

@@ -13,7 +13,7 @@ from bridge._builder.graph.sizes import largest
 from bridge._builder.operations.control import truth
 from bridge._builder.operations.tensors import from_sizes, full, to_sizes
 from bridge._builder.programs.program import Rewriter
-from bridge._exporters.tflite.graph import Graph, Tensor
+from bridge._exporters.tflite.graph import Graph, Operator, Tensor
 from bridge._exporters.tflite.micro.kernels import DTYPES
 from bridge._exporters.tflite.writer import SIZE, Writer, writes
 from bridge._runtime.control_flow import If, Scan, While
@@ -27,6 +27,7 @@ def _if(w: Writer, condition: Value | Size, then: Block, otherwise: Block) -> li
     captures = list(branches[0].captures | branches[1].captures)
     for branch in branches:
         branch.graph.inputs = [branch.captures.get(outer) or outer.like() for outer in captures]
+        _defer_checks(branch)
     first, second = (branch.graph for branch in branches)
     # A tensor must declare a rank. The runtime gives it that of the branch that runs.
     results = [
@@ -36,6 +37,14 @@ def _if(w: Writer, condition: Value | Size, then: Block, otherwise: Block) -> li
     return w.ops(
         "IF", [truth(condition), *captures], results, thenSubgraphIndex=first, elseSubgraphIndex=second
     )
+
+
+def _defer_checks(w: Writer) -> None:
+    """LiteRT checks the sizes in a body even if it does not run, as far as the first op that data sizes."""
+    if any(-1 in x.signature for x in (*w.graph.inputs, *w.captures)):
+        zero = Tensor.holding(torch.zeros(1, dtype=torch.int32))
+        w.graph.operators.insert(0, Operator("UNIQUE", [zero], [zero.like(), zero.like()]))
+        w.graph.effects += w.graph.operators[0].outputs
 
 
 class _Loop:
@@ -125,6 +134,7 @@ def _while(w: Writer, body: Block, condition: Value, carried: Sequence[Value], *
     following: list[Any] = loop.inner.block(body, body.results[: 1 + count])
     rows = zip(body.results[1 + count :], w.node.values[count:], strict=True)
     finishers = [_stack(loop, following, row, stack, None) for row, stack in rows]
+    _defer_checks(loop.inner)
     last = loop.close(following, lambda test, again, *_: test.op("LOGICAL_AND", again, again, like=_FLAG))
     return [*last[1 : 1 + count], *(finish(last) for finish in finishers)]
 

@@ -10,10 +10,11 @@ from torch.nn import functional
 
 from bridge._builder import Constant, Dim, T, Value, call, vocabulary
 from bridge._builder.graph import sizes
-from bridge._builder.graph.constants import literal, number_in
+from bridge._builder.graph.constants import number_in
 from bridge._builder.graph.nodes import Type
 from bridge._builder.lowering import ranks, widened
-from bridge._builder.operations import indexing, tensors
+from bridge._builder.lowering.elementwise import integer_power
+from bridge._builder.operations import tensors
 from bridge._builder.operations.tensors import cast
 from bridge._builder.recorder.record import computed_in
 from bridge._exporters.tflite.writer import RULES, SIZE, Writer, writes
@@ -56,8 +57,11 @@ def _erf(w: Writer, x: Value) -> Value:
 @writes(torch.fmod)
 @widened
 def _fmod(w: Writer, a: Value, b: Value) -> Value:
-    rest = T.abs(a) % T.abs(b)
-    return T.where(a < 0, -rest, rest)
+    if a.dtype.is_floating_point:
+        rest = T.abs(a) % T.abs(b)
+        return T.where(a < 0, -rest, rest)
+    rest = a % (b := T.abs(b))  # which leaves the lowest integer negative
+    return T.where(T.ne(rest, 0) & T.ne(a < 0, b < 0), rest - b, rest)
 
 
 _SAME_NAME = "add sub mul neg maximum minimum exp log sqrt rsqrt sin cos tanh"
@@ -122,15 +126,9 @@ def _atan2(w: Writer, y: Value, x: Value) -> Value:
 @writes(torch.pow)
 @widened
 def _pow(w: Writer, x: Value, exponent: Value) -> Value:
-    is_square = number_in(exponent) == 2 and exponent.ndim <= x.ndim
-    if is_square or x.dtype != torch.int64:
-        return x * x if is_square else elementwise(w, "POW", x, exponent)
-    # POW has no int64. Past 63, only -1, 0 and 1 have powers that fit, and those repeat.
-    indexing.require_all(exponent >= 0, "an integer's exponent is negative")
-    count, y = cast(T.where(exponent > 63, exponent % 2 + 62, exponent), torch.int32), literal(1)
-    for bit in range(6):
-        y, x = T.where(T.eq(T.bitwise_right_shift(count, bit) % 2, 1), y * x, y), x * x
-    return y
+    if number_in(exponent) == 2 and exponent.ndim <= x.ndim:
+        return x * x
+    return elementwise(w, "POW", x, exponent) if x.dtype.is_floating_point else integer_power(x, exponent)
 
 
 @writes(torch.div)

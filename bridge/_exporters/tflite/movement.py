@@ -52,12 +52,9 @@ def _arange(w: Writer, end: Dim) -> Value:
 @writes(torch._assert_async)
 def _assert(w: Writer, condition: Value, message: str) -> tuple[()]:
     """TFLite has no assertion, but an index out of range stops a runtime too."""
-    check = w.op(
-        "GATHER",
-        literal([0.0]),
-        cast(~condition, torch.int32),
-        like=w.declare(Type(torch.float32, ()), message),
-    )
+    failed = T.ne(*condition.args) if condition.op is torch.eq else ~condition
+    like = w.declare(Type(torch.float32, ()), message)
+    check = w.op("GATHER", literal([0.0]), cast(failed, torch.int32), like=like)
     w.graph.effects.append(w.tensor(check))
     return ()
 

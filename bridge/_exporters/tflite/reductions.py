@@ -7,12 +7,11 @@ import torch
 
 from bridge._builder import Dim, Size, T, Value
 from bridge._builder.graph.nodes import Type
-from bridge._builder.graph.sizes import product
+from bridge._builder.graph.sizes import largest, product
 from bridge._builder.lowering import widened
 from bridge._builder.lowering.reductions import in_reverse_order
 from bridge._builder.lowering.spectral import with_length
 from bridge._builder.operations.tensors import cast, move_axis
-from bridge._builder.vocabulary.formulas import estimate
 from bridge._exporters.tflite.writer import RULES, Writer, writes
 
 
@@ -42,14 +41,16 @@ def _arg_extreme(w: Writer, x: Value, dim: int, keepdim: bool) -> Value:
 
 
 @writes(torch.softmax, torch.log_softmax)
-def _softmax(w: Writer, x: Value, dim: int) -> Value | None:
-    """The kernels end the process on an empty axis, which plain ops take. Those slow attention down, so there
-    they serve only for an axis that may be empty although no input is."""
-    if estimate(x.shape[dim], {}, of_data=0) == 0 or (x.ndim < 3 and isinstance(x.shape[dim], Size)):
-        return None
-    x = move_axis(x, dim, -1)
-    y = w.op("SOFTMAX", x, like=x, beta=1.0) if w.node.op is torch.softmax else w.op("LOG_SOFTMAX", x, like=x)
-    return move_axis(y, -1, dim)
+def _softmax(w: Writer, x: Value, dim: int) -> Value:
+    """The kernels end the process on rows of nothing, so those become no rows."""
+    if x.shape[dim] == 0:
+        return x
+    x = rows = move_axis(x, dim, -1)
+    if isinstance(x.shape[-1], Size):
+        rows = T.reshape(x, [-1, largest(x.shape[-1], 1)])
+    options: dict[str, Any] = {"beta": 1.0} if w.node.op is torch.softmax else {}
+    y = w.op(w.node.op_name.upper(), rows, like=rows, **options)
+    return move_axis(T.reshape(y, x.shape), -1, dim)
 
 
 @writes(torch.sort)

@@ -14,6 +14,7 @@ from torch.nn import functional
 from bridge._builder import Constant, T, Value, call, vocabulary
 from bridge._builder.graph.constants import literal, number_in
 from bridge._builder.lowering import ranks, widened
+from bridge._builder.lowering.elementwise import in_quadrant
 from bridge._builder.lowering.movement import puts_rows
 from bridge._builder.operations import tensors
 from bridge._builder.operations.indexing import gather, split
@@ -118,14 +119,13 @@ def _pow(w: Writer, x: Value, exponent: Value) -> Value:
 
 @writes(torch.atan2)
 def _atan2(w: Writer, y: Value, x: Value) -> Value:
-    """A polynomial for the first octant, within 1e-7 of its size. 1 / x tells the sign of a zero too."""
+    """A polynomial for the first octant, within 1e-7 of its size."""
     rise, run = T.abs(y), T.abs(x)
     slope = T.where(T.eq(rise, run), cast(rise > 0.0, x.dtype), T.minimum(rise, run) / T.maximum(rise, run))
     fit = Chebyshev.interpolate(lambda t: np.arctan(t**0.5) / t**0.5, 9, [0, 1]).convert(kind=Polynomial)
     angle = slope * reduce(lambda total, term: slope * slope * total + term, fit.coef[::-1].tolist())
     angle = T.where(rise > run, math.pi / 2 - angle, angle)
-    angle = T.where((x < 0.0) | (1.0 / x < 0.0), math.pi - angle, angle)
-    return T.where(T.isnan(x) | T.isnan(y), math.nan, T.where((y < 0.0) | (1.0 / y < 0.0), -angle, angle))
+    return in_quadrant(T.where(T.isnan(y), y, angle), y, x)
 
 
 @writes(torch.where)
