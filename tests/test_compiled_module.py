@@ -24,7 +24,8 @@ from bridge._builder.graph.nodes import Block, Constant, Type
 from bridge._builder.operations.indexing import gather
 from bridge._builder.programs.emit import to_module
 from bridge._builder.programs.program import Program, State, placeholder
-from bridge._native import families, machine
+from bridge._native import families
+from bridge._processor import machine
 from bridge._runtime.signature import Port, Signature
 from tests.helpers import assert_same, run_onnx
 from tests.onnx_models import normal, parse

@@ -14,9 +14,9 @@ from torch.utils import _pytree as pytree
 from bridge._compile.aten import aten, decompositions
 from bridge._compile.programs import program_of
 from bridge._errors import BridgeError
-from bridge._native import target
 from bridge._native.function import NativeFunction
 from bridge._native.plan import planned
+from bridge._processor import target
 
 _NARROW = (torch.float16, torch.bfloat16)  # the compiler would leave each call to torch
 _WRITE = aten.copy_.default  # the only one left in a functional graph

@@ -3,18 +3,19 @@
 import hashlib
 import inspect
 from collections.abc import Callable
+from functools import cache
 from importlib import resources
 from typing import Any, TypeVar
 
-from numba import njit, types
+from numba import cfunc, types
 from numba.core.registry import CPUDispatcher
 from numba.extending import lower_builtin, type_callable
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _SCALARS = {int: types.int64, float: types.float32, bool: types.boolean, None: types.none}
 # Nothing here holds a Numba array, so nothing needs reference counts.
-_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
-_INNER_OPTIONS = {**_OPTIONS, "nopython": True, "no_cpython_wrapper": True}
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+_INNER_OPTIONS = {**_OPTIONS, "nopython": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
 def numba_type(annotation: Any) -> Any:
@@ -56,15 +57,16 @@ def primitive(emit: Callable[..., Any]) -> Callable[..., Any]:
     return stub
 
 
-def entry_point(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` compiled for Python to call without the GIL, and cached on disk where possible."""
+@cache
+def address_of(function: Callable[..., Any]) -> int:
+    """Of `function` compiled for C to call, and cached on disk where possible. Numba never unloads it."""
     # Numba watches only the function's own file. The name of the cache entry covers the others.
     function.__qualname__ = f"{function.__name__}_{_SOURCE_DIGEST}"
     signature = _signature(function)
     try:
-        return njit(signature, nogil=True, cache=True, **_OPTIONS)(function).get_overload(signature)
+        return cfunc(signature, cache=True, **_OPTIONS)(function).address
     except (RuntimeError, OSError):  # no folder is writable
-        return njit(signature, nogil=True, **_OPTIONS)(function).get_overload(signature)
+        return cfunc(signature, **_OPTIONS)(function).address
 
 
 class _Declared(CPUDispatcher):

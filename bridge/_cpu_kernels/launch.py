@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from bridge._calls import GruCall, LstmCall, flattened, parse_activations, result_shapes
-from bridge._cpu_kernels import activations
+from bridge._cpu_kernels import activations, sequence
 from bridge._cpu_kernels.execution import execute, useful_threads
 from bridge._cpu_kernels.matrix import Matrix
 from bridge._cpu_kernels.plan import CELLS, Options, Plan
+from bridge._cpu_kernels.team import multiply_shares
 from bridge._cpu_kernels.tiles import INTEGER, WIDENED
 
 _INTEGER_DEPTH = 2**16  # 255 * 127 times this fits an int32
@@ -51,7 +52,10 @@ class Launch:
 
     def __init__(self, call: LstmCall | GruCall, taped: bool) -> None:
         drafts = [_Draft(call, direction, taped) for direction in range(len(call.w_hh))]
-        self._plans = [(array("q", bytes(draft.plan)), draft.pointers) for draft in drafts]
+        self._plans = [(draft.plan, draft.pointers) for draft in drafts]  # to which the orders point
+        self._orders = [
+            (ctypes.addressof(plan), words.buffer_info()[0], len(words) // 2) for plan, words in self._plans
+        ]
         self._copies = [copy for draft in drafts for copy in draft.copies.items()]
         self._results = [
             (shape, (shape[1] * shape[2], shape[2], 1), torch.float32) for shape in result_shapes(call)
@@ -64,11 +68,8 @@ class Launch:
             tensors[i] = tensors[i].to(dtype).contiguous()
         results = tuple(starmap(empty, self._results))
         addresses = [*map(Tensor.data_ptr, (*tensors, *results)), 0 if tape is None else tape.data_ptr()]
-        for draft, pointers in self._plans:
-            words = draft[:]
-            for word, i in pointers:
-                words[word] += addresses[i]
-            execute(Plan.from_buffer(words))
+        for order in self._orders:
+            execute(sequence.run, multiply_shares, *order, *addresses)
         return tuple(y.to(self._narrow) for y in results) if self._narrow else results
 
 
@@ -77,7 +78,7 @@ class _Draft:
 
     def __init__(self, call: Any, direction: int, taped: bool) -> None:
         self.call, self.direction, self.plan = call, direction, Plan()
-        self.pointers: list[tuple[int, int]] = []  # a word of the plan, and the number of its tensor
+        self.pointers = array("q")  # as an `Order` has them
         self.copies: dict[int, torch.dtype] = {}  # of the tensors that the kernel cannot read as they are
         tensors, outline = _flattened(call)
         counts = (1 if part is Tensor else part or 0 for part in outline)
@@ -95,7 +96,12 @@ class _Draft:
             self._point(plan, f"final_{name}", i, offset)
         if taped:
             plan.tape_width = sum(call.tape_widths)
-            self._point(plan, "tape", -1, 4 * direction * plan.steps * plan.batch * plan.tape_width)
+            self._point(
+                plan,
+                "tape",
+                len(tensors) + len(shapes),
+                4 * direction * plan.steps * plan.batch * plan.tape_width,
+            )
 
         split = rows if is_lstm or call.reset_after else 2 * plan.hidden
         self._matrix(plan.w_ih, "w_ih", 0, rows)
@@ -145,7 +151,7 @@ class _Draft:
     def _point(self, part: Any, field: str, number: int, offset: int) -> None:
         setattr(part, field, offset)
         place = ctypes.addressof(part) + getattr(type(part), field).offset - ctypes.addressof(self.plan)
-        self.pointers.append((place // 8, number))
+        self.pointers.extend((place // 8, number))
 
 
 def _flattened(call: LstmCall | GruCall) -> tuple[list[Tensor], tuple[Any, ...]]:

@@ -136,11 +136,6 @@ def call(builder: Any, name: str, result: Any, *values: Any) -> Any:
 
 
 @primitive
-def at(builder: Any, address: int) -> Bytes:
-    return builder.inttoptr(address, I8.as_pointer())
-
-
-@primitive
 def copy_bytes(builder: Any, target: Bytes, source: Bytes, count: int) -> None:
     cgutils.raw_memcpy(builder, target, source, count, 1)
 
@@ -164,7 +159,7 @@ def round_up(builder: Any, count: int, multiple: int) -> int:
 class Arena(ctypes.Structure):
     """Scratch memory, laid out twice: from address 0 to learn its size, then from a real address."""
 
-    start: int
+    start: Bytes
     used: int
 
 
@@ -172,7 +167,7 @@ class Arena(ctypes.Structure):
 def reserve(arena: Arena, size: int) -> Bytes:
     address = arena.start + arena.used
     arena.used += round_up(size, CACHE_LINE)
-    return at(address)
+    return address
 
 
 @jit

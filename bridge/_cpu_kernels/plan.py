@@ -3,9 +3,10 @@
 import ctypes
 
 from bridge._cpu_kernels.activations import Function
+from bridge._cpu_kernels.compiler import jit
 from bridge._cpu_kernels.matrix import Matrix
-from bridge._cpu_kernels.memory import Arena, Bytes, Floats, Ints, struct
-from bridge._cpu_kernels.team import Team
+from bridge._cpu_kernels.memory import Arena, Bytes, Floats, Ints, copy_bytes, struct
+from bridge._cpu_kernels.team import Table, Team
 
 CELLS = ("ifgo", "igo", "fgo", "gru_reset_after", "gru_reset_before")
 IFGO, IGO, FGO, GRU_RESET_AFTER, GRU_RESET_BEFORE = range(5)
@@ -83,8 +84,6 @@ class Plan(ctypes.Structure):
     w_ih: Matrix
     w_hh: Matrix
     w_second: Matrix  # follows w_hh within a step: the projection, or GRU_RESET_BEFORE's candidate
-    scratch: int  # an address on a cache line
-    scratch_bytes: int
 
     # Scratch. Rows of floats are padded to whole vectors, and what the padding holds has no meaning.
     arena: Arena
@@ -97,3 +96,36 @@ class Plan(ctypes.Structure):
     live_rows: Ints  # the rows that run, for one step after another
     live_counts: Ints  # how many at each step
     team: Team
+
+
+PLAN_BYTES = ctypes.sizeof(Plan)
+
+
+@struct
+class Order(ctypes.Structure):
+    """A time loop's arguments. The addresses of the call's tensors follow."""
+
+    table: Table
+    draft: Bytes  # a plan, in which a pointer may still be an offset into a tensor
+    pointers: Ints  # for each of those, its word of the plan and the number of its tensor
+    pointer_count: int
+
+
+_ORDER_WORDS = ctypes.sizeof(Order) // 8
+
+
+@jit
+def _add_addresses(words: Ints, order: Order, arguments: Ints) -> None:
+    for i in range(order.pointer_count):
+        words[order.pointers[2 * i]] += arguments[_ORDER_WORDS + order.pointers[2 * i + 1]]
+
+
+@jit
+def complete(plan: Plan, order: Order, helpers: Ints) -> None:
+    """Makes the plan for one call, which is the first thing in its scratch."""
+    copy_bytes(plan, order.draft, PLAN_BYTES)
+    _add_addresses(plan, order, order)
+    team = plan.team
+    team.size, team.task = min(team.size, helpers[1]) if helpers else 1, order.table.task
+    if team.size > 1:
+        team.helpers = helpers

@@ -1,5 +1,6 @@
 """Turns a call into one plan of the reverse time loop per direction, and runs the plans."""
 
+import ctypes
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from bridge._cpu_kernels.execution import execute, useful_threads
 from bridge._cpu_kernels.launch import options_of
 from bridge._cpu_kernels.matrix import Matrix
 from bridge._cpu_kernels.plan import Plan
+from bridge._cpu_kernels.team import multiply_shares
 
 
 def unwind_lstm(call: Any, tape: Tensor, gradients: Gradients) -> None:
@@ -47,7 +49,7 @@ def unwind_lstm(call: Any, tape: Tensor, gradients: Gradients) -> None:
         if second is not None:
             describe(plan.w_second, second)
         plan.team.size = useful_threads(plan)
-        execute(plan, reverse_sequence.run)
+        execute(reverse_sequence.run, multiply_shares, ctypes.addressof(plan), 0, 0)
 
 
 unwind_gru = unwind_lstm

@@ -2,9 +2,9 @@
 
 from bridge._cpu_kernels.compiler import jit
 from bridge._cpu_kernels.matrix import Matrix, lay_out_matrix
-from bridge._cpu_kernels.memory import at, clear_bytes, reserve, reserve_zeros, round_up
+from bridge._cpu_kernels.memory import CACHE_LINE, Bytes, Ints, clear_bytes, reserve, reserve_zeros, round_up
 from bridge._cpu_kernels.panels import workspace_bytes
-from bridge._cpu_kernels.plan import GRU_RESET_AFTER, Plan
+from bridge._cpu_kernels.plan import GRU_RESET_AFTER, PLAN_BYTES, Order, Plan, complete
 from bridge._cpu_kernels.reverse_cells import unwind_gru_step, unwind_lstm_step
 from bridge._cpu_kernels.sequence import (
     GROUP_ROWS,
@@ -17,7 +17,7 @@ from bridge._cpu_kernels.sequence import (
 )
 from bridge._cpu_kernels.tape import add_rows
 from bridge._cpu_kernels.target import LANES
-from bridge._cpu_kernels.team import lay_out_team
+from bridge._cpu_kernels.team import Table, lay_out_team
 
 
 @jit
@@ -32,7 +32,7 @@ def _lay_out_matrix(plan: Plan, matrix: Matrix, group: int) -> int:
 @jit
 def _lay_out(plan: Plan, group: int) -> None:
     arena, given, padded, work, width = plan.arena, plan.given, plan.padded, plan.unwinding, plan.w_hh.depth
-    arena.used = 0
+    arena.used = round_up(PLAN_BYTES, CACHE_LINE)
     workspace = _lay_out_matrix(plan, plan.w_hh, group)
     if plan.w_second.rows:
         workspace = max(workspace, _lay_out_matrix(plan, plan.w_second, group))
@@ -82,12 +82,12 @@ def _receive_outputs(plan: Plan, first_row: int, rows: int, t: int) -> int:
 
 
 @jit
-def _run(plan: Plan) -> bool:
+def _run(plan: Plan, table: Table) -> int:
     group = even_share(plan.batch, GROUP_ROWS)
     _lay_out(plan, group)
-    if plan.arena.used > plan.scratch_bytes:
-        return False
-    plan.arena.start = plan.scratch
+    if plan.arena.used > table.scratch_bytes:
+        return (plan.arena.used >> 10) + 1
+    plan.arena.start = table.scratch
     _lay_out(plan, group)
 
     for first_row in range(0, plan.batch, group):
@@ -104,9 +104,9 @@ def _run(plan: Plan) -> bool:
                 unwind_lstm_step(plan, first_row, position, plan.live_rows, count)
         save_state(plan, plan.h, plan.final_h, plan.w_hh.rows, first_row, rows)
         save_state(plan, plan.c, plan.final_c, plan.hidden, first_row, rows)
-    return True
+    return 0
 
 
-def run(plan_address: int, member: int) -> bool:
-    """As `sequence.run`, for member 0. Helpers only multiply, which they do through that function."""
-    return _run(at(plan_address))
+def run(order: Order, host: Bytes, context: Bytes, helpers: Ints) -> int:
+    complete(order.table.scratch, order, helpers)
+    return _run(order.table.scratch, order.table)

@@ -4,9 +4,11 @@ from bridge._cpu_kernels.cells import gru_step, lstm_step
 from bridge._cpu_kernels.compiler import inline, jit
 from bridge._cpu_kernels.matrix import lay_out_matrix, stage, widen_range
 from bridge._cpu_kernels.memory import (
+    CACHE_LINE,
     Arena,
+    Bytes,
     Floats,
-    at,
+    Ints,
     clear_bytes,
     copy_floats,
     reserve,
@@ -14,10 +16,10 @@ from bridge._cpu_kernels.memory import (
     round_up,
 )
 from bridge._cpu_kernels.panels import workspace_bytes
-from bridge._cpu_kernels.plan import GRU_RESET_AFTER, Plan
+from bridge._cpu_kernels.plan import GRU_RESET_AFTER, PLAN_BYTES, Order, Plan, complete
 from bridge._cpu_kernels.tape import keep_state, keep_sums
 from bridge._cpu_kernels.target import LANES
-from bridge._cpu_kernels.team import assist, lay_out_team, multiply
+from bridge._cpu_kernels.team import Table, lay_out_team, multiply
 
 # Whole numbers of tiles. On Zen 5, chunks of 48 rows were up to 20% slower and 576 at most 8% faster.
 GROUP_ROWS = 48
@@ -42,7 +44,7 @@ def padded_copy(arena: Arena, values: Floats, count: int) -> Floats:
 @jit
 def _lay_out(plan: Plan, group: int, chunk: int) -> None:
     arena, given, padded, rows = plan.arena, plan.given, plan.padded, plan.w_ih.rows
-    arena.used = 0
+    arena.used = round_up(PLAN_BYTES, CACHE_LINE)
     groups, chunks = (plan.batch + group - 1) // group, (plan.steps + chunk - 1) // chunk
     lay_out_matrix(plan.w_ih, arena, group * chunk, groups * chunks)
     lay_out_matrix(plan.w_hh, arena, group, groups * plan.steps)
@@ -149,13 +151,13 @@ def save_state(plan: Plan, state: Floats, final: Floats, width: int, first_row: 
 
 
 @jit
-def _run(plan: Plan) -> bool:
+def _run(plan: Plan, table: Table) -> int:
     group = plan.batch if plan.w_hh.rounds_whole else even_share(plan.batch, GROUP_ROWS)
     chunk = even_share(plan.steps, max(1, _CHUNK_ROWS // group))
     _lay_out(plan, group, chunk)
-    if plan.arena.used > plan.scratch_bytes:
-        return False
-    plan.arena.start = plan.scratch
+    if plan.arena.used > table.scratch_bytes:
+        return (plan.arena.used >> 10) + 1
+    plan.arena.start = table.scratch
     _lay_out(plan, group, chunk)
     if plan.w_ih.rounds_whole:
         _find_input_range(plan)
@@ -188,20 +190,9 @@ def _run(plan: Plan) -> bool:
                 slot += count
         save_state(plan, plan.h, plan.final_h, plan.w_hh.depth, first_row, rows)
         save_state(plan, plan.c, plan.final_c, plan.hidden, first_row, rows)
-    return True
+    return 0
 
 
-@jit
-def _take_part(plan: Plan, member: int) -> bool:
-    if member:
-        assist(plan.team, member)
-        return True
-    return _run(plan)
-
-
-def run(plan_address: int, member: int) -> bool:
-    """Runs a plan as member 0 of its team, or helps as another.
-
-    False means that nothing ran, because the scratch is smaller than `plan.arena.used`.
-    """
-    return _take_part(at(plan_address), member)
+def run(order: Order, host: Bytes, context: Bytes, helpers: Ints) -> int:
+    complete(order.table.scratch, order, helpers)
+    return _run(order.table.scratch, order.table)

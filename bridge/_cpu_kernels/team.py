@@ -1,155 +1,83 @@
-"""Shares the panels of each matrix product between threads.
+"""Shares matrix products between the process's helper threads, which `_processor/team.py` runs.
 
-Member 0 leads: it runs the time loop, and opens a job for each product. Every member starts on its own
-share of the panels, which therefore stays in its cache, and then takes what is left of the others'.
-The leader waits only for panels already begun, so helpers may come late or never.
+A product has a share of its panels for each thread, which therefore stay in that thread's cache.
 """
 
 import ctypes
-import sys
 from typing import Any
 
 from llvmlite import ir
 
 from bridge._cpu_kernels.compiler import jit, primitive
 from bridge._cpu_kernels.matrix import Matrix
-from bridge._cpu_kernels.memory import (
-    CACHE_LINE,
-    I32,
-    I64,
-    Arena,
-    Bytes,
-    Ints,
-    call,
-    reserve,
-    round_up,
-    struct,
-)
+from bridge._cpu_kernels.memory import CACHE_LINE, I64, Arena, Bytes, Ints, reserve, round_up, struct
 from bridge._cpu_kernels.panels import multiply_panel
-from bridge._cpu_kernels.target import IS_X86
 from bridge._cpu_kernels.tiles import PANEL
 
-_COUNTER_STRIDE = 2 * CACHE_LINE // 8  # processors fetch lines in pairs
-_SPINS_BEFORE_YIELD = 1000
+WORK_IN_A_CYCLE = 16  # multiply-adds, roughly
 
 
 @struct
-class Counter(ctypes.Structure):
-    value: int
+class Table(ctypes.Structure):
+    """What every kernel's arguments start with."""
+
+    scratch: Bytes  # on a cache line
+    scratch_bytes: int
+    task: int  # the address of the function that threads share
 
 
 @struct
 class Team(ctypes.Structure):
-    size: int  # set by the caller
-
-    job: Counter  # odd while a job is open, and negative once the leader has finished
-    working: Counter  # helpers inside a job. Only then may they touch the scratch or the tensors.
+    size: int  # the caller sets the most threads that would pay
+    helpers: Ints  # null, or what the entry gives: the address of `share`, and the most threads
+    task: int  # the address of `multiply_shares`
     matrix: Bytes
-    taken: Ints  # for each share, how many of its panels are begun
-    workspaces: Bytes
+    workspaces: Bytes  # one for each share
     workspace_bytes: int
 
 
 @primitive
-def _read(builder: Any, counter: Counter) -> int:
-    return builder.load_atomic(builder.bitcast(counter, I64.as_pointer()), "seq_cst", 8)
+def deal(builder: Any, helpers: Ints, task: int, arguments: Bytes, units: int, cycles: int) -> None:
+    """Runs `task(arguments, first, end, helpers)` over all of the units."""
 
+    def call_at(address: Any, *values: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        builder.call(builder.inttoptr(address, kind.as_pointer()), values)
 
-@primitive
-def _add(builder: Any, counter: Counter, amount: int) -> int:
-    """Returns the value before."""
-    return builder.atomic_rmw("add", builder.bitcast(counter, I64.as_pointer()), amount, "seq_cst")
-
-
-@primitive
-def _pause(builder: Any) -> None:
-    if IS_X86:
-        call(builder, "llvm.x86.sse2.pause", ir.VoidType())
-
-
-@primitive
-def _yield_processor(builder: Any) -> None:
-    call(builder, "SwitchToThread" if sys.platform == "win32" else "sched_yield", I32)
-
-
-@jit
-def _await_change(counter: Counter, value: int) -> int:
-    spins = 0
-    while True:
-        current = _read(counter)
-        if current != value:
-            return current
-        spins += 1
-        if spins < _SPINS_BEFORE_YIELD:
-            _pause()
-        else:  # the thread that we wait for may need this core
-            _yield_processor()
+    with builder.if_else(builder.icmp_unsigned("==", helpers, helpers.type(None))) as (alone, together):
+        with alone:
+            call_at(task, arguments, I64(0), units, helpers)
+        with together:
+            call_at(builder.load(helpers), helpers, task, arguments, units, cycles)
 
 
 @jit
 def lay_out_team(team: Team, arena: Arena, workspace_bytes: int) -> None:
     team.workspace_bytes = round_up(workspace_bytes, CACHE_LINE)
     team.workspaces = reserve(arena, team.size * team.workspace_bytes)
-    team.taken = reserve(arena, team.size * 8 * _COUNTER_STRIDE)
-
-
-@jit
-def _panel_count(matrix: Matrix) -> int:
-    return (matrix.rows + PANEL - 1) // PANEL
-
-
-@jit
-def _sweep_order(matrix: Matrix, first: int, end: int, turn: int) -> int:
-    """Each sweep starts where the last ended, on the weights that are still in cache."""
-    return end - 1 - turn if matrix.products & 1 else first + turn
-
-
-@jit
-def _work(team: Team, matrix: Matrix, member: int) -> None:
-    panels, workspace = _panel_count(matrix), team.workspaces + member * team.workspace_bytes
-    for offset in range(team.size):
-        share = (member + offset) % team.size
-        first, end = share * panels // team.size, (share + 1) * panels // team.size
-        taken = team.taken + share * _COUNTER_STRIDE
-        turn = _add(taken, 1)
-        while turn < end - first:
-            multiply_panel(matrix, _sweep_order(matrix, first, end, turn), workspace)
-            turn = _add(taken, 1)
 
 
 @jit
 def multiply(team: Team, matrix: Matrix, height: int) -> None:
     """Multiplies the first `height` staged rows by the matrix."""
-    matrix.height = height
-    if team.size == 1:
-        panels = _panel_count(matrix)
-        for turn in range(panels):
-            multiply_panel(matrix, _sweep_order(matrix, 0, panels, turn), team.workspaces)
-    else:
-        team.matrix = matrix
-        for share in range(team.size):
-            team.taken[share * _COUNTER_STRIDE] = 0
-        _add(team.job, 1)
-        _work(team, matrix, 0)
-        _add(team.job, 1)
-        working = _read(team.working)
-        while working:
-            working = _await_change(team.working, working)
+    matrix.height, team.matrix = height, matrix
+    cycles = matrix.rows * matrix.depth * max(height, 3) // WORK_IN_A_CYCLE
+    deal(team.helpers, team.task, team, team.size, cycles)
     matrix.products += 1
 
 
 @jit
-def assist(team: Team, member: int) -> None:
-    job = _read(team.job)
-    while job >= 0:
-        if job & 1:
-            _add(team.working, 1)
-            if _read(team.job) == job:  # so the leader has yet to close it, and will see `working`
-                _work(team, team.matrix, member)
-            _add(team.working, -1)
-        job = _await_change(team.job, job)
+def _sweep(team: Team, matrix: Matrix, first_share: int, end_share: int) -> None:
+    """Each sweep starts where the last ended, on the weights that are still in cache."""
+    panels, workspace = (
+        (matrix.rows + PANEL - 1) // PANEL,
+        team.workspaces + first_share * team.workspace_bytes,
+    )
+    first, end = first_share * panels // team.size, end_share * panels // team.size
+    for turn in range(end - first):
+        multiply_panel(matrix, end - 1 - turn if matrix.products & 1 else first + turn, workspace)
 
 
-def dismiss(team: Team) -> None:
-    """Sends the helpers away, including any that have yet to start."""
-    team.job.value = -1
+def multiply_shares(team: Team, first: int, end: int, helpers: Ints) -> None:
+    """Both time loops call it by its address, so the tiles are compiled once."""
+    _sweep(team, team.matrix, first, end)

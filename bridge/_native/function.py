@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bridge._native import machine, memory, tensors
+from bridge._native import memory, tensors
 from bridge._native.calls import Sizes, checker
 from bridge._native.extents import Extent
 from bridge._native.plan import Plan
 from bridge._native.scheduling.main_function import POLL
-from bridge._native.target import Target
 from bridge._native.tensors import View
+from bridge._processor import machine
+from bridge._processor.target import Target
 
 # Inductor's own, which spare the dispatcher. With torch.empty, a small model's call would take twice as long.
 guards: Any = torch._C._dynamo.guards

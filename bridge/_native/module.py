@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from bridge._errors import BridgeError
 from bridge._exporters.examples import as_call
-from bridge._native import shortcuts, target
+from bridge._native import shortcuts
 from bridge._native.families import Functions
 from bridge._native.function import NativeFunction
 from bridge._native.shortcuts import Shortcut, is_recorded
 from bridge._native.versions import signature_of, tensors_in
 from bridge._passes.hooks import copied, is_hooked, settled
+from bridge._processor import target
 from bridge._runtime.module import ConvertedModule
 from bridge._runtime.state import State
 

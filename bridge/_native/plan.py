@@ -20,8 +20,8 @@ from bridge._native.scheduling.main_function import Listing
 from bridge._native.scheduling.rules import BY_VALUES, why_not_held, why_not_native, why_not_typed
 from bridge._native.sizing import Solver, shape_of
 from bridge._native.strands import with_rows_apart
-from bridge._native.target import Target
 from bridge._native.tensors import Buffer, Shape, View
+from bridge._processor.target import Target
 
 
 class Plan(NamedTuple):

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from bridge._native import calls, function, machine
+from bridge._native import calls, function
 from bridge._native.extents import is_fixed
 from bridge._native.function import NativeFunction
+from bridge._processor import machine
 from bridge._runtime.state import State
 
 Shortcut = Callable[[tuple[Any, ...]], Any]

@@ -16,7 +16,7 @@ from bridge._builder.programs.program import Program, Rewriter, placeholder
 from bridge._builder.vocabulary import CONVS, TRANSPOSED_CONVS
 from bridge._errors import BridgeError
 from bridge._native.scheduling.rules import BY_VALUES, why_not_held
-from bridge._native.target import Target
+from bridge._processor.target import Target
 from bridge._runtime import recurrent_ops
 from bridge._runtime.signature import Port, Signature
 

@@ -18,8 +18,8 @@ from bridge._native.extents import Int, smallest, usual
 from bridge._native.scheduling.main_function import CYCLES_BETWEEN_POLLS, FAILED, MainFunction
 from bridge._native.scheduling.rules import why_not_native
 from bridge._native.scheduling.schedule import Schedule
-from bridge._native.team import LEAST_SHARED_CYCLES
 from bridge._native.tensors import Tensor, View
+from bridge._processor.team import LEAST_SHARED_CYCLES
 from bridge._runtime import recurrent_ops
 from bridge._runtime.control_flow import Scan
 

@@ -13,13 +13,13 @@ from torch.utils import _pytree as pytree
 from bridge._builder.programs.program import Program
 from bridge._conversion import program_of
 from bridge._errors import BridgeError
-from bridge._native import target
 from bridge._native.extents import example
 from bridge._native.function import NativeFunction
 from bridge._native.plan import planned
 from bridge._native.shortcuts import only
 from bridge._native.stages import Stage
 from bridge._passes.hooks import copied
+from bridge._processor import target
 from bridge._runtime.module import ConvertedModule
 from bridge._runtime.signature import Port
 from bridge._runtime.state import State

@@ -6,6 +6,8 @@ import mmap
 import multiprocessing
 import random
 import sys
+from contextlib import contextmanager
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -28,7 +30,22 @@ _STEP_SIZES = {
     "int8_asymmetric": lambda x: (x.amax(-1, True).clamp(min=0) - x.amin(-1, True).clamp(max=0)) / 255,
 }
 
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, and forks")
 needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and mprotect")
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def threads_of_this_process():
+    return len(list(Path("/proc/self/task").iterdir()))
 
 
 def exit_code_of(function, start_method="spawn"):

@@ -10,6 +10,7 @@ import torch
 
 import bridge
 from bridge._cpu_kernels import execution, launch
+from bridge._cpu_kernels.plan import Plan
 from tests.cpu_kernels.cases import (
     TOLERANCE,
     beside_a_guard_page,
@@ -117,11 +118,11 @@ def test_what_the_scratch_held_does_not_matter(op, filling, monkeypatch):
     memory = (ctypes.c_ubyte * scratch.size).from_address(scratch.address)
     execute = execution.execute
 
-    def execute_in_dirt(plan):
+    def execute_in_dirt(*arguments):
         ctypes.memset(memory, filling, 2 << 20)
         execution._idle_scratch.append(scratch)
-        execute(plan)
-        end = plan.arena.used
+        execute(*arguments)
+        end = Plan.from_address(scratch.address).arena.used
         assert end + margin <= 2 << 20 and bytes(memory[end : end + margin]) == bytes([filling]) * margin
 
     monkeypatch.setattr(execution, "_idle_scratch", [])

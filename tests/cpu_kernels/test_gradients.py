@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from bridge._cpu_kernels import execution, gemm, reverse_launch
+from bridge._cpu_kernels.plan import Plan
+from tests.cpu_kernels import cases
 from tests.cpu_kernels.cases import (
     FUNCTIONS,
     TOLERANCE,
@@ -67,10 +69,10 @@ def test_any_strides(op):
 
 
 @OPS
-def test_results_do_not_depend_on_the_thread_count(op, monkeypatch):
-    calls = [random_call(op, seed, steps=12, hidden=130 + seed) for seed in range(10)]
+def test_results_do_not_depend_on_the_thread_count(op, share_between):
+    calls = [random_call(op, seed, steps=12, hidden=160 + seed) for seed in range(10)]
     alone = [gradients(run, call) for call in calls]
-    monkeypatch.setattr(execution, "_team_size", lambda plan: 3)
+    share_between(3)
     torch.testing.assert_close(
         [gradients(run, call) for call in calls], alone, rtol=0, atol=0, equal_nan=True
     )
@@ -82,11 +84,12 @@ def test_what_the_scratch_held_does_not_matter(op, monkeypatch):
     scratch, margin = execution._Scratch(2 << 20), 4096
     memory = (ctypes.c_ubyte * scratch.size).from_address(scratch.address)
 
-    def execute_in_dirt(plan, loop):
+    def execute_in_dirt(*arguments):
         ctypes.memset(memory, 0xFF, scratch.size)
         execution._idle_scratch.append(scratch)
-        execution.execute(plan, loop)
-        assert bytes(memory[plan.arena.used : plan.arena.used + margin]) == b"\xff" * margin
+        execution.execute(*arguments)
+        end = Plan.from_address(scratch.address).arena.used
+        assert bytes(memory[end : end + margin]) == b"\xff" * margin
 
     monkeypatch.setattr(execution, "_idle_scratch", [])
     monkeypatch.setattr(reverse_launch, "execute", execute_in_dirt)
@@ -134,7 +137,7 @@ PRODUCTS = [(1, 1, 1), (64, 256, 64), (65, 257, 65), (7, 600, 1030), (300, 1, 17
 def test_whole_products(layout, threads, monkeypatch):
     monkeypatch.setattr(gemm, "_LEAST_WORK", 1)
     monkeypatch.setattr(gemm, "_WORK_PER_THREAD", 1)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(gemm, "matmul", cases.threads(threads)(gemm.matmul))
     for sizes in PRODUCTS:
         left, right = matrices(*sizes, layout)
         gemm.matmul(left * torch.nan, right * torch.nan)  # dirties the scratch

@@ -7,16 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from bridge._cpu_kernels import execution
 from tests.cpu_kernels.cases import (
     TOLERANCE,
     distance,
     exit_code_of,
     in_float64,
     needs_posix,
+    on_linux,
     plain_lstm,
     random_call,
     run,
+    threads_of_this_process,
 )
 
 
@@ -24,16 +25,12 @@ def large_call(seed=0):
     return plain_lstm(30, 1 + seed, 40, 400, seed)
 
 
-def helper_count():
-    return sum(thread.name == "bridge-cpu-kernel" for thread in threading.enumerate())
-
-
 @pytest.mark.parametrize("op", ["lstm", "gru"])
 @pytest.mark.parametrize("threads", [2, 5])
-def test_results_do_not_depend_on_the_thread_count(op, threads, monkeypatch):
-    calls = [random_call(op, seed, steps=25, hidden=100 + seed) for seed in range(40)]
+def test_results_do_not_depend_on_the_thread_count(op, threads, share_between):
+    calls = [random_call(op, seed, steps=25, hidden=160 + 2 * seed) for seed in range(20)]
     alone = [run(call) for call in calls]
-    monkeypatch.setattr(execution, "_team_size", lambda plan: threads)
+    share_between(threads)
     torch.testing.assert_close([run(call) for call in calls], alone, rtol=0, atol=0, equal_nan=True)
 
 
@@ -46,14 +43,18 @@ def test_concurrent_calls():
     assert max(map(distance, results, expected * 10)) < TOLERANCE
 
 
-def test_a_call_finishes_when_no_thread_can_start(monkeypatch):
-    def refuse(thread):
-        raise RuntimeError("can't start new thread")
-
+def calls_where_no_thread_can_start():
+    expected = run(call := large_call())[0].numpy()  # on one thread, since OpenMP does not survive a fork
     torch.set_num_threads(2)
-    monkeypatch.setattr(execution, "_helpers", execution._Helpers())
-    monkeypatch.setattr(threading.Thread, "start", refuse)
-    assert distance(run(large_call()), in_float64(large_call())) < TOLERANCE
+    threading.stack_size(2**60)
+    before = threads_of_this_process()
+    assert all((run(call)[0].numpy() == expected).all() for _ in range(3))
+    assert threads_of_this_process() == before
+
+
+@on_linux
+def test_a_call_finishes_when_no_thread_can_start(no_garbage):
+    assert exit_code_of(calls_where_no_thread_can_start, "fork") == 0
 
 
 @pytest.fixture
@@ -62,7 +63,7 @@ def no_garbage():
     gc.collect()
 
 
-@needs_posix
+@on_linux
 def test_a_fork_starts_its_own_helpers_as_torch_allows(no_garbage):
     torch.set_num_threads(2)
     call = large_call()
@@ -71,10 +72,11 @@ def test_a_fork_starts_its_own_helpers_as_torch_allows(no_garbage):
     def child():
         for threads in (1, 3):
             torch.set_num_threads(threads)
+            before = threads_of_this_process()
             assert (run(call)[0].numpy() == expected).all()
-            assert helper_count() == threads - 1
+            assert threads_of_this_process() - before == threads - 1
 
-    assert helper_count() and exit_code_of(child, "fork") == 0
+    assert exit_code_of(child, "fork") == 0
 
 
 @needs_posix

@@ -10,7 +10,7 @@ from unicorn import UC_ARCH_ARM64, UC_HOOK_CODE, UC_HOOK_MEM_UNMAPPED, UC_MODE_A
 from unicorn import arm64_const as arm
 from unicorn.unicorn_const import UC_TLB_VIRTUAL
 
-from bridge._native import machine
+from bridge._processor import machine
 
 _CHUNK = 2**26  # of addresses, which are mapped when the code first reaches them
 _HOST, _END, _STACK = 0x1000, 0x1004, 0x100000  # the emulator's own memory, below any of the process's

@@ -16,7 +16,8 @@ import torch
 from llvmlite import binding
 
 from bridge._errors import BridgeError
-from bridge._native import families, function, machine, memory, shortcuts, target
+from bridge._native import families, function, memory, shortcuts
+from bridge._processor import machine, target
 
 CPUS = ("host", "avx2", "neon+dotprod", "avx512", "avxvnni", "sse4", "neon")
 LAYOUTS = ("packed", "guard after", "guard before")

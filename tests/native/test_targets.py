@@ -5,8 +5,8 @@ import torch
 from llvmlite import binding
 
 from bridge._builder import call
-from bridge._native import machine, target
 from bridge._native.plan import planned
+from bridge._processor import machine, target
 from bridge._runtime.integer import integer_matmul
 from tests.calls import program_for
 from tests.native.checks import stored, whole

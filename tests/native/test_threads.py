@@ -4,12 +4,9 @@ import copy
 import os
 import random
 import signal
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -22,21 +19,10 @@ from bridge._builder.operations import control, indexing
 from bridge._native import strands
 from bridge._native.function import NativeFunction
 from tests.calls import module_of
+from tests.cpu_kernels.cases import on_linux, threads, threads_of_this_process
 from tests.native import test_recurrent, test_tiles
 from tests.native.checks import check_refused, check_together, stored, whole
 from tests.native.machines import seeds
-
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, and forks")
-
-
-@contextmanager
-def threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 @pytest.fixture
@@ -56,10 +42,6 @@ def product():
         x,
         (x.double() @ w.double().T).float(),
     )
-
-
-def threads_of_this_process():
-    return len(list(Path("/proc/self/task").iterdir()))
 
 
 def in_a_child(function):

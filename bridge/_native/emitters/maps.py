@@ -18,8 +18,8 @@ from bridge._native.emitters.functions import (
 )
 from bridge._native.emitters.sharing import Shareable
 from bridge._native.extents import Extent, Int, magnitude, smallest, usual
-from bridge._native.target import Target
 from bridge._native.tensors import TAKE, Tensor, View, numel, parts
+from bridge._processor.target import Target
 from bridge._vectors.lanes import Lanes, where
 
 _FOLD_CYCLES = 12  # of combining a vector's lanes

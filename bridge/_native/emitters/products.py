@@ -16,8 +16,8 @@ from bridge._native.emitters.sharing import Index, Shareable, steps_over
 from bridge._native.emitters.tiling import A, B, Tiling, is_packed, summed_axes, tiling_of
 from bridge._native.extents import Extent, Int, magnitude, smallest, usual
 from bridge._native.memory import ALIGNMENT
-from bridge._native.target import Target
 from bridge._native.tensors import Formula, Tensor, View, constant, numel
+from bridge._processor.target import Target
 from bridge._vectors.lanes import Lanes, fma
 
 _RESULT = 2  # its place among the kernel's views

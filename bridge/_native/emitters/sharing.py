@@ -7,7 +7,7 @@ import torch
 
 from bridge._native.emitters.functions import Axis, Carried, Function, Pointer, Pointers
 from bridge._native.extents import Int, bounds, usual
-from bridge._native.team import LEAST_SHARED_CYCLES
+from bridge._processor.team import LEAST_SHARED_CYCLES
 from bridge._vectors.lanes import Lanes
 
 Index = int | str  # of a loop: 0, or its counter's register

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from bridge._native.emitters.functions import Axis, access_cycles, axes_of, merged
 from bridge._native.extents import is_fixed, magnitude, usual
-from bridge._native.target import Target
 from bridge._native.tensors import Formula, SummedAxis, View
+from bridge._processor.target import Target
 
 A, B = 0, 1  # the places of a product's operands among a kernel's views
 _LATENCY = 4  # cycles of a multiply-add, of which two start in each

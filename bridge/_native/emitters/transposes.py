@@ -6,8 +6,8 @@ from bridge._native.emitters.elements import Place, instructions, views_read
 from bridge._native.emitters.functions import Axis, Carried, Kernel, Pointers, axes_of, parameters
 from bridge._native.emitters.sharing import Index, Shareable, steps_over
 from bridge._native.extents import bounds, magnitude, usual
-from bridge._native.target import Target
 from bridge._native.tensors import TAKE, Shape, Tensor, View, numel, parts
+from bridge._processor.target import Target
 from bridge._vectors.lanes import Lanes
 
 TURN_CYCLES = 0.5  # for each element

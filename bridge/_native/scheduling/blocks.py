@@ -24,8 +24,8 @@ from bridge._native.scheduling.rules import RULES, Call, native, why_not_held, w
 from bridge._native.scheduling.schedule import Schedule
 from bridge._native.sizing import Known, shape_of
 from bridge._native.strands import Strands
-from bridge._native.target import Target
 from bridge._native.tensors import Formula, Tensor, View
+from bridge._processor.target import Target
 from bridge._runtime.control_flow import If, Scan, While
 from bridge._runtime.integer import integer_conv
 

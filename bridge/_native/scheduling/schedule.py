@@ -16,7 +16,6 @@ from bridge._native.emitters.tiling import tiling_of
 from bridge._native.emitters.transposes import transposing_kernel
 from bridge._native.extents import Extent, Int, magnitude, usual
 from bridge._native.scheduling.main_function import MainFunction
-from bridge._native.target import Target
 from bridge._native.tensors import (
     PRODUCT,
     TAKE,
@@ -27,6 +26,7 @@ from bridge._native.tensors import (
     products_in,
     substituted,
 )
+from bridge._processor.target import Target
 from bridge._runtime.quantization import dequantize
 
 _LONGEST_FORMULA = 48  # calls; moving a formula copies it, and a long one runs out of registers

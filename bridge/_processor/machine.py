@@ -12,8 +12,8 @@ import torch
 from llvmlite import binding
 
 from bridge._files import cached
-from bridge._native import team
-from bridge._native.target import Target, host
+from bridge._processor import team
+from bridge._processor.target import Target, described
 
 # `enter(model, unlocks, step, *table)` gives the model's status. All but `step` are ints, and the model runs
 # `step(number)` for what it leaves to Python. A builtin, because a ctypes call costs more than a small model.
@@ -131,7 +131,7 @@ def entry_point() -> Callable[..., int]:
     source = _ENTRY + team.SOURCE
     for name in re.findall(r"declare \w+ @(Py\w+)", source):
         binding.add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
-    address, owner = load(source, host(), "enter")
+    address, owner = load(source, described(binding.get_process_triple(), "", ""), "enter")
     team.forget_at_fork(owner[0].get_global_value_address("pool"))
     method = _MethodDefinition(b"enter", address, _METH_FASTCALL, None)
     # CPython reads the definition while it destroys the builtin, and helpers never end, so neither is freed.
