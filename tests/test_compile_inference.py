@@ -1,12 +1,14 @@
 """`torch.compile(backend="bridge")` on a CPU without gradients, against eager mode."""
 
 import copy
+import functools
 import logging
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._higher_order_ops import scan
 from torch.testing import assert_close
 
 import bridge
@@ -169,6 +171,18 @@ def test_strides_shared_memory_and_writes_are_as_in_eager_mode(dynamic):
             y += i
         found.append((results, x, total))
     assert_close(*found, check_stride=True)
+
+
+def test_loops_in_two_branches_share_a_weight():
+    w, x = torch.randn(32, 32) / 6, torch.randn(20, 8, 32)
+
+    def loop(x):
+        return scan(lambda h, row: (y := (F.linear(h, w) + row).tanh(), y.clone()), x[0].clone(), x)[0]
+
+    fast = compiled(lambda flag, x: torch.cond(flag, lambda: loop(x), lambda: loop(-x)))
+    for flag, given in ((False, -x), (True, x)):
+        expected = functools.reduce(lambda h, row: (F.linear(h, w) + row).tanh(), given, given[0])
+        assert_close(fast(torch.tensor(flag), x), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_bad_index_raises_torchs_error():

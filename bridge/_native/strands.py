@@ -25,15 +25,12 @@ from bridge._runtime.control_flow import Scan
 
 Step = Callable[[str], None]  # takes the step's register
 
-_STEP = "%step."  # starts the name of a strand's own counter
 _LAYERS: dict[Any, Any] = {recurrent_ops.lstm: LstmCall, recurrent_ops.gru: GruCall}
 _ROW_AXES = {"x": 1, "h0": 1, "c0": 1, "lengths": 0, "mask": 1, "x_noise": 3, "h_noise": 2}
 _LEAST_ROWS = 4  # in a group; fewer would wait for the weights, which is a loss on one thread
 _LEAST_LAYER_WORK = 8_000_000  # multiply-adds
-_MOST_STEP_WORK = (
-    2_000_000  # a longer step does as well by sharing each kernel, which any number of threads can
-)
-_MOST_STEP_CYCLES = 200_000  # likewise
+# A longer step does as well by sharing each kernel, which any number of threads can.
+_MOST_STEP_WORK, _MOST_STEP_CYCLES = 2_000_000, 200_000
 
 
 def with_rows_apart(program: Program) -> Program:
@@ -134,12 +131,7 @@ def _side_by_side(s: Schedule, count: Int, steps: Sequence[Step]) -> None:
     def strand(step: Step) -> None:
         code = s.main.code
         first, length = (s.main.scalar(tensors.selected(stretch, 0, i)) for i in range(2))
-
-        def each(counter: str, _: object) -> None:
-            code.lines.append(f"{(name := _STEP + code.label())} = add i64 {first}, {counter}")
-            step(name)
-
-        code.repeat(length, each)
+        code.repeat(length, lambda counter, _: step(code.emit(f"add i64 {first}, {counter}")))
 
     task = _Task(s, [partial(strand, step) for step in steps])
     before, most = main.cycles, int(CYCLES_BETWEEN_POLLS / (task.cycles + 1)) + 1
@@ -167,6 +159,7 @@ class _Task(MainFunction):
         """Each unit schedules its own work."""
         super().__init__()
         self.code, self._main, self._kernels = Shareable(LEAST_SHARED_CYCLES, 1), s.main, s.main._kernels
+        self.code.register = "%t"  # a view may be shifted by the main function's registers and by its own
         self._bases, self._is_sound = dict[View, int](), s.copy(tensors.filled(True, torch.bool))
         self._actual_cycles: Int = 0  # at the call's sizes
 
@@ -211,7 +204,7 @@ class _Task(MainFunction):
         self.code.enter(good, "ret void")
 
     def pointer(self, view: View) -> Pointer:
-        own = [shift for shift in view.shifts if shift[0].startswith(_STEP)]
+        own = [shift for shift in view.shifts if shift[0].startswith(self.code.register)]
         base = View(view.buffer, view.dtype, (), (), 0, tuple(x for x in view.shifts if x not in own))
         pointer = Pointer(f"%p{self._bases.setdefault(base, len(self._bases))}", view.dtype, view.offset)
         for register, stride in own:

@@ -21,7 +21,7 @@ from bridge._native.function import NativeFunction
 from tests.calls import module_of
 from tests.cpu_kernels.cases import on_linux, threads, threads_of_this_process
 from tests.native import test_recurrent, test_tiles
-from tests.native.checks import check_refused, check_together, stored, whole
+from tests.native.checks import check, check_refused, check_together, stored, whole
 from tests.native.machines import seeds
 
 
@@ -97,6 +97,16 @@ def test_a_check_that_fails_in_a_strand_fails_the_call(shared):
     x, picks = whole(500, 5), torch.randint(5, (500, 2, 3))
     bad = [picks.index_put(tuple(torch.tensor([[400], [i], [1]])), torch.tensor(5)) for i in (0, 1)]
     check_refused(module_of(two_scans, [x, picks]), [x, picks], *([x, each] for each in bad))
+
+
+def test_strands_with_loops_of_their_own(shared):
+    def two_scans(x, picks):
+        def step(total, row, pick):
+            return [T.index_put(total, [pick], T.cumsum(row, 0)) + total]
+
+        return [control.scan(step, [literal(torch.zeros(5))], [x * n, picks])[0] for n in (2.0, 3.0)]
+
+    check(two_scans, whole(6, 3), torch.stack([torch.randperm(5)[:3] for _ in range(6)]), tolerance=0)
 
 
 @on_linux

@@ -71,6 +71,8 @@ def access_cycles(stride: Int, count: int) -> float:
 
 
 class Function:
+    register = "%v"  # starts the name of each
+
     def __init__(self) -> None:
         self.lines, self.block, self.serial = ["start:"], "start", 0
         self.declarations: set[str] = set()
@@ -96,8 +98,8 @@ class Function:
 
     def emit(self, instruction: str) -> str:
         self.serial += 1
-        self.lines.append(f"%v{self.serial} = {instruction}")
-        return f"%v{self.serial}"
+        self.lines.append(f"{(name := self.register + str(self.serial))} = {instruction}")
+        return name
 
     def declare(self, function: str, result: str, parameters: list[str]) -> None:
         self.declarations.add(f"declare {result} @{function}({', '.join(parameters)})")
@@ -209,9 +211,7 @@ class Function:
         return name
 
     def scratch(self, dtype: torch.dtype, count: int) -> Pointer:
-        self.serial += 1
-        self.lines.append(f"%v{self.serial} = alloca {ELEMENTS[dtype]}, i32 {count}, align 64")
-        return Pointer(f"%v{self.serial}", dtype)
+        return Pointer(self.emit(f"alloca {ELEMENTS[dtype]}, i32 {count}, align 64"), dtype)
 
     def run(self, pointer: Pointer, count: int, dtype: torch.dtype | None = None) -> Lanes:
         """Neighbouring elements, as memory holds them."""

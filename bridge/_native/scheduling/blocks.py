@@ -67,6 +67,7 @@ class Walker(Schedule):
     def block(self, block: Block, arguments: Sequence[Any]) -> list[Any]:
         """Its results, which may be formulas."""
         self.values.update(zip(block.params, arguments, strict=True))
+        captured = {x: self.values[x] for x in block.captures if x in self.values}
         reasons: dict[Node, str] = {}
         for node in block.nodes:
             if reason := reasons.get(node.args[0]) if _is_part(node) else why_not_native(node):
@@ -86,7 +87,9 @@ class Walker(Schedule):
         for result in block.results:
             if result not in self.values and why_not_held(result):
                 self._in_torch([], reasons, last_reader, [result])
-        return [self.tensor(result) for result in block.results]
+        results = [self.tensor(result) for result in block.results]
+        self.values |= captured  # a copy that was made in their place exists only if this block has run
+        return results
 
     def _natively(self, node: Any) -> Any:
         if _is_part(node):

@@ -88,6 +88,9 @@ def _checked(s: Schedule, index: Tensor, size: Int, wraps: bool) -> Tensor:
     values = index.array() if tensors.is_constant(index) and is_fixed(size) else None
     if values is not None and -size * wraps <= values.min() <= values.max() < size:
         return tensors.constant(np.asarray(values % size))
+    mask = tensors.number_in(index.operands[1]) if tensors.is_call(index, torch.bitwise_and) else None
+    if mask is not None and is_fixed(size) and 0 <= mask < size:  # as in the tables of integer ops
+        return index
     index = s.held(index)
     if wraps:
         index = s.apply(torch.where, s.apply(torch.lt, index, 0), s.apply(torch.add, index, size), index)
