@@ -185,6 +185,13 @@ def test_loops_in_two_branches_share_a_weight():
         assert_close(fast(torch.tensor(flag), x), expected, atol=1e-4, rtol=1e-4)
 
 
+@torch.enable_grad()
+def test_a_detached_input_passes_no_gradient():
+    w = torch.ones(2, 2, requires_grad=True)
+    results = compiled(lambda w: (w.detach(), w.detach()[0], w.data.T, w.detach() * 2))(w)
+    assert not any(y.requires_grad for y in results)
+
+
 def test_a_bad_index_raises_torchs_error():
     fast = compiled(table := nn.Embedding(4, 3))
     for index in (4, -1):

@@ -47,7 +47,8 @@ def natively(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[.
     # AOTAutograd's wrappers take longer than a small model, and most graphs give them nothing to do.
     changes = any(x.mutates_data or x.mutates_metadata for x in facts.input_info)
     is_whole = _ports(module) == _ports(graph) and facts.grad_enabled_mutation is None
-    return function if is_whole and not changes else wrapped
+    detaches = torch.is_grad_enabled() and any(x.requires_grad for x in facts.input_info)
+    return function if is_whole and not (changes or detaches) else wrapped
 
 
 def _why_not(x: Tensor, is_input: bool) -> str | None:
