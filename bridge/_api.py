@@ -39,10 +39,9 @@ def to_torch(
     inputs declare, with None for a dynamic size. What cannot be converted exactly raises `BridgeError`.
     """
     from bridge import _conversion
-    from bridge._builder.programs.emit import to_module
 
     request = _request(weights, inputs, outputs, shapes, signature, state, compute)
-    return to_module(_conversion.convert(model, request, fuse, state))
+    return _conversion.to_torch(model, request, fuse, state)
 
 
 def inspect(

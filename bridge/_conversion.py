@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from bridge._builder.graph.nodes import Foreign
+from bridge._builder.programs.emit import to_module
 from bridge._builder.programs.layout import cancel_transposes
 from bridge._builder.programs.lift import to_program
 from bridge._builder.programs.program import Program
@@ -22,12 +23,13 @@ from bridge._exporters.examples import (
     flattened,
     specialised,
 )
+from bridge._passes import former
 from bridge._passes.batch import IsTime, free_batch
 from bridge._passes.hooks import is_hooked, settled
 from bridge._passes.inference import for_inference
 from bridge._passes.modules import with_bridge_layers
 from bridge._passes.real_pairs import with_real_pairs
-from bridge._passes.recognition import Finding, fuse_recurrences
+from bridge._passes.recognition import Finding, fuse_recurrences, recent_forms
 from bridge._passes.stacks import without_unread_stacks
 from bridge._passes.state import with_state_mode
 from bridge._passes.training import with_training
@@ -39,6 +41,20 @@ if TYPE_CHECKING:
     import onnx
 
 
+def to_torch(model: Any, request: Request, fuse: bool, state: str) -> ConvertedModule:
+    with recent_forms(True) as recent:
+        source, program, _ = _converted(model, request, fuse, state)
+    module = to_module(program)
+    if recent.is_used or former.may_differ(source, program):
+        try:
+            with recent_forms(False):
+                earlier, _ = _after_passes(former.as_formerly_read(source), request, fuse, state)
+        except (BridgeError, IsTime):  # so did the first release, and nothing was stored from it
+            return module
+        former.keep_former(module, earlier)
+    return module
+
+
 def convert(model: Any, request: Request, fuse: bool, state: str) -> Program:
     return convert_with_findings(model, request, fuse, state)[0]
 
@@ -46,14 +62,26 @@ def convert(model: Any, request: Request, fuse: bool, state: str) -> Program:
 def convert_with_findings(
     model: Any, request: Request, fuse: bool, state: str
 ) -> tuple[Program, list[Finding]]:
-    program = formats.read(model, request)
+    return _converted(model, request, fuse, state)[1:]
+
+
+def _converted(
+    model: Any, request: Request, fuse: bool, state: str
+) -> tuple[Program, Program, list[Finding]]:
+    """The program as it was read, and what the passes make of it."""
+    source = formats.read(model, request)
+    try:
+        return source, *_after_passes(source, request, fuse, state)
+    except IsTime:  # a time-major source
+        return _converted(model, replace(request, batch_axis=request.batch_axis + 1), fuse, state)
+
+
+def _after_passes(
+    program: Program, request: Request, fuse: bool, state: str
+) -> tuple[Program, list[Finding]]:
     program, findings = fuse_recurrences(program) if fuse else (program, [])
     program = cancel_transposes(without_unread_stacks(with_training(program)))
-    try:
-        program = _with_requested_batch(program, request)
-    except IsTime:  # a time-major source
-        return convert_with_findings(model, replace(request, batch_axis=request.batch_axis + 1), fuse, state)
-    return with_state_mode(program, state), findings
+    return with_state_mode(_with_requested_batch(program, request), state), findings
 
 
 def _with_requested_batch(program: Program, request: Request) -> Program:

@@ -19,9 +19,10 @@ from bridge._builder.operations import recurrent
 from bridge._builder.operations.quantization import dequantize, quantized_parts
 from bridge._builder.programs.emit import to_module
 from bridge._builder.programs.lift import to_program
-from bridge._builder.programs.program import Rewriter, rewrite
+from bridge._builder.programs.program import Program, Rewriter, rewrite
 from bridge._errors import BridgeError
 from bridge._passes.fixed_transforms import is_fixed_transform
+from bridge._passes.former import keep_former
 from bridge._passes.hooks import copied, keeps_float_weights, with_hooks_of
 from bridge._passes.modules import with_bridge_layers
 from bridge._runtime import int8, int8_layers, old_weights
@@ -108,12 +109,18 @@ def _rounded_for_good(node: Any) -> Value | None:
 
 
 def _quantize_graph(module: ConvertedModule, compute: str) -> ConvertedModule:
+    result = to_module(_quantized(to_program(module), compute))
+    if module._former is not None:
+        keep_former(result, _quantized(to_program(module._former), compute))
+    return result.to(next(module.buffers(), torch.empty(0)).device).train(module.training)
+
+
+def _quantized(program: Program, compute: str) -> Program:
     done: dict[Node, Any] = {}
     is_fixed = cache(is_fixed_transform)
 
     def parts(weight: Any) -> Any:
         """The int8 values and one scale for each row or for all, if the weight is or can become so."""
-        weight = weight.args[0] if weight.op is torch.detach else weight
         if (
             isinstance(weight, Constant)
             and weight.dtype.is_floating_point
@@ -152,5 +159,4 @@ def _quantize_graph(module: ConvertedModule, compute: str) -> ConvertedModule:
             x = call(int8.round_rows, x, list(range(1, x.ndim)))
         return call(node.op, x, dequantize(*pair), *rest)
 
-    device = next(module.buffers(), torch.empty(0)).device
-    return to_module(rewrite(to_program(module), rule)).to(device).train(module.training)
+    return rewrite(program, rule)

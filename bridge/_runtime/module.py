@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 from torch.nn.utils import parametrize
 
 from bridge._errors import BridgeError
-from bridge._runtime import old_weights, shared_weights, source, storage
+from bridge._runtime import former, old_weights, source, storage
 from bridge._runtime.metadata import Metadata
 from bridge._runtime.signature import Port, Signature
 from bridge._runtime.tokenizer import is_text
@@ -67,7 +67,7 @@ class ConvertedModule(StoredGraph):
     _ports: tuple[tuple[Any, ...], ...]  # plain tuples, so that pickles name as few classes as possible
     _output_names: tuple[str, ...]
     _source_metadata: Mapping[str, Any] = {}  # the fields of a Metadata
-    _former_weights: Mapping[str, Any] = {}  # see shared_weights
+    _former: "ConvertedModule | None" = None  # see former.py. It is no submodule, and nothing changes it
 
     @classmethod
     def create(
@@ -88,8 +88,12 @@ class ConvertedModule(StoredGraph):
         return module
 
     def _fields(self) -> dict[str, Any]:
-        own = ("_ports", "_output_names", "_source_metadata", "_former_weights")
+        own = ("_ports", "_output_names", "_source_metadata", "_former")
         return super()._fields() | {name: getattr(self, name) for name in own}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo[id(self._former)] = self._former
+        return super().__deepcopy__(memo)
 
     def recompile(self) -> Any:
         code = super().recompile()
@@ -101,8 +105,10 @@ class ConvertedModule(StoredGraph):
         return code
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
-        shared_weights.restore_copies(self, state_dict, prefix)
-        old_weights.upgrade(self, state_dict, prefix)
+        old_weights.before_their_pairs(self, state_dict, prefix)
+        if self._former is not None:
+            former.fit(self, state_dict, prefix)
+        old_weights.unrounded(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def to_folder(self, folder: str | os.PathLike[str], module_name: str = "FxModule") -> None:

@@ -93,7 +93,7 @@ def test_weights_and_their_ranges_train():
     module(X).backward()
     with tf.GradientTape() as tape:
         y = function(X)
-    ours = [module.w.grad.T, module.low.grad, module.high.grad]
+    ours = [module.w_.grad.T, module.low.grad, module.high.grad]
     assert_same(ours, tape.gradient(y, [kernel, low, high]), rtol=1e-4)
 
 

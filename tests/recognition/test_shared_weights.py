@@ -117,7 +117,7 @@ def test_disjoint_slices_of_a_weight_are_stored_ready_for_use():
 
 
 @each_model
-@pytest.mark.filterwarnings("ignore:this state_dict holds separate copies")
+@pytest.mark.filterwarnings("ignore:this state_dict holds weights as the first release")
 def test_the_first_releases_state_dict_loads_whole(function):
     module = bridge.to_torch(model_of(function))
     for part, new in ("int8", bridge.quantize(module)), ("float", pickle.loads(pickle.dumps(module))):

@@ -26,7 +26,7 @@ def _no_kernel_to_compile():
 
 
 @pytest.mark.parametrize("name", USES)
-@pytest.mark.filterwarnings("ignore:this state_dict holds separate copies")
+@pytest.mark.filterwarnings("ignore:this state_dict holds weights as the first release")
 def test_the_first_releases_state_dict_gives_its_outputs(name):
     source, _variables = model_of(name)
     module, stored = bridge.to_torch(source), safetensors.torch.load_file(RELEASED)

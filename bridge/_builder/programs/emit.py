@@ -2,22 +2,22 @@
 
 import builtins
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from bridge._builder import vocabulary
-from bridge._builder.graph.constants import plain
 from bridge._builder.graph.nodes import Block, Constant, Foreign, Kind, Node, Results, Size, Value, map_nodes
+from bridge._builder.programs import ties
 from bridge._builder.programs.names import Namer
 from bridge._builder.programs.program import Program
-from bridge._builder.programs.ties import formerly_unfolded, unfolded
 from bridge._builder.recorder.record import signature_of
 from bridge._runtime import module as runtime
 from bridge._runtime import small_inputs, training
 from bridge._runtime.control_flow import If, Scan, While
+from bridge._runtime.former import MARK
 from bridge._runtime.precision import widen
 from bridge._runtime.signature import Port, Signature
 from bridge._runtime.state import State
@@ -48,26 +48,19 @@ _LOCALS = (
 _ATTRIBUTES = (*dir(fx.GraphModule), *vars(nn.Module()), *dir(runtime.ConvertedModule), "meta")
 
 
-def to_module(program: Program) -> runtime.ConvertedModule:
-    computed, formerly = unfolded(program.body.captures), formerly_unfolded(program.body.captures)
-    if computed == formerly:
-        return _module(program, _Writer(computed))
-    _module(program, former := _FormerWriter(formerly))
-    module = _module(program, writer := _Writer(computed, former.keys))
-    held = writer.written.keys() - computed
-    copies: dict[Node, list[str]] = {x: [] for x in former.keys if x not in held}
-    for x, node in writer.written.items():
-        if plain(x) in copies and node.target is not torch.detach:  # which stays, after its operand's copy
-            copies[plain(x)].append(node.name)
-    module._former_weights = {key: (*copies[x], x.shape) for x, key in former.keys.items() if copies.get(x)}
-    return module
+def to_module(program: Program, unfolded: ties.Unfolding = ties.unfolded) -> runtime.ConvertedModule:
+    return _module(program, _writer_for(program, unfolded))
 
 
 def constants_by_key(program: Program) -> dict[str, Constant]:
     """What each entry in the `state_dict` of `to_module(program)` is made from."""
-    _module(program, former := _Writer(formerly_unfolded(program.body.captures)))
-    _module(program, writer := _Writer(unfolded(program.body.captures), former.keys))
-    return {key: x for x, key in writer.keys.items() if hasattr(writer.root, key)}
+    _module(program, writer := _writer_for(program, ties.unfolded))
+    return writer.stored
+
+
+def _writer_for(program: Program, unfolded: ties.Unfolding) -> "_Writer":
+    computed = unfolded(program.body.captures)
+    return _Writer(computed, ties.respelled(program.body, computed))
 
 
 def _module(program: Program, writer: "_Writer") -> runtime.ConvertedModule:
@@ -103,17 +96,14 @@ def _module(program: Program, writer: "_Writer") -> runtime.ConvertedModule:
 class _Writer:
     """Writes one graph. Only the outermost holds tensors: a body gets those it uses as arguments."""
 
-    def __init__(
-        self, unfolded: Collection[Constant] = (), keys: Mapping[Constant, str] | None = None
-    ) -> None:
-        """`keys` are names in the `state_dict` that only those constants may have."""
+    def __init__(self, unfolded: Collection[Constant] = (), marked: Collection[Constant] = ()) -> None:
         self.root, self.graph = nn.Module(), fx.Graph()
         self.written: dict[Node, Any] = {}
-        self.keys = dict(keys or {})
-        self._locals, self._attributes = Namer(_LOCALS), Namer([*_ATTRIBUTES, *self.keys.values()])
+        self.stored: dict[str, Constant] = {}
+        self._locals, self._attributes = Namer(_LOCALS), Namer(_ATTRIBUTES)
         self._device: fx.Node | None = None
         self._training: fx.Node | None = None
-        self._unfolded = unfolded
+        self._unfolded, self._marked = unfolded, marked
 
     def placeholder(self, name: str, *default: Any) -> fx.Node:
         name = self._locals.identifier(name, "input")
@@ -153,7 +143,8 @@ class _Writer:
         if x.kind == Kind.LITERAL:
             name = self._attributes.unique("_constant")
         else:
-            name = self.keys[x] = self.keys.get(x) or self._attributes.identifier(x.name, "weight")
+            name = self._attributes.identifier(x.name, "weight") + MARK * (x in self._marked)
+            self.stored[name] = x
         if x.kind >= Kind.FROZEN:
             self.root.register_parameter(name, nn.Parameter(tensor, requires_grad=x.kind == Kind.WEIGHT))
         else:
@@ -230,11 +221,6 @@ class _Writer:
         """The dtype and shape of a loop's stack after no steps."""
         dims = [0 if getattr(dim, "args", [None])[0] is stack else dim for dim in (stack.dims or ())[1:]]
         return self._like(stack.dtype), self.argument((0, *dims))
-
-
-class _FormerWriter(_Writer):
-    def _node(self, node: Node) -> fx.Node:
-        return super()._node(plain(node))
 
 
 def to_function(inputs: Sequence[Node], nodes: Sequence[Node], results: Sequence[Node]) -> fx.GraphModule:

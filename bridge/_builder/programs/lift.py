@@ -10,7 +10,7 @@ from torch import Tensor, fx, nn
 
 from bridge._builder import vocabulary
 from bridge._builder.graph import scope
-from bridge._builder.graph.constants import literal, renamed
+from bridge._builder.graph.constants import literal
 from bridge._builder.graph.nodes import Block, Constant, Kind, Type, Value
 from bridge._builder.operations import control
 from bridge._builder.operations.variables import variable
@@ -21,7 +21,6 @@ from bridge._errors import Unsupported
 from bridge._runtime import control_flow, small_inputs, state
 from bridge._runtime.module import ConvertedModule, metadata_of
 from bridge._runtime.precision import widen
-from bridge._runtime.shared_weights import upstream_of
 from bridge._runtime.signature import Signature
 
 
@@ -52,16 +51,12 @@ class _Reader:
         self.state: dict[nn.Module, tuple[State, Value]] = {}
         self.stored: dict[nn.Module, Value] = {}
         self._weights: dict[Tensor, Constant] = {}
-        self._weight_forms: set[fx.Node] = set()
 
     def run(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
         placeholders = module.graph.find_nodes(op="placeholder")
         if len(placeholders) != len(arguments):
             raise Unsupported("the graph's inputs have been changed since it was converted")
         values = dict(zip(placeholders, arguments, strict=True))
-        former = getattr(module, "_former_weights", {})
-        keys = {name: key for key, (*names, _) in former.items() for name in names}
-        self._weight_forms |= upstream_of(node for node in module.graph.nodes if node.name in keys)
         for node in module.graph.nodes:
             args: Any
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
@@ -70,8 +65,6 @@ class _Reader:
             if node.op != "placeholder":
                 with scope.labelled(node.meta.get("source") or node.name):
                     values[node] = self._node(module, node, args, dict(kwargs))
-            if node.name in keys:  # a form of a shared weight, which `quantize` stores under this name
-                values[node] = renamed(values[node], keys[node.name])
 
     def _node(self, module: nn.Module, node: fx.Node, args: Any, kwargs: dict[str, Any]) -> Any:
         target: Any = small_inputs.ORIGINALS.get(node.target, node.target)
@@ -84,7 +77,7 @@ class _Reader:
             return None
         if target in ("contiguous", widen) or (target == "type_as" and args[0].dtype == args[1].dtype):
             return args[0]
-        if target in vocabulary.REROUTING and node in self._weight_forms:
+        if target in vocabulary.REROUTING:
             return rerouted(target, *args)
         if target is getattr and args[1] == "device":
             return torch.device("cpu")

@@ -3,7 +3,7 @@ apart."""
 
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -11,8 +11,10 @@ from torch import Tensor
 
 from bridge._builder import vocabulary
 from bridge._builder.graph.constants import plain
-from bridge._builder.graph.nodes import Constant, Kind, Node, map_nodes, nodes_in
+from bridge._builder.graph.nodes import Block, Constant, Kind, Node, map_nodes, nodes_in
+from bridge._runtime.quantization import fake_quantize_range
 
+Unfolding = Callable[[Iterable[Node]], set[Constant]]
 _Sources = Callable[[Constant], list[Constant]]
 _SELECTIONS: tuple[Any, ...] = (
     torch.reshape,
@@ -47,15 +49,24 @@ def unfolded(constants: Iterable[Node]) -> set[Constant]:
 def formerly_unfolded(constants: Iterable[Node]) -> set[Constant]:
     """Likewise in the first release, whose keys a stored `state_dict` may have. It did not see through a
     layer's renaming of its weights, or compare forms of which none was the weight itself."""
-    constants = list(constants)
-    former = _derived(_weights(map(plain, constants)), lambda x: [] if _is_renamed(x) else _sources(x))
-    return former | {x for x in unfolded(constants) if _held([x])} if _held(_weights(constants)) else former
+    return _derived(_weights(map(plain, constants)), lambda x: [] if _is_renamed(x) else _sources(x))
 
 
 def stored(constants: Iterable[Node]) -> set[Constant]:
     """What a module that reads these constants holds in its `state_dict`."""
     used = _weights(constants)
     return _leaves(used, unfolded(used))
+
+
+def formerly_stored(constants: Collection[Node]) -> set[Constant]:
+    return _leaves(_weights(map(plain, constants)), formerly_unfolded(constants))
+
+
+def respelled(body: Block, computed: set[Constant]) -> set[Constant]:
+    """The stored weights in whose place the first release stored what is now computed from them."""
+    sources = _leaves(_weights(body.captures), computed) - formerly_stored(body.captures)
+    rounded = _weights(node.args[0] for node in body.walk() if node.op is fake_quantize_range)
+    return {x for x in sources | _leaves(rounded, computed) if x.kind >= Kind.FROZEN and not x.is_held}
 
 
 def _weights(constants: Iterable[Node]) -> set[Constant]:

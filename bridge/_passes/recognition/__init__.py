@@ -14,14 +14,15 @@ from bridge._passes.recognition.findings import Finding
 from bridge._passes.recognition.matching import as_one_op, plan_block
 from bridge._passes.recognition.plain_loops import with_plain_loops
 from bridge._passes.recognition.plan import Plan, PlannedRewriter
+from bridge._passes.recognition.recent import may_use_recent, recent_forms
 
-__all__ = ["Finding", "fuse_recurrences"]
+__all__ = ["Finding", "fuse_recurrences", "recent_forms"]
 
 
 def fuse_recurrences(program: Program) -> tuple[Program, list[Finding]]:
     """The program with every proved recurrence as one call, and a finding for each recurrence."""
     plain = _fused(program)
-    if not plain[1] or (selected := with_selects(program)) is None:
+    if not plain[1] or (selected := with_selects(program)) is None or not may_use_recent():
         return plain
     if _work_left(better := _fused(selected)) >= _work_left(plain):
         return plain

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from bridge._calls import Activation
 from bridge._passes.recognition.contents import number
+from bridge._passes.recognition.recent import may_use_recent
 from bridge._passes.recognition.spans import Span
 
 IDENTITY = Activation("affine", 1.0, 0.0)
@@ -46,7 +47,7 @@ def readings(span: Span) -> Iterator[tuple[Activation, Span]]:
         yield Activation(_NAMED[span.op], *map(float, span.value.args[1:])), span.operand(0)
     elif (inner := _logistic(span)) is not None:
         yield Activation("sigmoid"), inner
-    elif chosen := _above_threshold(span):
+    elif (chosen := _above_threshold(span)) and may_use_recent():
         yield chosen
     for (scale, shift, low, high), inner in _ramps(span):
         if low == 0 and abs(high - 1) < _HALF_ULP:

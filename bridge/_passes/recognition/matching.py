@@ -16,6 +16,7 @@ from bridge._passes.recognition.loops import Loop, prove_layers
 from bridge._passes.recognition.naming import place_of
 from bridge._passes.recognition.plan import Plan, Replacement
 from bridge._passes.recognition.projections import Projections
+from bridge._passes.recognition.recent import may_use_recent
 from bridge._passes.recognition.unlooping import unlooped
 from bridge._passes.recognition.unrolled import plan_unrolled
 from bridge._runtime.control_flow import Scan, While
@@ -70,6 +71,8 @@ def _plan_scan(node: Node, used: list[int], plan: Plan) -> list[Finding]:
     if not candidates.readings:
         raise Refusal(candidates.misses[0].detail if candidates.misses else _NO_CELL)
     layers = prove_layers(loop, candidates)
+    if all(layer.step.layer.is_packed for layer in layers) and not may_use_recent():
+        raise Refusal(_NO_CELL)
     needs = [*node.inputs, *loop.projections.captures]
     plan[node] = Replacement(needs, partial(unlooped, loop, layers))
     plan.steps += [layer.step for layer in layers]

@@ -18,6 +18,7 @@ from bridge._passes.recognition.findings import Finding
 from bridge._passes.recognition.graph import effects, in_order, is_local
 from bridge._passes.recognition.naming import place_of
 from bridge._passes.recognition.plan import Plan, PlannedRewriter, Replacement
+from bridge._passes.recognition.recent import may_use_recent
 from bridge._passes.recognition.sequences import stacked
 from bridge._passes.recognition.spans import Span, of_rank, tiles
 
@@ -48,7 +49,9 @@ def plan_unrolled(block: Block, candidates: Candidates, plan: Plan, shortest: in
 
 
 def _is_long(chain: Chain, shortest: int) -> bool:
-    return len(chain.links) >= (2 if chain.links[0].step.layer.is_packed else shortest)
+    if chain.links[0].step.layer.is_packed:
+        return len(chain.links) > 1 and may_use_recent()
+    return len(chain.links) >= shortest
 
 
 def _looked_into(
