@@ -51,6 +51,13 @@ def converted():
     return bridge.to_torch(parse(GRAPH, **STORED))
 
 
+def save_program(exported, path):
+    for graph in (part for part in exported.graph_module.modules() if isinstance(part, torch.fx.GraphModule)):
+        for node in graph.graph.nodes:
+            node.meta.pop("stack_trace", None)  # it names this computer's folders
+    torch.export.save(exported, path)
+
+
 def write(folder):
     """Writes each kind of stored thing, and in expected.npz what each must compute from x."""
     torch.manual_seed(0)
@@ -62,10 +69,7 @@ def write(folder):
         exported = torch.export.export(
             module, (x[:3, :2].clone(),), dynamic_shapes=[{0: Dim.DYNAMIC, 1: Dim.DYNAMIC}]
         )
-    for graph in (part for part in exported.graph_module.modules() if isinstance(part, torch.fx.GraphModule)):
-        for node in graph.graph.nodes:
-            node.meta.pop("stack_trace", None)  # it names this computer's folders
-    torch.export.save(exported, folder / "program.pt2")
+    save_program(exported, folder / "program.pt2")
 
     layers = nn.Sequential(nn.Conv1d(4, 4, 1), nn.Linear(3, 3), nn.LSTM(3, 2))
     expected = {"x": X, "converted": run_onnx(parse(GRAPH, **STORED), X)[0], "layers": layers(x)[0].detach()}

@@ -11,6 +11,7 @@ from bridge._runtime import quantization
 from tests.helpers import assert_same, count_calls, exported_onnx, outputs_of
 from tests.saving import kinds
 from tests.saving.test_saving import FORMATS
+from tests.saving.test_stored_names import unstable_names
 from tests.tflite.models import LiteRT, assert_within_steps, op_counts, unpacked
 
 every_format = pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
@@ -44,6 +45,7 @@ def test_a_stored_module_gives_its_numbers_and_is_stored_again_under_public_name
 @every_kind
 def test_stored_weights_fit_a_new_conversion(folder, kind):
     stored, (module, _) = load(folder, kind), kind()
+    assert not unstable_names(module)
     assert kind in RESPELLED or set(module.state_dict()) == set(stored["weights"])
     for key, tensor in module.state_dict().items():
         if key.removesuffix("_int8") in stored["weights"] or key in stored["weights"]:
