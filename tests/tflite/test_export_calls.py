@@ -95,6 +95,12 @@ def test_an_integer_to_the_power_of_zero_or_less():
         assert y.tolist() == [0, -1, 1, 1, 1, 1]
 
 
+def test_rounding_leaves_integers_alone():
+    x = np.array([2**60 + 1, -3])
+    for results in in_both_formats(lambda x: [T.floor(x), T.ceil(x), T.round(x)], x):
+        assert_same(results, [x] * 3)
+
+
 def test_a_sum_of_floats_that_became_integers():
     for (y,) in in_both_formats(lambda x: T.sum(cast(x, torch.int64), [0]), np.float32([2**60, 1, 1])):
         assert y == 2**60 + 2

@@ -94,8 +94,7 @@ def number_in(x: Any) -> Any:
 
 
 def is_zero(x: Value) -> bool:
-    while x.op in (torch.broadcast_to, torch.reshape, torch.permute, torch.unsqueeze, torch.select):
-        x = x.args[0]
+    x = x.behind(torch.broadcast_to, torch.reshape, torch.permute, torch.unsqueeze, torch.select)
     return isinstance(x, Constant) and not x.tensor.any() and not _is_held(x)
 
 

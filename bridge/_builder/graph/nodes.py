@@ -121,6 +121,13 @@ class Value(Node):
         known = self.dims is not None and all(isinstance(dim, int) for dim in self.dims)
         return math.prod(map(int, self.shape)) if known else None
 
+    def behind(self, *ops: Any) -> "Value":
+        """What this is made from by any run of these calls."""
+        x = self
+        while x.op in ops and isinstance(x.args[0], Value):
+            x = x.args[0]
+        return x
+
     __add__, __radd__ = _operator(torch.add), _operator(torch.add, True)
     __sub__, __rsub__ = _operator(torch.sub), _operator(torch.sub, True)
     __mul__, __rmul__ = _operator(torch.mul), _operator(torch.mul, True)

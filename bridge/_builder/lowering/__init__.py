@@ -1,7 +1,6 @@
 """Calls taken apart into simpler ones, for the back ends that lack them."""
 
 from bridge._builder.lowering import (  # noqa: F401  (they register decompositions)
-    determinants,
     elementwise,
     fixed_point,
     gradients,

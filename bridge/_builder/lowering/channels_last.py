@@ -25,6 +25,8 @@ from bridge._runtime import int8
 from bridge._runtime.fixed_point import fixed_point, ops
 from bridge._runtime.fixed_point.kernel import parsed
 
+LAYERS = (*CONVS, *TRANSPOSED_CONVS, *MAX_POOLS, *AVERAGE_POOLS, functional.interpolate)
+
 
 def channels_last(x: torch.Tensor, op: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     """A call that only this pass records."""
@@ -47,6 +49,17 @@ def fixed_point_last(operands: Any, *rest: Any) -> torch.Tensor:
 def _fixed_point_last_type(operands: Any, *rest: Any) -> Type:
     dtype, dims = vocabulary.RULES[fixed_point]([move_axis(operands[0], -1, 1), *operands[1:]], *rest)
     return Type(dtype, [dims[0], *dims[2:], dims[1]])
+
+
+def is_plain(node: Node) -> bool:
+    """Whether one of `LAYERS` has only the options that such kernels commonly take."""
+    if node.op in TRANSPOSED_CONVS:
+        return windows.is_plain_transposed(*node.args[4:])
+    if node.op is functional.interpolate:
+        return node.kwargs["mode"] in ("nearest", "linear", "bilinear")
+    if node.op in AVERAGE_POOLS:
+        return not any(node.args[-1])  # its padding
+    return node.op in CONVS or set(node.args[-1]) == {1}  # a max pool's dilation
 
 
 def with_channels_last(program: Program) -> Program:
@@ -116,9 +129,9 @@ def _transposed_conv(op: Any, x: Value, weight: Value, bias: Value | None, *geom
 
 # rewrite(op, *args, **kwargs) records the call with its channels last.
 REWRITES: dict[Any, Any] = {
+    **dict.fromkeys(LAYERS, _last),
     **dict.fromkeys((int8.round_rows, int8.round_rows_asymmetric), _rounding),
     fixed_point: _fixed_point,
     **dict.fromkeys(CONVS, _conv),
     **dict.fromkeys(TRANSPOSED_CONVS, _transposed_conv),
-    **dict.fromkeys((*MAX_POOLS, *AVERAGE_POOLS, functional.interpolate), _last),
 }

@@ -35,8 +35,6 @@ DECOMPOSITIONS |= {
     torch.logical_xor: T.ne,
     torch.bitwise_not: lambda x: ~x if x.dtype == torch.bool else -x - 1,
     # Arithmetic
-    torch.floor: lambda x: None if x.dtype.is_floating_point else x,
-    torch.round: lambda x: None if x.dtype.is_floating_point else x,
     torch.ceil: lambda x: -T.floor(-x),
     torch.sign: lambda x: cast(x > 0, x.dtype) - cast(x < 0, x.dtype),
     torch.reciprocal: lambda x: 1.0 / x,

@@ -1,4 +1,4 @@
-"""Products of vectors, einsum and attention, as products of matrices."""
+"""Products of vectors, einsum and attention as products of matrices, and a determinant as one of pivots."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,7 @@ from bridge._builder.graph.nodes import Dim, Value
 from bridge._builder.graph.sizes import common_shape, product
 from bridge._builder.lowering.table import decomposes
 from bridge._builder.lowering.widening import in_float32
+from bridge._builder.operations.matrices import eliminate
 from bridge._builder.operations.tensors import along, as_value, cast, full, reduce
 from bridge._builder.recorder.record import T
 
@@ -18,6 +19,11 @@ def _matmul(a: Value, b: Value) -> Value | None:
     if b.ndim == 1:
         return (a @ b[:, None])[..., 0]
     return (a[None] @ b)[..., 0, :] if a.ndim == 1 else None
+
+
+@decomposes(torch.det)
+def _det(x: Value) -> Value:
+    return T.prod(eliminate(x, x[..., :0])[1], -1)
 
 
 @decomposes(functional.scaled_dot_product_attention)

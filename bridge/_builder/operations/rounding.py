@@ -148,7 +148,7 @@ def _over_windows(name: str, y: Value, emit: _Emit) -> Value | None:
         options = {"dilations": pair(dilations)}
     pads: Any = [(amount, amount) for amount in padding]
     if name == "TRANSPOSE_CONV":
-        if groups != 1 or set(dilations) != {1} or any(map(int.__gt__, more[0], padding)):
+        if not windows.is_plain_transposed(padding, *more):
             return None
         sizes = [(n - 1) * step + k for n, step, k in zip(x.shape[2:], strides, window, strict=True)]
         options, mode, pads = {"sizes": pair(sizes)}, VALID, []

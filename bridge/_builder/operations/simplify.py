@@ -44,6 +44,11 @@ def _to(x: Value, dtype: torch.dtype) -> Value | None:
     return x if needless else None
 
 
+@_simplifies(torch.floor, torch.ceil, torch.round)
+def _whole(x: Value) -> Value | None:
+    return None if x.dtype.is_floating_point else x
+
+
 @_simplifies(torch.reshape)
 def _reshape(x: Value, shape: Sequence[Dim]) -> Value | None:
     dims = tuple(RULES[torch.reshape](x, shape).dims)

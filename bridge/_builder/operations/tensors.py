@@ -145,7 +145,6 @@ def einsum(equation: str, operands: Sequence[Value]) -> Value:
 
 def is_weight(x: Value) -> bool:
     """Whether `x` is a tensor that the source stores, as floats or as int8."""
-    while x.op in (torch.permute, torch.reshape, torch.detach):
-        x = x.args[0]
+    x = x.behind(torch.permute, torch.reshape, torch.detach)
     named = isinstance(x, Constant) and (bool(x.name) or x.kind != Kind.LITERAL)
     return named or is_quantized_weight(x)

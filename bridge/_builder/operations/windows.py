@@ -122,6 +122,11 @@ def conv_transpose(
     return y if bias is None else y + along(bias, 1, y.ndim)
 
 
+def is_plain_transposed(padding: Ints, extra: Ints, groups: int, dilation: Ints) -> bool:
+    """Whether a transposed convolution is a crop of one that has only a stride, as runtimes' kernels do."""
+    return groups == 1 and set(dilation) == {1} and all(map(int.__le__, extra, padding))
+
+
 def ceil_pads(sizes: Sequence[Dim], kernel: Ints, strides: Ints, pads: Pads, dilations: Ints) -> Pads:
     """`pads`, extended to fit a last partial window, unless that one would start in the padding."""
     extended = []

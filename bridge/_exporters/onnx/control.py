@@ -5,25 +5,35 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from onnx import GraphProto, helper
 
 from bridge._builder import Block, Size, Value
 from bridge._builder.graph.constants import literal
 from bridge._builder.operations import recurrent
 from bridge._builder.operations.control import truth
-from bridge._exporters.onnx.writer import Writer, value_info, writes
+from bridge._exporters.onnx.writer import Writer, live_nodes, value_info, writes
 from bridge._runtime.control_flow import If, Scan, While
 
 
-def _results(w: Writer, block: Block, params: Sequence[str]) -> list[tuple[str, Value]]:
-    return list(zip(w.block(block, params), block.results, strict=True))
+def _subgraph(w: Writer, block: Block, loops: bool = False, sequences: Sequence[Value] = ()) -> GraphProto:
+    """A Loop's body first takes the step and a condition. It reads that step of any `sequences` itself."""
+    step, again = literal(0), literal(True)
+    taken = [*[step, again] * loops, *block.params[: len(block.params) - len(sequences)]]
+    names = [w.namer.unique("x") for _ in taken]
+    inputs = [value_info(name, x.dtype, x.dims) for name, x in zip(names, taken, strict=True)]
+    outer, w.nodes, w.names = w.nodes, [], w.names.new_child()
+    rows = [names[0] if x.op is torch.arange else w.op("Gather", x, names[0]) for x in sequences]
+    results = [*zip(w.block(block, names[2 * loops :] + rows), block.results, strict=True)]
+    results = [(names[1], again), *results] if sequences else results
+    outputs = [value_info(w.op("Identity", name), x.dtype, x.dims) for name, x in results]
+    nodes = live_nodes(w.nodes, {output.name for output in outputs} | w.kept)[0]
+    w.nodes, w.names = outer, w.names.parents
+    return helper.make_graph(nodes, w.namer.unique("body"), inputs, outputs)
 
 
 @writes(If)
 def _if(w: Writer, condition: Value | Size, then: Block, otherwise: Block) -> Any:
-    first, second = (
-        w.subgraph([], lambda: _results(w, then, [])),
-        w.subgraph([], lambda: _results(w, otherwise, [])),
-    )
+    first, second = _subgraph(w, then), _subgraph(w, otherwise)
     return w.op("If", truth(condition), then_branch=first, else_branch=second, outputs=len(then.results))
 
 
@@ -43,28 +53,16 @@ def _scan(w: Writer, body: Block, carried: Sequence[Value], sequences: Sequence[
     steady = all(last.dims == first.dims for last, first in zip(w.node.values, carried, strict=False))
     is_layer = any(getattr(node, "op", None) in recurrent.CALLS for node in w.unfinished)
     if steady and (steps > 0 if isinstance(steps, int) else is_layer) and sequences[0].op is not torch.arange:
-        params = list(map(w.param, body.params))
-        graph = w.subgraph(params, lambda: _results(w, body, [param.name for param in params]))
+        graph = _subgraph(w, body)
         return w.op("Scan", *operands, body=graph, num_scan_inputs=len(sequences), outputs=len(body.results))
-
-    # Only Loop lets a carried value change its shape, or runs no steps.
-    (step, again), params = _loop_params(w), list(map(w.param, body.params[:count]))
-
-    def fill() -> list[tuple[str, Value]]:
-        elements = [step.name if x.op is torch.arange else w.op("Gather", x, step.name) for x in sequences]
-        return [(again.name, literal(True)), *_results(w, body, [*(p.name for p in params), *elements])]
-
-    graph = w.subgraph([step, again, *params], fill)
+    graph = _subgraph(w, body, True, sequences)  # only Loop lets a carried shape change, or runs no steps
     results = w.op("Loop", w.scalar(steps), literal(True), *carried, body=graph, outputs=len(body.results))
     return _with_shapes(w, results, count)
 
 
 @writes(While)
 def _while(w: Writer, body: Block, condition: Value, carried: Sequence[Value], **_: Any) -> Any:
-    params = list(map(w.param, body.params))
-    graph = w.subgraph(
-        [*_loop_params(w), *params], lambda: _results(w, body, [param.name for param in params])
-    )
+    graph = _subgraph(w, body, loops=True)
     results = w.op("Loop", None, condition, *carried, body=graph, outputs=len(body.results) - 1)
     return _with_shapes(w, results, len(carried))
 
@@ -81,10 +79,3 @@ def _with_shapes(w: Writer, results: Sequence[str], carried: int) -> list[str]:
         return w.op("Reshape", name, w.op("Where", literal(own), w.op("Shape", name), known), allowzero=1)
 
     return [*results[:carried], *map(shaped, results[carried:], w.node.values[carried:])]
-
-
-def _loop_params(w: Writer) -> list[Any]:
-    return [
-        value_info(w.namer.unique("step"), torch.int64, ()),
-        value_info(w.namer.unique("again"), torch.bool, ()),
-    ]

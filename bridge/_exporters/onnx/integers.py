@@ -1,6 +1,5 @@
 """ONNX for products of 8-bit integers."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,8 +10,6 @@ from bridge._builder.operations.tensors import along, cast, full
 from bridge._exporters.onnx.layers import window
 from bridge._exporters.onnx.writer import Writer, writes
 from bridge._runtime import int8, integer
-
-Ints = Sequence[int]
 
 
 def unsaturating(weight: Any, zero: Any) -> tuple[Any, Any]:
@@ -56,39 +53,22 @@ def _given(*zeros: Value) -> list[Value | None]:
 @writes(integer.integer_matmul)
 def _integer_matmul(w: Writer, a: Value, b: Value, a_zero: Value, b_zero: Value) -> Any:
     if a_zero.static_numel != 1:  # onnxruntime lacks a zero point for each row
-        return (cast(a, torch.int32) - cast(a_zero, torch.int32)) @ (
-            cast(b, torch.int32) - cast(b_zero, torch.int32)
-        )
+        a, a_zero, b, b_zero = (cast(x, torch.int32) for x in (a, a_zero, b, b_zero))
+        return (a - a_zero) @ (b - b_zero)
     b, b_zero = unsaturating(b, b_zero) if a.dtype == torch.uint8 else (b, b_zero)
     return w.op("MatMulInteger", a, b, *_given(a_zero, b_zero))
 
 
 @writes(integer.integer_conv)
 def _integer_conv(
-    w: Writer,
-    x: Value,
-    weight: Value,
-    x_zero: Value,
-    weight_zero: Value,
-    stride: Ints,
-    padding: Ints,
-    dilation: Ints,
-    groups: int,
+    w: Writer, x: Value, weight: Value, x_zero: Value, weight_zero: Value, *geometry: Any
 ) -> Any:
     if weight_zero.static_numel != 1:  # onnxruntime lacks one for each output, so their share comes off after
 
         def conv(kernel: Value) -> Value:
-            zero = literal(0, weight.dtype)
-            return call(integer.integer_conv, x, kernel, x_zero, zero, stride, padding, dilation, groups)
+            return call(integer.integer_conv, x, kernel, x_zero, literal(0, weight.dtype), *geometry)
 
         sums = conv(full(weight.shape, 1, weight.dtype))
         return conv(weight) - sums * along(cast(weight_zero, torch.int32), 1, x.ndim)
     weight, weight_zero = unsaturating(weight, weight_zero)
-    return w.op(
-        "ConvInteger",
-        x,
-        weight,
-        *_given(x_zero, weight_zero),
-        group=groups,
-        **window(stride, padding, dilation),
-    )
+    return w.op("ConvInteger", x, weight, *_given(x_zero, weight_zero), **window(*geometry))

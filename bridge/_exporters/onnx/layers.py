@@ -10,14 +10,9 @@ from torch.nn import functional
 from bridge._builder import Dim, T, Value, call, vocabulary
 from bridge._builder.operations import windows
 from bridge._builder.operations.tensors import full
+from bridge._builder.vocabulary.rules import Ints
 from bridge._exporters.onnx.writer import RULES, UnknownCall, Writer, writes
 from bridge._runtime import small_inputs
-
-Ints = Sequence[int]
-
-
-def _plus(w: Writer, name: str, bias: Value | None) -> str:
-    return name if bias is None else w.op("Add", name, bias)
 
 
 @writes(functional.linear)
@@ -29,24 +24,24 @@ def _linear(w: Writer, x: Value, weight: Value, bias: Value | None) -> str:
         rows = w.op("Gemm", w.op("Flatten", x, axis=x.ndim - 1), weight, bias, transB=1)
         return RULES[torch.reshape](w, rows, w.node.shape)
     columns = w.op("Transpose", weight, perm=[1, 0]) if weight in w.tied else T.permute(weight, [1, 0])
-    return _plus(w, w.op("MatMul", x, columns), bias)
+    y = w.op("MatMul", x, columns)
+    return y if bias is None else w.op("Add", y, bias)
 
 
-def window(stride: Ints, padding: Ints, dilation: Ints | None = None) -> dict[str, Any]:
-    return {"strides": stride, "pads": [*padding, *padding], "dilations": dilation}
+def window(stride: Ints, padding: Ints, dilation: Ints | None = None, groups: int | None = None) -> Any:
+    return {"strides": stride, "pads": [*padding, *padding], "dilations": dilation, "group": groups}
 
 
 @writes(*vocabulary.CONVS)
 def _conv(w: Writer, x: Value, weight: Value, bias: Value | None, *geometry: Any) -> str:
-    stride, padding, dilation, groups = geometry
-    return w.op("Conv", x, weight, bias, group=groups, **window(stride, padding, dilation))
+    return w.op("Conv", x, weight, bias, **window(*geometry))
 
 
 @writes(*vocabulary.TRANSPOSED_CONVS)
 def _transposed_conv(w: Writer, x: Value, weight: Value, bias: Value | None, *geometry: Any) -> str:
     stride, padding, extra, groups, dilation = geometry
-    options = window(stride, padding, dilation)
-    return w.op("ConvTranspose", x, weight, bias, group=groups, output_padding=extra, **options)
+    options = window(stride, padding, dilation, groups)
+    return w.op("ConvTranspose", x, weight, bias, output_padding=extra, **options)
 
 
 @writes(*vocabulary.MAX_POOLS)

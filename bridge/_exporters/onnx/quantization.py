@@ -14,7 +14,6 @@ from torch.nn import functional
 from bridge._builder import Constant, Kind, Node, T, Value, call, vocabulary
 from bridge._builder.graph import scope
 from bridge._builder.graph.constants import literal
-from bridge._builder.graph.nodes import Type
 from bridge._builder.lowering import decomposed
 from bridge._builder.lowering.fixed_point import in_floats, with_float_kernels
 from bridge._builder.lowering.quantization import grid_of_range, in_integer_steps, rounded
@@ -64,11 +63,8 @@ def _as_loop(rewriter: Rewriter, node: Node) -> Any:
 
 class _Patterns:
     def __init__(self, program: Program) -> None:
-        nodes, self._results, self._weight = (
-            list(program.body.walk()),
-            program.body.results,
-            cache(self._stored),
-        )
+        nodes, self._results = list(program.body.walk()), program.body.results
+        self._weight = cache(self._stored)
         # Signed operands are the faster, but can saturate. Only an ONNX source's own choice of them stands.
         self._foreign = any(
             node.op is fake_quantize_range or node.kwargs.get("ties") == "any" for node in nodes
@@ -79,12 +75,8 @@ class _Patterns:
         self._skips_wide = any(grid.dtype.itemsize == 1 for grid in grids)
 
     def rule(self, rewriter: Rewriter, node: Any) -> Value | None:
-        if (
-            (x := _unrounded(node)) is not node
-            and node.args[0].kwargs["ties"] == "any"
-            and (grid := grid_of(node))
-        ):
-            x = rewriter.new(x)
+        if _unrounded(node) is not node and node.args[0].kwargs["ties"] == "any" and (grid := grid_of(node)):
+            x = rewriter.new(_unrounded(node))
             if grid.dtype.itemsize == 1:
                 return self._pair(x, grid)
             return _saturated(x, grid) if self._skips_wide else None
@@ -120,12 +112,11 @@ class _Patterns:
             x = T.minimum(x, torch.inf)  # onnxruntime's integer pool may stop at such a ratio
         if self._foreign and grid.dtype == torch.int8:
             grid = Grid(torch.uint8, grid.scale, grid.zero + 128)
-        args = x, *grid.operands, levels_of(grid.dtype)
-        q = add_node(quantize, args, {"ties": "any"}, Type(grid.dtype, x.dims))  # not shared
-        return add_node(dequantize, (q, *grid.operands), {}, x.type)
+        q = _as_given(quantize, x, *grid.operands, levels_of(grid.dtype), ties="any")
+        return _as_given(dequantize, q, *grid.operands)
 
     def _stored(self, x: Value) -> Value:
-        weight = _dequantized_last(x)
+        weight = permuted(*x.args) if x.op is torch.permute and is_quantized_weight(x.args[0]) else x
         if weight.op is not dequantize or not isinstance(weight.args[0], Constant):
             return x
         q, scale, zero = weight.args
@@ -149,7 +140,7 @@ def _saturated(x: Value, grid: Grid) -> Value:
 
 
 def _grid_behind(x: Value) -> Grid | None:
-    x = _behind(x, *vocabulary.MAX_POOLS, torch.flip)
+    x = x.behind(*vocabulary.VIEWS, *vocabulary.MAX_POOLS, torch.flip)
     if x.op is torch.cat and len(grids := set(map(_grid_behind, x.args[0]))) == 1:
         return grids.pop()
     return _grid_behind(x.args[0]) if x.op is functional.pad and not x.args[3] else _activation_grid(x)
@@ -162,20 +153,13 @@ def _activation_grid(x: Any) -> Grid | None:
     return grid_of(x) if x.op is dequantize else grid_of_range(x)
 
 
-def _behind(x: Value, *passing: Any) -> Value:
-    while x.op in (*vocabulary.VIEWS, *passing) and isinstance(x.args[0], Value):
-        x = x.args[0]
-    return x
-
-
-def _dequantized_last(x: Value) -> Value:
-    return permuted(*x.args) if x.op is torch.permute and is_quantized_weight(x.args[0]) else x
+def _as_given(op: Any, *args: Any, **kwargs: Any) -> Value:
+    """A call that is not simplified, folded or shared."""
+    return add_node(op, args, kwargs, vocabulary.RULES[op](*args, **kwargs))
 
 
 def _product(x: Value, columns: Value, bias: Value | None) -> Value:
-    y = add_node(
-        torch.matmul, (x, columns), {}, vocabulary.RULES[torch.matmul](x, columns)
-    )  # not `linear` again
+    y = _as_given(torch.matmul, x, columns)  # not `linear` again
     return y if bias is None else y + bias
 
 
@@ -194,8 +178,7 @@ def _integer_bias(bias: Value | None, grid: Grid, weight: Value, rounds: bool) -
 
 
 def _in_kernel(q: Constant, scale: Value, zero: Value | None) -> Value:
-    args = _KernelWeight(q.tensor, q.name, Kind.STORED), scale, zero
-    return add_node(dequantize, args, {}, vocabulary.RULES[dequantize](*args))  # not folded
+    return _as_given(dequantize, _KernelWeight(q.tensor, q.name, Kind.STORED), scale, zero)
 
 
 def _linear(w: Writer, op_type: str, x: Value, scale: Value, zero: Value | None, dtype: torch.dtype) -> Any:
@@ -218,7 +201,7 @@ def _linear(w: Writer, op_type: str, x: Value, scale: Value, zero: Value | None,
 
 def _is_sum(x: Value) -> bool:
     """Whether a layer of quantised operands makes `x`. Its ties depend on the order of its sums anyway."""
-    layer = _behind(x, *_ACTIVATIONS)
+    layer = x.behind(*vocabulary.VIEWS, *_ACTIVATIONS)
     return layer.op in _LAYERS and any(isinstance(q, _KernelWeight) for q in layer.args[1].inputs)
 
 

@@ -1,6 +1,7 @@
 """One LSTM or GRU node for each layer, or a Scan for a variant that those cannot express."""
 
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -51,9 +52,7 @@ def _lstm(w: Writer, *_: Any, **__: Any) -> Any:
     bias = stacked(a.bias)
     bias = None if bias is None else T.cat([bias, full(bias.shape, 0.0, bias.dtype)], 1)
     rest = [bias, _lengths(a), a.h0, a.c0, stacked(a.peephole, gates="iof")]
-    options: dict[str, Any] = _attributes(a, "sigmoid tanh tanh") | (
-        {"input_forget": 1} if a.gates == "igo" else {}
-    )
+    options = _attributes(a, "sigmoid tanh tanh") | {"input_forget": int(a.gates == "igo") or None}
     matrices = parts("w_ih"), parts("w_hh")
     rounds = a.compute != "float" and a.w_ih_scale and a.w_hh_scale and a.x.dtype == torch.float32
     packed: list[Any] = [_as_integers(*matrix) if rounds else None for matrix in matrices]
@@ -62,9 +61,7 @@ def _lstm(w: Writer, *_: Any, **__: Any) -> Any:
         inputs = a.x, w_ih, w_hh, *rest, *for_ih, *for_hh
         results = w.op("DynamicQuantizeLSTM", *inputs, domain="com.microsoft", outputs=3, **options)
     else:
-        results = w.op(
-            "LSTM", a.x, *(_as_floats(*matrix) for matrix in matrices), *rest, outputs=3, **options
-        )
+        results = w.op("LSTM", a.x, *starmap(_as_floats, matrices), *rest, outputs=3, **options)
     return _results(w, a, results, [a.h0, a.c0])
 
 
@@ -82,11 +79,8 @@ def _gru(w: Writer, *_: Any, **__: Any) -> Any:
         for m, s in ((a.w_ih, a.w_ih_scale), (a.w_hh, a.w_hh_scale))
     ]
     zeros = full([len(a.w_hh), 3 * a.hidden_size], 0.0, a.x.dtype)
-    bias = (
-        T.cat([stacked(b) if b else zeros for b in (a.bias_ih, a.bias_hh)], 1)
-        if a.bias_ih or a.bias_hh
-        else None
-    )
+    biases = a.bias_ih, a.bias_hh
+    bias = T.cat([stacked(b) if b else zeros for b in biases], 1) if any(biases) else None
     options: dict[str, Any] = _attributes(a, "sigmoid tanh") | {"linear_before_reset": int(a.reset_after)}
     return _results(w, a, w.op("GRU", a.x, *matrices, bias, _lengths(a), a.h0, outputs=2, **options), [a.h0])
 
@@ -107,21 +101,15 @@ def _unnamed(x: Value) -> Value:
 
 
 def _as_floats(values: Value, scale: Value | None, zero: Value | None = None) -> Value:
-    return (
-        values
-        if scale is None
-        else dequantize(values, scale[..., None], None if zero is None else zero[..., None])
-    )
+    zero = None if zero is None else zero[..., None]
+    return values if scale is None else dequantize(values, scale[..., None], zero)
 
 
 def _as_integers(values: Value, scale: Value, zero: Value | None) -> tuple[Value, Value, Value] | None:
     """A matrix as onnxruntime's DynamicQuantizeLSTM takes it, if it does. As int8 it could saturate."""
     values = T.permute(values, [0, 2, 1])
-    zero = (
-        Constant(torch.zeros(tuple(map(int, scale.shape)), dtype=torch.int8), "zero_point")
-        if zero is None
-        else zero
-    )
+    if zero is None:
+        zero = Constant(torch.zeros(tuple(map(int, scale.shape)), dtype=torch.int8), "zero_point")
     if not (isinstance(values, Constant) and isinstance(zero, Constant)):
         return None
     # Rows may have their own scales, and not their own zero points.

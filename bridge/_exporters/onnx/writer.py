@@ -11,7 +11,7 @@ import torch
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
 from torch import Tensor
 
-from bridge._builder import Block, Constant, Dim, Node, Size, Value
+from bridge._builder import Block, Constant, Dim, Node, Size
 from bridge._builder.formats.onnx_types import FLOAT8_DTYPES, ONNX_DTYPES
 from bridge._builder.graph import scope
 from bridge._builder.graph.constants import literal
@@ -124,19 +124,6 @@ class Writer:
         with scope.reopened(block.scope):
             self.name(block.nodes)
             return self.name(block.results)
-
-    def subgraph(
-        self, inputs: Sequence[ValueInfoProto], fill: Callable[[], Sequence[tuple[str, Value]]]
-    ) -> GraphProto:
-        """`fill` writes the nodes, and returns each output's name and a value of its type."""
-        outer_nodes, self.nodes, self.names = self.nodes, [], self.names.new_child()
-        outputs = [value_info(self.op("Identity", name), like.dtype, like.dims) for name, like in fill()]
-        nodes = live_nodes(self.nodes, {output.name for output in outputs} | self.kept)[0]
-        self.nodes, self.names = outer_nodes, self.names.parents
-        return helper.make_graph(nodes, self.namer.unique("body"), inputs, outputs)
-
-    def param(self, x: Value) -> ValueInfoProto:
-        return value_info(self.namer.unique("x"), x.dtype, x.dims)
 
 
 @cache

@@ -7,30 +7,28 @@ import torch
 from torch.nn import functional
 
 from bridge._builder import Node
-from bridge._builder.lowering.channels_last import channels_last
+from bridge._builder.lowering.channels_last import LAYERS, channels_last, is_plain
 from bridge._builder.vocabulary import AVERAGE_POOLS, CONVS, MAX_POOLS, TRANSPOSED_CONVS
-from bridge._builder.vocabulary.rules import Ints
+from bridge._builder.vocabulary.rules import Ints, registrar
 from bridge._exporters.tensorflow.ops import RULES, writes
 from bridge._exporters.tensorflow.tensors import Tensor, ints, size_of, tf
+
+_RULES: dict[Any, Any] = {}  # for the layer that a `channels_last` names
+_layer = registrar(_RULES)
 
 
 def has_kernel(node: Node) -> bool:
     """Whether `node` is a layer that TensorFlow can run and differentiate on a CPU."""
-    if node.op not in _LAYERS or node.op in CONVS:
+    if node.op not in LAYERS or node.op in CONVS:
         return node.op in (*CONVS, functional.batch_norm, channels_last)
-    x, *args = node.args
-    if node.op in TRANSPOSED_CONVS:
-        *_, padding, extra, groups, dilation = args
-        return groups == 1 and set(dilation) == {1} and all(map(int.__le__, extra, padding))
-    if node.op is functional.interpolate:
-        return x.dtype != torch.float64 and x.ndim < 5 and node.kwargs["mode"] in _RESIZES
-    plain = set(args[-1]) == {1} if node.op in MAX_POOLS else not any(args[-1])
-    return plain and (x.ndim < 5 or x.dtype != torch.float64)
+    is_double, is_solid = node.args[0].dtype == torch.float64, node.args[0].ndim == 5
+    lacks = (is_double or is_solid) if node.op is functional.interpolate else (is_double and is_solid)
+    return is_plain(node) and (node.op in TRANSPOSED_CONVS or not lacks)
 
 
 @writes(channels_last)
 def _channels_last(x: Tensor, op: Any, *args: Any, **kwargs: Any) -> Tensor:
-    return _LAYERS[op](x, *args, **kwargs)
+    return _RULES[op](x, *args, **kwargs)
 
 
 def _padded(x: Tensor, padding: Ints, fill: float = 0) -> Tensor:
@@ -45,6 +43,7 @@ def _biased(y: Tensor, bias: Tensor | None) -> Tensor:
     return y if bias is None else tf.nn.bias_add(y, bias)
 
 
+@_layer(*CONVS)
 def _conv(
     x: Tensor, weight: Tensor, bias: Any, stride: Ints, padding: Ints, dilation: Ints, groups: int
 ) -> Tensor:
@@ -75,6 +74,7 @@ def _depthwise(x: Tensor, filters: Tensor, groups: int, step: int, dilation: Int
     return tf.nn.depthwise_conv2d(x, filters, [1, step, step, 1], "VALID", dilations=list(dilation))
 
 
+@_layer(*TRANSPOSED_CONVS)
 def _transposed_conv(x: Tensor, weight: Tensor, bias: Any, stride: Ints, *_: Any) -> Tensor:
     sizes = [(size_of(x, i) - 1) * step + size_of(weight, i + 1) for i, step in enumerate(stride, 1)]
     shape = tf.cast(ints([size_of(x, 0), *sizes, size_of(weight, 1)]), tf.int32)
@@ -82,27 +82,21 @@ def _transposed_conv(x: Tensor, weight: Tensor, bias: Any, stride: Ints, *_: Any
     return _biased(transposed(x, _filters(weight), shape, list(stride), "VALID"), bias)
 
 
+@_layer(*MAX_POOLS)
 def _max_pool(x: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints) -> Tensor:
     return tf.nn.max_pool(_padded(x, padding, -torch.inf), list(kernel), list(stride), "VALID")
 
 
+@_layer(*AVERAGE_POOLS)
 def _average_pool(x: Tensor, kernel: Ints, stride: Ints, padding: Ints, count_include_pad: bool) -> Tensor:
     return tf.nn.avg_pool(x, list(kernel), list(stride), "VALID")
 
 
+@_layer(functional.interpolate)
 def _interpolate(x: Tensor, size: Sequence[Any], mode: str, align_corners: bool | None) -> Tensor:
     if len(size) == 1:
         return tf.squeeze(_interpolate(tf.expand_dims(x, 1), [1, *size], mode, align_corners), 1)
     centred = mode != "nearest" and not align_corners
-    resize, size = getattr(tf.raw_ops, _RESIZES[mode]), tf.cast(ints(size), tf.int32)
+    resize = tf.raw_ops.ResizeNearestNeighbor if mode == "nearest" else tf.raw_ops.ResizeBilinear
+    size = tf.cast(ints(size), tf.int32)
     return resize(images=x, size=size, align_corners=bool(align_corners), half_pixel_centers=centred)
-
-
-_RESIZES = {"nearest": "ResizeNearestNeighbor", "linear": "ResizeBilinear", "bilinear": "ResizeBilinear"}
-_LAYERS: dict[Any, Any] = {
-    **dict.fromkeys(CONVS, _conv),
-    **dict.fromkeys(TRANSPOSED_CONVS, _transposed_conv),
-    **dict.fromkeys(MAX_POOLS, _max_pool),
-    **dict.fromkeys(AVERAGE_POOLS, _average_pool),
-    functional.interpolate: _interpolate,
-}

@@ -46,7 +46,7 @@ def from_program(
     )
     with scope.reopened(w.scope):
         for x, shape in zip(program.inputs, example_shapes or (), strict=False):
-            w.model.examples.assume(x, shape)
+            w.model.assume(x, shape)
         for x, name in zip(program.body.params, input_names, strict=False):
             _add_input(w, x, name)
         _write_body(w, program, len(output_names))

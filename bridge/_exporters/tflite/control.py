@@ -60,7 +60,7 @@ class _Loop:
         if param is None:
             tensor = self._initial[-1].like()
         else:
-            self.outer.model.examples.assume(param, self._initial[-1].shape)
+            self.outer.model.assume(param, self._initial[-1].shape)
             tensor = self.inner.written[param] = self.inner.declare(param.type)
         self.inner.graph.inputs.append(tensor)
         return self.inner.value(tensor)
@@ -101,7 +101,7 @@ def _scan(
     for x, param in zip(carried, body.params, strict=False):
         loop.carry(x, param)
     for x, param in zip(sequences, body.params[count:], strict=True):
-        w.model.examples.assume(param, w.model.examples.shape(x.shape[1:]))
+        w.model.assume(param, w.model.shape(x.shape[1:]))
         inner.written[param] = inner.tensor(_row(inner, x, step, param))
     following: list[Any] = [inner.op("ADD", step, w.scalar(1), like=SIZE), limit]
     following += inner.block(body, body.results[:count])

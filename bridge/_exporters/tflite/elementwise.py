@@ -23,7 +23,6 @@ _WITH_INT64 = {"ADD", "SUB", "MUL", "NEG", "FLOOR_MOD", "MAXIMUM", "MINIMUM", "S
 _COMPARISONS = {torch.eq: "EQUAL", torch.ne: "NOT_EQUAL", torch.lt: "LESS", torch.le: "LESS_EQUAL"}
 _COMPARISONS |= {torch.gt: "GREATER", torch.ge: "GREATER_EQUAL"}
 _LOGICAL = {torch.bitwise_and: "LOGICAL_AND", torch.bitwise_or: "LOGICAL_OR"}
-_FLOATS_ONLY = (torch.floor, torch.ceil, torch.round, torch.relu, torch.sign)
 _CLAMPS: dict[Any, str] = {(0, None): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
 BROADCAST_RANK = 4  # some kernels abort the process above it
 
@@ -64,18 +63,13 @@ def _fmod(w: Writer, a: Value, b: Value) -> Value:
     return T.where(T.ne(rest, 0) & T.ne(a < 0, b < 0), rest - b, rest)
 
 
-_SAME_NAME = "add sub mul neg maximum minimum exp log sqrt rsqrt sin cos tanh"
+_SAME_NAME = "add sub mul neg maximum minimum exp log sqrt rsqrt sin cos tanh floor ceil round"
 _DIRECT = {getattr(torch, name): name.upper() for name in _SAME_NAME.split()} | _COMPARISONS
 _DIRECT |= {torch.where: "SELECT_V2"}
 _DIRECT |= {torch.sigmoid: "LOGISTIC", functional.hardswish: "HARD_SWISH", torch.remainder: "FLOOR_MOD"}
 RULES |= {op: widened(_direct(type)) for op, type in _DIRECT.items()}
-
-
-def _on_floats(type: str) -> Callable[..., Value | None]:
-    return lambda w, x: w.op(type, x) if x.dtype.is_floating_point else None
-
-
-RULES |= {op: _on_floats(op.__name__.upper()) for op in _FLOATS_ONLY}
+RULES[torch.relu] = lambda w, x: w.op("RELU", x) if x.dtype.is_floating_point else None
+RULES[torch.sign] = lambda w, x: w.op("SIGN", x) if x.dtype.is_floating_point else None
 RULES[torch.abs] = widened(lambda w, x: w.op("ABS", x) if x.dtype.is_floating_point else T.maximum(x, -x))
 RULES[functional.leaky_relu] = lambda w, x, alpha: w.op("LEAKY_RELU", x, alpha=alpha)
 RULES[functional.gelu] = lambda w, x, approximate: w.op("GELU", x, approximate=approximate == "tanh")
@@ -83,8 +77,6 @@ RULES[functional.elu] = lambda w, x, alpha: w.op("ELU", x) if alpha == 1 else No
 RULES[torch.bitwise_right_shift] = widened(
     lambda w, a, b: elementwise(w, "RIGHT_SHIFT", a, T.where(b < 0, 31, b))
 )
-
-
 RULES[torch.logical_not] = lambda w, x: w.op("LOGICAL_NOT", x)
 
 

@@ -60,12 +60,6 @@ def _ports(tensors: Sequence[Tensor], indices: Sequence[int], aliases: Mapping[s
     return [schema.TensorMapT(name, index) for name, index in named.items()]
 
 
-def _code(type: str) -> Any:
-    number = getattr(schema.BuiltinOperator, type)
-    small = min(number, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
-    return schema.OperatorCodeT(deprecatedBuiltinCode=small, builtinCode=number)
-
-
 class _Packer:
     def __init__(self, graphs: list[Graph]) -> None:
         self.graphs, self.buffers = graphs, [schema.BufferT()]
@@ -110,7 +104,9 @@ class _Packer:
         return index
 
     def _operator(self, operator: Operator, indices: dict[Any, int], tensors: list[Any]) -> Any:
-        code = self.codes.setdefault(operator.type, _code(operator.type))
+        number = getattr(schema.BuiltinOperator, operator.type)
+        old = min(number, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
+        code = self.codes.setdefault(operator.type, schema.OperatorCodeT(old, builtinCode=number))
         packed = schema.OperatorT(
             opcodeIndex=list(self.codes).index(operator.type),
             inputs=[indices[tensor] for tensor in operator.inputs],

@@ -15,17 +15,19 @@ from bridge._builder.lowering.channels_last import channels_last
 from bridge._builder.operations import windows
 from bridge._builder.operations.tensors import move_axis
 from bridge._builder.vocabulary import AVERAGE_POOLS, CONVS, MAX_POOLS, TRANSPOSED_CONVS
+from bridge._builder.vocabulary.rules import Ints, registrar
 from bridge._exporters.tflite import weights
 from bridge._exporters.tflite.products import ROUNDINGS
 from bridge._exporters.tflite.writer import Writer, writes
+from bridge._runtime.fixed_point.layers import SAME, VALID
 
-Ints = Sequence[int]
-SAME, VALID = 0, 1
+_RULES: dict[Any, Any] = {}  # for the layer that a `channels_last` names
+_writes = registrar(_RULES)
 
 
 @writes(channels_last)
 def _channels_last(w: Writer, x: Value, op: Any, *args: Any, **kwargs: Any) -> Value:
-    return _LAYERS[op](w, x, *args, **kwargs)
+    return _RULES[op](w, x, *args, **kwargs)
 
 
 def _planar(x: Value) -> Value:
@@ -69,6 +71,7 @@ def _unrounded(x: Value) -> Value | None:
     return x.args[0] if whole_items else None
 
 
+@_writes(*CONVS)
 def _conv(
     w: Writer, x: Value, weight: Value, bias: Any, stride: Ints, padding: Ints, dilation: Ints, groups: int
 ) -> Value:
@@ -91,6 +94,7 @@ def _conv(
     return _layer(w, type, _planar(x), filters, bias, **options)
 
 
+@_writes(*TRANSPOSED_CONVS)
 def _transposed_conv(w: Writer, x: Value, weight: Value, bias: Any, stride: Ints, *_: Any) -> Value:
     sizes = [(n - 1) * step + k for n, step, k in zip(x.shape[1:-1], stride, weight.shape[2:], strict=True)]
     shape = w.ints([x.shape[0], *[1, *sizes][-2:], weight.shape[1]])
@@ -104,17 +108,20 @@ def pool(w: Writer, type: str, x: Value, kernel: Ints, stride: Ints, padding: in
     return _layer(w, type, _planar(x), padding=padding, **window)
 
 
+@_writes(*MAX_POOLS)
 def _max_pool(w: Writer, x: Value, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints) -> Value:
     x, mode = _padded(x, -torch.inf, kernel, stride, padding, dilation)
     return pool(w, "MAX_POOL_2D", x, kernel, stride, mode)
 
 
+@_writes(*AVERAGE_POOLS)
 def _average_pool(
     w: Writer, x: Value, kernel: Ints, stride: Ints, padding: Ints, count_include_pad: bool
 ) -> Value:
     return pool(w, "AVERAGE_POOL_2D", x, kernel, stride, SAME if any(padding) else VALID)
 
 
+@_writes(functional.interpolate)
 def _interpolate(w: Writer, x: Value, size: Sequence[Dim], mode: str, align_corners: bool | None) -> Value:
     inputs = _planar(x), w.ints([1, *size][-2:])
     if mode == "nearest":
@@ -122,12 +129,3 @@ def _interpolate(w: Writer, x: Value, size: Sequence[Dim], mode: str, align_corn
     return _layer(
         w, "RESIZE_BILINEAR", *inputs, alignCorners=bool(align_corners), halfPixelCenters=not align_corners
     )
-
-
-_LAYERS: dict[Any, Any] = {
-    **dict.fromkeys(CONVS, _conv),
-    **dict.fromkeys(TRANSPOSED_CONVS, _transposed_conv),
-    **dict.fromkeys(MAX_POOLS, _max_pool),
-    **dict.fromkeys(AVERAGE_POOLS, _average_pool),
-    functional.interpolate: _interpolate,
-}

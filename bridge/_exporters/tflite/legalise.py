@@ -2,17 +2,15 @@
 
 from typing import Any
 
-from torch.nn import functional
-
 from bridge._builder import Node, Value
 from bridge._builder.lowering import lowered
-from bridge._builder.lowering.channels_last import REWRITES, with_channels_last
+from bridge._builder.lowering.channels_last import LAYERS, REWRITES, is_plain, with_channels_last
 from bridge._builder.lowering.integer_flow import with_integer_flow, with_last_steps
 from bridge._builder.lowering.quantization import in_integer_steps
 from bridge._builder.operations import windows
 from bridge._builder.operations.fixed_point import grid_behind
 from bridge._builder.programs.program import Program
-from bridge._builder.vocabulary import AVERAGE_POOLS, CONVS, MAX_POOLS, TRANSPOSED_CONVS
+from bridge._builder.vocabulary import AVERAGE_POOLS, CONVS
 from bridge._exporters.tflite.recurrent import with_integer_lstms
 from bridge._exporters.tflite.writer import Writer, writes
 from bridge._runtime import integer, small_inputs
@@ -24,7 +22,7 @@ def legalised(program: Program) -> Program:
     return with_last_steps(with_channels_last(lowered(program, _has_kernel)), grids)
 
 
-@writes(*CONVS, *TRANSPOSED_CONVS, *MAX_POOLS, *AVERAGE_POOLS, functional.interpolate)
+@writes(*LAYERS)
 def _late_layer(w: Writer, *args: Any, **kwargs: Any) -> Value | None:
     """A decomposition may record a layer after the pass has run."""
     return REWRITES[w.node.op](w.node.op, *args, **kwargs) if _has_kernel(w.node) else None
@@ -32,18 +30,10 @@ def _late_layer(w: Writer, *args: Any, **kwargs: Any) -> Value | None:
 
 def _has_kernel(node: Node) -> bool:
     """False for a layer that must be taken apart now, so that the transposes of its parts cancel too."""
-    if node.op not in (*TRANSPOSED_CONVS, *MAX_POOLS, *AVERAGE_POOLS, functional.interpolate):
+    if node.op not in LAYERS or node.op in CONVS:
         return node.op not in (small_inputs.pool, integer.integer_conv)
     x, *args = node.args
-    if x.ndim > 4:
-        return False
-    if node.op in TRANSPOSED_CONVS:
-        *_, padding, extra, groups, dilation = args
-        return groups == 1 and set(dilation) == {1} and all(map(int.__le__, extra, padding))
-    if node.op in AVERAGE_POOLS:
+    if x.ndim < 5 and node.op in AVERAGE_POOLS and not node.kwargs["count_include_pad"] and any(args[2]):
         kernel, stride, padding = args
-        same = windows.even_pads(windows.same_pads(x.shape[2:], kernel, stride, [1] * len(kernel)))
-        return not any(padding) or (same == list(padding) and not node.kwargs["count_include_pad"])
-    if node.op in MAX_POOLS:
-        return set(args[-1]) == {1}
-    return node.kwargs["mode"] in ("nearest", "linear", "bilinear")
+        return windows.same_pads(x.shape[2:], kernel, stride, [1] * len(kernel)) == [(p, p) for p in padding]
+    return x.ndim < 5 and is_plain(node)

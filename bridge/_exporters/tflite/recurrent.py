@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from bridge._builder import Constant, Dim, Node, T, Value
+from bridge._builder import Constant, Node, T, Value
 from bridge._builder.formats.tflite_schema import schema
 from bridge._builder.graph.constants import is_zero, literal
 from bridge._builder.graph.nodes import Type, map_nodes
@@ -43,33 +43,19 @@ def with_integer_lstms(program: Program) -> Program:
     for node in program.body.walk():
         grid = grid_of(node) if isinstance(node, Value) and node.op in (quantize, fake_quantize) else None
         if grid and grid.dtype == torch.int8:
-            y = node.args[0]
-            while y.op in VIEWS and isinstance(y.args[0], Value):
-                y = y.args[0]
+            y = node.args[0].behind(*VIEWS)
             if y.op is operator.getitem and y.args[0].op is recurrent_ops.lstm and y.args[1] < 2:
-                grids[y.args[0]] = grid
-
-    grids = {node: grid for node, grid in grids.items() if "integers" not in node.kwargs}
+                grids |= {} if "integers" in y.args[0].kwargs else {y.args[0]: grid}
 
     def rule(rewriter: Rewriter, node: Node) -> Any:
         if node not in grids:
             return None
         a = LstmCall(*rewriter.new(node.args), **rewriter.new(node.kwargs))
-        if (
-            len(a.w_hh) > 1
-            or not 0 < a.cell_clip <= 64
-            or a.norm_gain
-            or a.gates == "igo"
-            or _activation(a) != "TANH"
-            or not fused_weights(a)
-        ):
+        is_plain = len(a.w_hh) == 1 and a.gates != "igo" and not a.norm_gain and _activation(a) == "TANH"
+        if not (is_plain and 0 < a.cell_clip <= 64 and fused_weights(a)):
             return None
-        given: dict[str, Any] = a._asdict() | {
-            field: [float_weight(a, field, 0)] for field in MATRICES if getattr(a, field)
-        }
-        given = {
-            key: value for key, value in given.items() if key != "integers" and not key.endswith("_scale")
-        }
+        given = {key: x for key, x in a._asdict().items() if not key.endswith(("integers", "_scale"))}
+        given |= {field: [float_weight(a, field, 0)] for field in MATRICES if getattr(a, field)}
         cell = 2.0 ** (max(math.ceil(math.log2(a.cell_clip)), 0) - 15)
         hidden = Grid(torch.int8, 1 / 127, 0) if a.w_proj else None
         with suppress(Unsupported):
@@ -155,14 +141,7 @@ def _integer_lstm(w: Writer, a: Any, inputs: Sequence[Any]) -> Sequence[Value]:
         raise Unsupported("LiteRT has no LSTM of int16 activations; pass runtime='micro'")
     source, h_grid, c_grid, *inner, held = (Grid(*grid) for grid in (*kernel.inputs, kernel.output))
     (steps, batch, _), out = a.x.shape, a.w_hh[0].shape[1]
-    h, c = (
-        _variable(
-            w, None if first is None else grid.quantize(first[0]), [batch, size], (w.node, 0, i), own, grid
-        )
-        for i, (first, grid, own, size) in enumerate(
-            [(a.h0, held, h_grid, out), (a.c0, c_grid, c_grid, a.hidden_size)]
-        )
-    )
+    h, c = _variable(w, a, 0, 0, h_grid, held), _variable(w, a, 0, 1, c_grid, c_grid)
     # Only a kernel that misreads its peepholes tells one layout from the other.
     order = [1, 0, 2] if a.peephole and a.w_proj and not kernel.options["time_major"] else [0, 1, 2]
     x, options = T.permute(source.quantize(T.flip(a.x, flipped)), order), {"timeMajor": not order[0]}
@@ -184,25 +163,21 @@ def _integer_lstm(w: Writer, a: Any, inputs: Sequence[Any]) -> Sequence[Value]:
 
 @writes(recurrent_ops.lstm)
 def _lstm(w: Writer, *_: Any, **__: Any) -> Sequence[Value] | None:
-    node, a = w.node, arguments_of(w.node)
+    a = arguments_of(w.node)
     if not w.model.fuses_lstm or (directions := fused_weights(a)) is None:
         return as_loops(a._replace(integers="")) if a.integers else None
     if a.integers:
         return _integer_lstm(w, a, directions[0])
-    (steps, batch, _), sizes = a.x.shape, (a.w_hh[0].shape[1], a.hidden_size)
     results = []
     for d, inputs in enumerate(directions):
         flipped = [0] if a.reverse or d else []
-        h, c = (
-            _variable(w, None if state is None else state[d], [batch, size], (node, d, i))
-            for i, (state, size) in enumerate(zip((a.h0, a.c0), sizes, strict=True))
-        )
+        h, c = _variable(w, a, d, 0), _variable(w, a, d, 1)
         # TFLite Micro would misread int8 weights and other activations, but refuses the op's shorter form.
         gains = [] if (_is_hybrid(a) or _activation(a) != "TANH") and not a.norm_gain else inputs[17:]
         y = w.op(
             _SEQUENCE,
             *(T.flip(a.x, flipped), *inputs[:17], h, c, *gains),
-            like=Type(a.x.dtype, [steps, batch, sizes[0]]),
+            like=Type(a.x.dtype, [*a.x.shape[:2], a.w_hh[0].shape[1]]),
             fusedActivationFunction=getattr(schema.ActivationFunctionType, _activation(a) or ""),
             cellClip=max(a.cell_clip, 0.0),
             projClip=max(a.proj_clip, 0.0),
@@ -214,17 +189,18 @@ def _lstm(w: Writer, *_: Any, **__: Any) -> Sequence[Value] | None:
     return T.cat(ys, -1), T.stack(hs), T.stack(cs)
 
 
-def _variable(w: Writer, initial: Value | None, shape: Sequence[Dim], place: Any, *grids: Grid) -> Value:
-    """The op updates its state in place, so state that is not kept is written before every call.
+def _variable(w: Writer, a: Any, d: int, i: int, *grids: Grid) -> Value:
+    """A direction's h or c. The op updates it in place, so unless it is kept it is written before every call.
 
     An integer one has the grid on which the op reads it, and the grid on which the module holds it.
     """
-    kept_as = w.model.own_state.get(place)
+    initial, size = (a.c0, a.hidden_size) if i else (a.h0, a.w_hh[0].shape[1])
+    shape, kept_as = [a.x.shape[1], size], w.model.own_state.get((w.node, d, i))
     tensor = w.declare(Type(torch.float32, shape), kept_as or "").like(*grids[:1])
     tensor.variable = True
     if kept_as is not None:
         return w.value(tensor)
-    if initial is None or is_zero(initial):
+    if initial is None or is_zero(initial := grids[1].quantize(initial[d]) if grids else initial[d]):
         zero = literal(grids[1].zero * (initial is None), grids[1].dtype) if grids else literal(0.0)
         return w.op("FILL", w.ints(shape), Tensor.holding(zero.tensor), like=tensor)
     return w.op("BROADCAST_TO", initial, w.ints(shape), like=tensor)

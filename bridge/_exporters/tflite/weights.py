@@ -51,17 +51,13 @@ def _parts(x: Any) -> _Parts | None:
 
 def _traced(x: Any) -> _Parts | None:
     if x.op in _MOVES and x.op is not torch.broadcast_to and isinstance(x.args[0], Value | tuple):
-        sources = [_parts(source) for source in nodes_in(x.args[0])]
-        found = dict(zip(nodes_in(x.args[0]), sources, strict=True))
-        first = sources[0]
-        if first is None or any(s is None or s.values.dtype != first.values.dtype for s in sources):
+        found: dict[Any, Any] = {source: _parts(source) for source in nodes_in(x.args[0])}
+        if not all(found.values()) or list(nodes_in(x.args[1:])):
             return None
-        if list(nodes_in(x.args[1:])):
+        first, *others = found.values()
+        if any(parts.values.dtype != first.values.dtype for parts in others):
             return None
-        values, scale, zero = (
-            x.op(map_nodes(x.args[0], lambda node, i=i: found[node][i]), *x.args[1:])  # type: ignore[misc, index]
-            for i in range(3)
-        )
+        values, scale, zero = (x.op(*map_nodes(x.args, lambda y, i=i: found[y][i])) for i in range(3))  # type: ignore[misc]
         return _Parts(values, scale, zero, first.name)
     if x.op is not dequantize or not all(isinstance(part, Constant) for part in x.inputs):
         return None

@@ -13,10 +13,10 @@ from bridge._builder.graph import scope
 from bridge._builder.graph.constants import literal
 from bridge._builder.graph.nodes import Results, Type
 from bridge._builder.lowering import decomposed
+from bridge._builder.vocabulary.formulas import estimate
 from bridge._builder.vocabulary.rules import registrar
 from bridge._errors import BridgeError, Unsupported
 from bridge._exporters.tflite import weights
-from bridge._exporters.tflite.examples import Examples
 from bridge._exporters.tflite.graph import Graph, Operator, Tensor
 
 # rule(writer, *args, **kwargs) returns a Value: one that `Writer.op` made, or one spelled in other calls.
@@ -35,9 +35,18 @@ class Model:
     fuses_lstm: bool
     is_micro: bool
     rules: dict[Any, Callable[..., Any]]
-    examples: Examples = field(default_factory=Examples)
+    sizes: dict[Size, int] = field(default_factory=dict)  # for the example, since a tensor must declare one
     # Each LSTM's (node, direction, 0 for h or 1 for c) whose variable tensor is itself the kept state.
     own_state: dict[tuple[Node, int, int], str] = field(default_factory=dict)
+
+    def assume(self, x: Value, shape: Sequence[int]) -> None:
+        for dim, size in zip(x.dims or (), shape, strict=False):
+            if isinstance(dim, Size):
+                self.sizes.setdefault(dim, size)
+
+    def shape(self, dims: Sequence[Dim | None]) -> tuple[int, ...]:
+        """A size that depends on data counts as 1."""
+        return tuple(1 if dim is None else max(estimate(dim, self.sizes, of_data=1), 0) for dim in dims)
 
 
 class Writer:
@@ -103,7 +112,7 @@ class Writer:
             raise Unsupported("its rank is unknown")
         signature = tuple(dim if isinstance(dim, int) else -1 for dim in type.dims)
         dtype = type.dtype if type.dtype == torch.complex64 else checked(type.dtype)
-        return Tensor(dtype, self.model.examples.shape(type.dims), signature, name or scope.label.get())
+        return Tensor(dtype, self.model.shape(type.dims), signature, name or scope.label.get())
 
     def value(self, tensor: Tensor, dims: Sequence[Dim | None] | None = None) -> Value:
         """A stand-in for `tensor`, on which further calls can be recorded."""
@@ -113,7 +122,7 @@ class Writer:
         with scope.reopened(self.scope):
             x = Value(Type(tensor.dtype or torch.bool, dims))
         self.written[x] = tensor
-        self.model.examples.assume(x, tensor.shape)
+        self.model.assume(x, tensor.shape)
         return x
 
     def op(self, type: str, *inputs: Any, like: Value | Type | Tensor | None = None, **options: Any) -> Value:
