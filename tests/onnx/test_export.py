@@ -238,3 +238,14 @@ def test_an_lstm_under_a_branch_inside_a_users_module():
     model = exported_onnx(Wrapper(), example, dynamic_shapes=({0: Dim.DYNAMIC, 1: Dim.DYNAMIC}, None))
     for go in (True, False):
         assert_same(run_onnx(model, normal(5, 1, 4), go), run_onnx(source, normal(5, 1, 4), go))
+
+
+@pytest.mark.parametrize("op", ["ArgMax", "ArgMin"])
+@pytest.mark.parametrize("size", ["70", "n"])
+def test_an_arg_extreme_keeps_its_rule_for_nan(op, size):
+    source = parse(f"g (float[3, {size}] x) => (int64[3, 1] y) {{ y = {op}<axis = 1>(x) }}")
+    x = normal(3, 70)
+    x[0, :3], x[1, 5] = (np.nan, np.inf, -np.inf), np.nan
+    exported = exported_onnx(module := bridge.to_torch(source))
+    assert_same(outputs_of(module, x) + run_onnx(exported, x), run_onnx(source, x) * 2)
+    assert size == "n" or op_types(exported) == [op, "Identity"]

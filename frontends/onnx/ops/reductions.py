@@ -62,10 +62,9 @@ op.add_all(
 def _arg_extreme(find: object) -> Callable[..., Value]:
     def run(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
         """NaN is passed over unless it comes first, as in onnxruntime."""
-        if select_last_index:
-            at = T.sub(x.shape[axis] - 1, indexing.arg_extreme(find, T.flip(x, [axis]), axis, bool(keepdims)))
-        else:
-            at = indexing.arg_extreme(find, x, axis, bool(keepdims))
+        if not select_last_index:
+            return indexing.arg_extreme(find, x, axis, bool(keepdims), unless_first=True)
+        at = T.sub(x.shape[axis] - 1, indexing.arg_extreme(find, T.flip(x, [axis]), axis, bool(keepdims)))
         if not x.dtype.is_floating_point:
             return at
         first = T.select(x, axis, 0)
