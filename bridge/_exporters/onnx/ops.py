@@ -106,7 +106,7 @@ def _whole_product(x: Value, axis: int) -> Value:
 
 
 # onnxruntime reduces integers in a double. That holds sums of narrow ones, and products of flags.
-_WHOLE = {"ReduceSum": (_whole_sum, (torch.bool, torch.int8, torch.uint8, torch.int16))}
+_WHOLE: dict[str, Any] = {"ReduceSum": (_whole_sum, (torch.bool, torch.int8, torch.uint8, torch.int16))}
 _WHOLE |= {"ReduceProd": (_whole_product, (torch.bool,))}
 
 

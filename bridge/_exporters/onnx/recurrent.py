@@ -52,7 +52,7 @@ def _lstm(w: Writer, *_: Any, **__: Any) -> Any:
     bias = stacked(a.bias)
     bias = None if bias is None else T.cat([bias, full(bias.shape, 0.0, bias.dtype)], 1)
     rest = [bias, _lengths(a), a.h0, a.c0, stacked(a.peephole, gates="iof")]
-    options = _attributes(a, "sigmoid tanh tanh") | {"input_forget": int(a.gates == "igo") or None}
+    options = _attributes(a, "sigmoid tanh tanh", input_forget=int(a.gates == "igo") or None)
     matrices = parts("w_ih"), parts("w_hh")
     rounds = a.compute != "float" and a.w_ih_scale and a.w_hh_scale and a.x.dtype == torch.float32
     packed: list[Any] = [_as_integers(*matrix) if rounds else None for matrix in matrices]
@@ -81,7 +81,7 @@ def _gru(w: Writer, *_: Any, **__: Any) -> Any:
     zeros = full([len(a.w_hh), 3 * a.hidden_size], 0.0, a.x.dtype)
     biases = a.bias_ih, a.bias_hh
     bias = T.cat([stacked(b) if b else zeros for b in biases], 1) if any(biases) else None
-    options: dict[str, Any] = _attributes(a, "sigmoid tanh") | {"linear_before_reset": int(a.reset_after)}
+    options = _attributes(a, "sigmoid tanh", linear_before_reset=int(a.reset_after))
     return _results(w, a, w.op("GRU", a.x, *matrices, bias, _lengths(a), a.h0, outputs=2, **options), [a.h0])
 
 
@@ -120,13 +120,9 @@ def _lengths(a: Any) -> Value | None:
     return None if a.lengths is None else cast(T.minimum(T.maximum(a.lengths, 0), a.x.shape[0]), torch.int32)
 
 
-def _attributes(a: Any, default_activations: str) -> dict[str, Any]:
-    direction = "bidirectional" if len(a.w_hh) == 2 else "reverse" if a.reverse else "forward"
-    attributes = {
-        "hidden_size": int(a.hidden_size),
-        "direction": direction,
-        "clip": max(0.0, a.gate_clip) or None,
-    }
+def _attributes(a: Any, default_activations: str, **attributes: Any) -> dict[str, Any]:
+    attributes["direction"] = "bidirectional" if len(a.w_hh) == 2 else "reverse" if a.reverse else "forward"
+    attributes |= {"hidden_size": int(a.hidden_size), "clip": max(0.0, a.gate_clip) or None}
     functions = [function for direction in a.functions for function in direction]
     if list(map(str, functions)) != default_activations.split() * len(a.w_hh):
         attributes["activations"] = [f.name.title().replace("_", "") for f in functions]

@@ -39,7 +39,7 @@ _COUNTS = {"w_ih": 4, "w_hh": 4, "peephole": 3, "bias": 4, "w_proj": 1, "proj_bi
 
 def with_integer_lstms(program: Program) -> Program:
     """An LSTM of int8 weights between two int8 grids becomes integer. Its clip says how far c must reach."""
-    grids = {}
+    grids: dict[Node, Grid] = {}
     for node in program.body.walk():
         grid = grid_of(node) if isinstance(node, Value) and node.op in (quantize, fake_quantize) else None
         if grid and grid.dtype == torch.int8:
