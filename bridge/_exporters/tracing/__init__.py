@@ -3,9 +3,10 @@
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
 from typing import Any
+from unittest.mock import patch
 
 import onnx
 import onnx_ir as ir
@@ -23,7 +24,7 @@ from bridge._builder.graph import scope
 from bridge._errors import BridgeError
 from bridge._exporters.examples import Call
 from bridge._exporters.onnx import checked_opset, stamped
-from bridge._exporters.tracing import assumptions, expansion, gradients, layers
+from bridge._exporters.tracing import assumptions, expansion, gradients, layers, lengths
 from bridge._exporters.tracing.placeholders import DOMAIN, Placeholders, with_nested_placeholders
 from bridge._exporters.tracing.state import CarriedState
 from bridge._runtime.signature import Signature
@@ -95,7 +96,7 @@ def _lowered(
         with _quiet():
             # Otherwise a dynamic size whose example is 1 becomes fixed.
             with shape_config.patch(backed_size_oblivious=True), torch.no_grad():  # type: ignore[attr-defined]
-                with conditions.watching(), Placeholders(trains):
+                with conditions.watching(), Placeholders(trains), lengths.kept_as_tensors():
                     sizes = _allowing_guards(call.dynamic_shapes)
                     exported = torch.export.export(module, call.args, call.named, dynamic_shapes=sizes)
                 exported = with_nested_placeholders(exported)
@@ -108,9 +109,7 @@ def _lowered(
                 verbose=False,
             )
     except (RuntimeError, ValueError, TypeError, SpecViolationError) as error:
-        # The ONNX exporter's own message is boilerplate, in colour.
-        cause = error.__cause__ if isinstance(error, torch.onnx.OnnxExporterError) else None
-        message = conditions.explain(error) or f"torch cannot export the module: {cause or error}"
+        message = conditions.explain(error)
         parts = module.named_modules()
         if scripted := next((path for path, x in parts if isinstance(x, torch.jit.ScriptModule)), None):
             message = f"the module's part {scripted!r} {_SCRIPTED} ({message.splitlines()[0]})"
@@ -147,14 +146,13 @@ def _dequantizes(node: Any) -> bool:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """torch's exporter logs about packages that it does not need."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            warnings.filterwarnings("ignore", "The tensor attribute")  # CarriedState judges those
-            warnings.filterwarnings("ignore", r"# The axis name: (\w+) will not be used.* \1\.")
-            yield
-    finally:
-        logger.setLevel(level)
+    """torch logs about packages that it does not need, and prints its graph before an error that we explain."""
+    with ExitStack() as stack:
+        for logger in map(logging.getLogger, ("torch.onnx", "torch.fx.experimental.symbolic_shapes")):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        stack.enter_context(patch("torch.export._trace.print"))
+        stack.enter_context(warnings.catch_warnings(action="ignore", category=FutureWarning))
+        warnings.filterwarnings("ignore", "The tensor attribute")  # CarriedState judges those
+        warnings.filterwarnings("ignore", r"# The axis name: (\w+) will not be used.* \1\.")
+        yield

@@ -86,12 +86,13 @@ class Conditions(TorchFunctionMode):
                 self._found.setdefault(guard.expr, _place(traceback.walk_stack(inspect.currentframe())))
         return results
 
-    def explain(self, error: BaseException) -> str | None:
-        """Why tracing failed, if the cause is one of the module's own tests."""
+    def explain(self, error: BaseException) -> str:
+        """Why tracing failed, and at which of the user's lines."""
+        where = _place(reversed(list(traceback.walk_tb(error.__traceback__))))
         if isinstance(error, GuardOnDataDependentSymNode):
             return (
-                f"{_place(reversed(list(traceback.walk_tb(error.__traceback__))))} takes a decision from "
-                "a tensor's values, which tracing cannot see; write it with torch.where or torch.cond"
+                f"{where} takes a decision from a tensor's values, which tracing cannot see; "
+                "write it with torch.where or torch.cond"
             )
         for holds, place in self._found.items() if "specialized it" in str(error) else ():
             if isinstance(holds, sympy.Eq) and len(holds.free_symbols) == 1:
@@ -100,7 +101,9 @@ class Conditions(TorchFunctionMode):
                     "for a branch, and nn.LSTM, nn.GRU or whole-tensor ops for a loop over steps; "
                     "or take that size out of dynamic_shapes"
                 )
-        return None
+        # The ONNX exporter's own message is boilerplate, in colour.
+        cause = error.__cause__ if isinstance(error, torch.onnx.OnnxExporterError) else None
+        return f"torch cannot export {where}: {cause or error}"
 
     def finish(self, program: ExportedProgram) -> None:
         """Call it between tracing and lowering."""

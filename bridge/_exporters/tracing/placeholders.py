@@ -10,13 +10,14 @@ from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from bridge._exporters.tracing import assumptions, gradients, layers, respelled, signals
+from bridge._exporters.tracing import assumptions, gradients, layers, lengths, respelled, signals
 from bridge._runtime import int8, quantization, recurrent_ops
 from bridge._runtime.fixed_point import fixed_point
 
 OPS = {"lstm": recurrent_ops.lstm, "gru": recurrent_ops.gru, "int8_linear": int8.linear}
 OPS |= {"fixed_point": fixed_point, "round_rows": int8.round_rows, **quantization.CALLS}
-_SPELLINGS = respelled.SPELLINGS | assumptions.SPELLINGS | layers.SPELLINGS | signals.SPELLINGS
+_SPELLINGS = respelled.SPELLINGS | assumptions.SPELLINGS | layers.SPELLINGS | lengths.SPELLINGS
+_SPELLINGS |= signals.SPELLINGS
 DOMAIN = "bridge"
 
 

@@ -51,19 +51,4 @@ def _overlapped(frames: Tensor, hop: int) -> Tensor:
     return sum(rest, first).flatten(-2)
 
 
-def _max_pool1d(
-    input: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, **options: Any
-) -> Tensor | None:
-    """Where it needs no gradient, torch fixes the length at the example's."""
-    if all(isinstance(size, int) for size in input.shape):
-        return None
-    given = zip((1, 1, 0, 1), (kernel_size, stride or kernel_size, padding, dilation), strict=True)
-    pairs: Any = [(first, x if isinstance(x, int) else x[0]) for first, x in given]
-    return functional.max_pool2d(input.unsqueeze(-2), *pairs, **options).select(-2, 0)
-
-
-SPELLINGS: dict[Any, Callable[..., Tensor | None]] = {
-    torch.istft: _istft,
-    Tensor.istft: _istft,
-    functional.max_pool1d: _max_pool1d,
-}
+SPELLINGS: dict[Any, Callable[..., Tensor]] = {torch.istft: _istft, Tensor.istft: _istft}
