@@ -1,8 +1,11 @@
 """Checks that the tests of every frontend and exporter share."""
 
+import os
+
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 import torch
 
 import bridge
@@ -10,6 +13,9 @@ from bridge._builder import Size, Value
 from bridge._builder.graph.nodes import map_nodes
 from bridge._builder.programs.lift import to_program
 from bridge._runtime.training import dropout_mask
+
+ALL_CASES = bool(os.environ.get("BRIDGE_ALL_CASES"))
+sweep = pytest.mark.skipif(not ALL_CASES, reason="set BRIDGE_ALL_CASES=1")
 
 
 def outputs_of(module, *inputs):

@@ -1,6 +1,5 @@
 """Recurrent models written in PyTorch are exported at one size, and run at others."""
 
-import os
 from collections import Counter
 from functools import partial
 
@@ -8,10 +7,11 @@ import pytest
 import torch
 from torch import nn
 from torch.export import Dim
+from torch.nn import functional
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import bridge
-from tests.helpers import assert_same, exported_onnx, outputs_of, run_onnx
+from tests.helpers import assert_same, exported_onnx, outputs_of, run_onnx, sweep
 from tests.tflite.models import LiteRT
 
 BATCH, TIME = Dim("batch"), Dim("time")
@@ -49,8 +49,7 @@ def check(export, model, example, *calls):
 
 def exporters(*usual):
     """Each export takes seconds, so the others wait for BRIDGE_ALL_CASES."""
-    rest = pytest.mark.skipif(not os.environ.get("BRIDGE_ALL_CASES"), reason="set BRIDGE_ALL_CASES")
-    both = (pytest.param(x, marks=() if x in usual else rest) for x in (exported_onnx, bridge.to_tflite))
+    both = (pytest.param(x, marks=() if x in usual else sweep) for x in (exported_onnx, bridge.to_tflite))
     return pytest.mark.parametrize("export", list(both))
 
 
@@ -119,3 +118,75 @@ def test_batch_sizes_are_refused_by_name():
     model = Model(lambda x, lengths: pack_padded_sequence(x, lengths).batch_sizes.sum())
     with pytest.raises(bridge.BridgeError, match="batch_sizes cannot be exported"):
         bridge.to_onnx(model, (torch.randn(5, 2, 3), torch.tensor([4, 3])))
+
+
+@exporters(exported_onnx)
+def test_lengths_may_pass_through_python(export):
+    def forward(x, lengths, gru):
+        spellings = lengths.tolist(), lengths.data.cpu().numpy()
+        return [gru(pack_padded_sequence(x, given, True, False))[1] for given in spellings]
+
+    calls = [(torch.randn(3, 9, 3), torch.tensor([2, 7, 4]))]
+    check(export, Model(forward, gru=nn.GRU(3, 2)), (torch.randn(2, 5, 3), torch.tensor([3, 5])), *calls)
+
+
+@pytest.mark.parametrize(
+    "read", [lambda n: max(n.tolist()), lambda n: n.numpy().max(), lambda n: int(n[0] > 1)]
+)
+def test_other_reading_of_values_is_refused_by_line(read, capfd):
+    model, sizes = Model(lambda x, lengths: x[:, : 1 if read(lengths) else 2]), [{0: BATCH}] * 2
+    with pytest.raises(bridge.BridgeError, match=r"test_torch_models.py:\d+.* tracing cannot see"):
+        bridge.to_onnx(model, (torch.randn(2, 5), torch.tensor([4, 3])), dynamic_shapes=sizes)
+    assert not capfd.readouterr().err
+
+
+@exporters(exported_onnx)
+def test_a_pool_may_span_a_dynamic_axis(export):
+    def forward(x):
+        steps = x.shape[1]
+        whole = functional.max_pool1d(x.mT, steps), functional.avg_pool1d(x.mT, kernel_size=[steps])
+        return *whole, functional.avg_pool2d(x[:, None], (steps, 2), (steps, 1), (0, 1))
+
+    check(export, Model(forward), (torch.randn(2, 5, 3),), [torch.randn(3, 8, 3)], [torch.randn(1, 1, 3)])
+
+
+@exporters(exported_onnx)
+def test_complex_spectra_may_be_worked_on(export):
+    def forward(x):
+        z = torch.complex(x[..., :3], x[..., 3:])
+        y = z.abs() * torch.exp(0.5j * z.angle())
+        y[..., 0] = 0
+        y[..., 1] = z[..., 2].conj()
+        results = (
+            *(y, (1 + 2j) - z, z.sgn(), z**2, z.sqrt(), z.log(), z.mean(1), z.unsqueeze(1).chunk(2, -1)[1]),
+            *(functional.pad(z, (1, 2), value=1.0), torch.where(z.real > 0, z, x[..., :3])),
+            torch.einsum("bti,btj->bij", z, z.conj()),
+        )
+        return [torch.view_as_real(y) for y in results]
+
+    on_the_cut = torch.tensor([[[-1.0, -2.0, 3.0, 0.0, 0.0, 0.0]]])
+    check(export, Model(forward), (torch.randn(2, 5, 6),), [torch.randn(3, 8, 6)], [on_the_cut])
+
+
+@exporters(exported_onnx)
+def test_ops_that_torch_writes_wrongly_are_right(export):
+    def forward(x):
+        a, b = x.unbind(-1)
+        heads, sees = x[:, None].tanh(), a[:, None, :, None] > 0
+        return (
+            *(torch.atan2(a, b), a.clone().atan2_(b), a // b, a % b, 3 % b, torch.logaddexp(a, b)),
+            *(a.sign(), a.signbit(), a.logcumsumexp(1), a.argsort(dim=1, stable=True)),
+            torch.hamming_window(8) * torch.hamming_window(8, periodic=False) * b[0, 0],
+            functional.avg_pool2d(heads, 2, divisor_override=3),
+            functional.scaled_dot_product_attention(heads, heads, heads, sees),
+            functional.scaled_dot_product_attention(heads, heads, heads, sees.float().log()),
+            functional.scaled_dot_product_attention(*[x.tanh()] * 3, is_causal=True),
+        )
+
+    edges = torch.tensor([[[0.0, -1.0], [1.0, 0.1], [-150.0, 7.0], [100.0, 100.0], [1.0, 200.0]]])
+    check(export, Model(forward), (torch.randn(2, 4, 2),), [edges], [edges.flip(1).roll(-2, 1)])
+
+
+def test_an_op_that_torch_cannot_write_is_refused_by_line():
+    with pytest.raises(bridge.BridgeError, match=r"aten.cummax.*, which test_torch_models.py:\d+ needs"):
+        bridge.to_onnx(Model(lambda x: x.cummax(0)[0]), torch.randn(3))

@@ -20,12 +20,13 @@ from torch.export import Dim
 from torch.fx.experimental import _config as shape_config
 from torch.utils import _pytree as pytree
 
+from bridge._builder.formats.onnx_placeholders import DOMAIN
 from bridge._builder.graph import scope
 from bridge._errors import BridgeError
 from bridge._exporters.examples import Call
 from bridge._exporters.onnx import checked_opset, stamped
 from bridge._exporters.tracing import assumptions, expansion, gradients, layers, lengths
-from bridge._exporters.tracing.placeholders import DOMAIN, Placeholders, with_nested_placeholders
+from bridge._exporters.tracing.respelling import Respelling, respelled
 from bridge._exporters.tracing.state import CarriedState
 from bridge._runtime.signature import Signature
 
@@ -96,10 +97,10 @@ def _lowered(
         with _quiet():
             # Otherwise a dynamic size whose example is 1 becomes fixed.
             with shape_config.patch(backed_size_oblivious=True), torch.no_grad():  # type: ignore[attr-defined]
-                with conditions.watching(), Placeholders(trains), lengths.kept_as_tensors():
+                with conditions.watching(), Respelling(trains), lengths.kept_as_tensors():
                     sizes = _allowing_guards(call.dynamic_shapes)
                     exported = torch.export.export(module, call.args, call.named, dynamic_shapes=sizes)
-                exported = with_nested_placeholders(exported)
+                exported = respelled(exported)
             conditions.finish(exported)
             result: Any = torch.onnx.export(
                 exported,
@@ -146,7 +147,7 @@ def _dequantizes(node: Any) -> bool:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """torch logs about packages that it does not need, and prints its graph before an error that we explain."""
+    """torch logs about packages that it does not need, and prints its graph before an error."""
     with ExitStack() as stack:
         for logger in map(logging.getLogger, ("torch.onnx", "torch.fx.experimental.symbolic_shapes")):
             stack.callback(logger.setLevel, logger.level)

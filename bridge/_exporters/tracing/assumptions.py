@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 import torch
 from onnx import GraphProto
-from torch import Tensor
+from torch import Tensor, fx
 from torch._guards import TracingContext
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv, sympy
@@ -27,7 +27,7 @@ from bridge._builder.operations.tensors import as_value, cast, require
 from bridge._errors import BridgeError
 from bridge._exporters.onnx.writer import Writer
 
-_LIBRARIES = ("torch", "bridge", "contextlib")
+_LIBRARIES = ("torch", "bridge", "contextlib", "numpy")
 _SYMBOLIC_NUMBERS = re.compile(r"torch(\.fx\.experimental\..*)?")  # between a test and its evaluation
 _LIBRARY_FOLDERS = (Path(torch.__file__).parent, Path(__file__).parents[2])
 _TRIED_SIZES = range(64, 192)
@@ -103,6 +103,9 @@ class Conditions(TorchFunctionMode):
                 )
         # The ONNX exporter's own message is boilerplate, in colour.
         cause = error.__cause__ if isinstance(error, torch.onnx.OnnxExporterError) else None
+        for frame, _ in traceback.walk_tb(cause.__traceback__ if cause else None):
+            if isinstance(node := frame.f_locals.get("node"), fx.Node):
+                return f"torch's exporter cannot write {node.target}, which {_place_of(node)} needs"
         return f"torch cannot export {where}: {cause or error}"
 
     def finish(self, program: ExportedProgram) -> None:
@@ -191,6 +194,13 @@ def _place(frames: Iterable[tuple[FrameType, int]]) -> str:
     for frame, line in frames:
         if _is_users(frame):
             return f"{Path(frame.f_code.co_filename).name}:{line}"
+    return "the module"
+
+
+def _place_of(node: fx.Node) -> str:
+    for file, line in reversed(re.findall(r'File "(.+)", line (\d+)', node.stack_trace or "")):
+        if not any(map(Path(file).is_relative_to, _LIBRARY_FOLDERS)):
+            return f"{Path(file).name}:{line}"
     return "the module"
 
 

@@ -10,12 +10,12 @@ import torch
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
 from bridge._builder import Block, Constant, Kind, Value, call
+from bridge._builder.formats.onnx_placeholders import CALLS, DOMAIN
 from bridge._builder.graph import scope
 from bridge._builder.graph.constants import from_numpy
 from bridge._builder.graph.nodes import Type
 from bridge._exporters.onnx.writer import Writer, add_initializers, live_nodes
 from bridge._exporters.tracing import assumptions
-from bridge._exporters.tracing.placeholders import DOMAIN, OPS
 
 
 def _graphs(graph: GraphProto) -> Iterator[GraphProto]:
@@ -92,7 +92,7 @@ def _write_placeholder(w: Writer, node: NodeProto, weight: Callable[[str], Const
 
     with scope.nested_scope(), scope.labelled(node.name):
         args, kwargs = json.loads(node.attribute[0].s, object_hook=restore)
-        results = call(OPS[node.op_type], *args, **kwargs)
+        results = call(CALLS[node.op_type], *args, **kwargs)
         block = Block(list(params), [results] if isinstance(results, Value) else results)
     for result, name in zip(w.block(block, list(params.values())), node.output, strict=False):
         w.nodes.append(helper.make_node("Identity", [result], [name]))

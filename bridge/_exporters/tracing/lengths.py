@@ -49,3 +49,4 @@ def _as_tensor(data: Any, dtype: torch.dtype | None = None, device: Any = None) 
 
 
 SPELLINGS: dict[Any, Callable[..., Any]] = {Tensor.numpy: _numpy, torch.as_tensor: _as_tensor}
+SPELLINGS[Tensor.data.__get__] = lambda x: x.detach()  # type: ignore[attr-defined]  # torch would lose track of it

@@ -51,4 +51,12 @@ def _overlapped(frames: Tensor, hop: int) -> Tensor:
     return sum(rest, first).flatten(-2)
 
 
-SPELLINGS: dict[Any, Callable[..., Tensor]] = {torch.istft: _istft, Tensor.istft: _istft}
+def _mean(input: Tensor, *args: Any, **options: Any) -> Tensor | None:
+    """Of complex numbers, torch fixes their count at the example's."""
+    if not input.is_complex():
+        return None
+    return torch.complex(input.real.mean(*args, **options), input.imag.mean(*args, **options))
+
+
+SPELLINGS: dict[Any, Callable[..., Tensor | None]] = {torch.istft: _istft, Tensor.istft: _istft}
+SPELLINGS |= {torch.mean: _mean, Tensor.mean: _mean}

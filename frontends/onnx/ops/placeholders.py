@@ -4,14 +4,10 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from bridge._builder import Value
-from bridge._builder.operations.variables import variable
+from bridge._builder.formats.onnx_placeholders import CALLS, DOMAIN
 from bridge._builder.recorder import record
 from bridge._errors import Invalid
-from bridge._runtime import gradients, int8, quantization, recurrent_ops
-from bridge._runtime.fixed_point import fixed_point
 from bridge.frontends.onnx.ops.table import op
 
 
@@ -28,15 +24,5 @@ def _placeholder(function: Any) -> Callable[..., Any]:
     return run
 
 
-for _name, _function in {
-    "lstm": recurrent_ops.lstm,
-    "gru": recurrent_ops.gru,
-    "int8_linear": int8.linear,
-    "fixed_point": fixed_point,
-    "round_rows": int8.round_rows,
-    "variable": variable,
-    "detach": torch.detach,
-    "refuse": gradients.refuse,
-    **quantization.CALLS,
-}.items():
-    op.add(_name, _placeholder(_function), "bridge")
+for _name, _function in CALLS.items():
+    op.add(_name, _placeholder(_function), DOMAIN)

@@ -1,7 +1,4 @@
-"""torch functions that its exporter writes wrongly, each in calls that it writes correctly.
-
-A spelling takes the function's arguments, and returns None to leave the call as it is.
-"""
+"""Spellings for pools over dynamic axes."""
 
 from collections.abc import Callable
 from functools import partial
@@ -67,12 +64,9 @@ def _pool(kind: str, rank: int, input: Tensor, kernel_size: Any, *args: Any, **n
     return functional.max_pool2d(x.unsqueeze(-2), *pairs, **options).select(-2, 0)
 
 
-def _logsigmoid(input: Tensor) -> Tensor:
-    """torch writes the logarithm of a sigmoid, which underflows."""
-    return -functional.softplus(-input)
-
-
-SPELLINGS: dict[Any, Callable[..., Tensor | None]] = {functional.logsigmoid: _logsigmoid}
+SPELLINGS: dict[Any, Callable[..., Tensor | None]] = {}
 for kind, rank in product(("avg", "max"), (1, 2, 3)):
     SPELLINGS[getattr(functional, f"{kind}_pool{rank}d")] = partial(_pool, kind, rank)
-    SPELLINGS[getattr(functional, f"adaptive_{kind}_pool{rank}d")] = partial(_adaptive_pool, rank, kind == "avg")
+    SPELLINGS[getattr(functional, f"adaptive_{kind}_pool{rank}d")] = partial(
+        _adaptive_pool, rank, kind == "avg"
+    )
