@@ -126,8 +126,10 @@ def test_lengths_may_pass_through_python(export):
         spellings = lengths.tolist(), lengths.data.cpu().numpy()
         return [gru(pack_padded_sequence(x, given, True, False))[1] for given in spellings]
 
-    calls = [(torch.randn(3, 9, 3), torch.tensor([2, 7, 4]))]
-    check(export, Model(forward, gru=nn.GRU(3, 2)), (torch.randn(2, 5, 3), torch.tensor([3, 5])), *calls)
+    model, example = Model(forward, gru=nn.GRU(3, 2)), (torch.randn(2, 5, 3), torch.tensor([3, 5]))
+    check(export, model, example, (torch.randn(3, 9, 3), torch.tensor([2, 7, 4])))
+    others = torch.randn(2, 5, 3), torch.tensor([4, 1])
+    assert_same(run_onnx(exported_onnx(model, example), *others), outputs_of(model, *others))
 
 
 @pytest.mark.parametrize(

@@ -41,10 +41,12 @@ def _numpy(x: Tensor, force: bool = False) -> _Unread | None:
 
 
 def _as_tensor(data: Any, dtype: torch.dtype | None = None, device: Any = None) -> Tensor | None:
-    if isinstance(data, _Unread) and dtype is not None:
+    if dtype is None:  # a list and an array would differ in it
+        return None
+    if isinstance(data, _Unread):
         return data.tensor.to(device, dtype)
     if isinstance(data, list) and any(isinstance(x, torch.SymInt) for x in data):
-        return torch.tensor(data, dtype=dtype, device=device)  # which keeps them symbols
+        return torch.stack([torch.full((), x, dtype=dtype, device=device) for x in data])
     return None
 
 
