@@ -14,6 +14,7 @@ from bridge._builder.operations.tensors import cast, einsum, full, require
 from bridge._runtime import integer
 from tests.calls import CALLS, IMAGE, X, module_of, weight, windows_of
 from tests.helpers import assert_same, exported_onnx, outputs_of, run_onnx
+from tests.onnx_models import parse
 from tests.tflite.models import LiteRT, check_export, normal, op_counts
 
 
@@ -99,6 +100,15 @@ def test_rounding_leaves_integers_alone():
     x = np.array([2**60 + 1, -3])
     for results in in_both_formats(lambda x: [T.floor(x), T.ceil(x), T.round(x)], x):
         assert_same(results, [x] * 3)
+
+
+def test_the_likeliest_class_needs_no_rule_for_nan():
+    source = parse("g (float[3, 3] x) => (int64[3, 1] y) { p = Softmax(x) y = ArgMax<axis = 1>(p) }")
+    x = np.float32([[1, np.nan, 2], [0, 3, 1], [0, 1, np.inf]])
+    content = bridge.to_tflite(module := bridge.to_torch(source))
+    assert_same(outputs_of(module, x), expected := run_onnx(source, x))
+    check_export(content, [[x]], [expected])
+    assert set(op_counts(content)) == {"SOFTMAX", "ARG_MAX", "RESHAPE"}
 
 
 def test_a_sum_of_floats_that_became_integers():

@@ -182,7 +182,8 @@ def scatter_nd(x: Value, indices: Value, updates: Value, reduce: str | None = No
 
 def arg_extreme(find: Any, x: Value, axis: int, keepdim: bool, unless_first: bool = False) -> Value:
     """`find` is `torch.argmax` or `torch.argmin`. They would pick a NaN, which the runtimes pass over."""
-    if x.dtype.is_floating_point:
+    is_softmax = x.op is torch.softmax and x.dims and (x.args[1] - axis) % x.ndim == 0  # all NaN, or none
+    if x.dtype.is_floating_point and not is_softmax:
         x = T.where(T.isnan(x), nan_stand_in(find, x, axis, unless_first), x)
     return call(find, x, axis, keepdim)
 
