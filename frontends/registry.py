@@ -95,6 +95,16 @@ class OpTable:
         self.add(function.__name__, function)
         return function
 
+    def also(self, *names: str) -> Callable[[_Function], _Function]:
+        """Registers the op under these names too."""
+
+        def register(function: _Function) -> _Function:
+            for name in names:
+                self.add(name, function)
+            return self(function)
+
+        return register
+
     def add(self, name: str, function: Callable[..., Any], domain: str = "") -> None:
         self._ops[domain, name] = Op(function)
 

@@ -46,7 +46,7 @@ def NonMaxSuppressionV5(
     return with_length(cast(T.relu(picks), torch.int32), length), with_length(picked, length), count
 
 
-@op
+@op.also("NonMaxSuppression", "NonMaxSuppressionV2", "NonMaxSuppressionV3")
 def NonMaxSuppressionV4(
     boxes: Value,
     scores: Value,
@@ -59,11 +59,6 @@ def NonMaxSuppressionV4(
     """A loop over the boxes that it keeps, which `torch.compile` leaves to Python."""
     padded = {"pad_to_max_output_size": pad_to_max_output_size}
     return NonMaxSuppressionV5(boxes, scores, most, iou_threshold, lowest, None, **padded)[::2]
-
-
-op.add_all(
-    {f"NonMaxSuppression{version}": NonMaxSuppressionV4 for version in ("", "V2", "V3")}, lambda same: same
-)
 
 
 @op

@@ -26,12 +26,9 @@ def Identity(x: Any) -> Any:
     return x
 
 
-@op
+@op.also("RefIdentity", "Print", "NoOp", "PrintV2")
 def IdentityN(*xs: Any, _node: Node) -> Sequence[Any]:
     return xs
-
-
-op.add_all(dict.fromkeys(("RefIdentity", "Print", "NoOp", "PrintV2")), lambda _: IdentityN)
 
 
 def _failure(what: str, node: Node) -> str:
@@ -44,21 +41,18 @@ def Assert(condition: Value, *data: Any, _node: Node) -> Sequence[Value]:
     return ()
 
 
-@op
+@op.also("CheckNumericsV2")
 def CheckNumerics(x: Value, *, _node: Node) -> Value:
     require_all(~(T.isnan(x) | T.isinf(x)), _failure("there is a NaN or an infinity", _node))
     return x
 
 
-op.add("CheckNumericsV2", CheckNumerics)
-
-
-@op
+@op.also("StatelessWhile")
 def While(*initial: Any, _node: Node, _ports: Collection[int], _translator: Translator) -> Sequence[Any]:
     return Loop(_translator, _node, initial, _ports).results()
 
 
-@op
+@op.also("StatelessIf")
 def If(condition: Value, *inputs: Any, _node: Node, _ports: Collection[int], _translator: Translator) -> Any:
     if not _ports and (assertion := _guarded_assertion(_node, condition, inputs)):
         return Assert(condition, _node=assertion)
@@ -81,13 +75,10 @@ def _guarded_assertion(node: Node, condition: Value, inputs: Sequence[Any]) -> N
     return checks[0] if tested is condition else None
 
 
-@op
+@op.also("StatelessCase")
 def Case(index: Value, *inputs: Any, _node: Node, _ports: Collection[int], _translator: Translator) -> Any:
     conditions = [T.eq(index, i) for i in range(len(_node.bodies) - 1)]  # the last is the default
     return _choose(conditions, inputs, _node, _ports, _translator)
-
-
-op.add_all({"StatelessWhile": While, "StatelessIf": If, "StatelessCase": Case}, lambda function: function)
 
 
 def _choose(
@@ -133,7 +124,7 @@ def _choose(
     return [by_port.get(port) for port in range(len(node.bodies[0].results))]
 
 
-@op
+@op.also("RefSwitch")
 def Switch(x: Any, condition: Value) -> Sequence[Any]:
     """Without its Merge, the condition must be a constant."""
     if not isinstance(condition, Constant):
@@ -141,7 +132,7 @@ def Switch(x: Any, condition: Value) -> Sequence[Any]:
     return [None, x] if control.is_true(condition) else [x, None]
 
 
-@op
+@op.also("RefMerge")
 def Merge(x: Any, *others: Any, _node: Node) -> Sequence[Any]:
     if others:
         raise Unsupported("its inputs are not the two sides of one condition")
@@ -159,15 +150,11 @@ def _refused(cause: str) -> Callable[..., NoReturn]:
 _FRAME_OPS = ("Enter", "Exit", "NextIteration", "LoopCond", "RefEnter", "RefExit", "RefNextIteration")
 op.add_all(dict.fromkeys(_FRAME_OPS, "it is inside a loop that the inputs and outputs cut through"), _refused)
 op.add_all(dict.fromkeys(("PartitionedCall", "StatefulPartitionedCall"), "it names no function"), _refused)
-op.add_all({"RefSwitch": Switch, "RefMerge": Merge}, lambda function: function)
 
 
-@op
+@op.also("PlaceholderV2")
 def Placeholder(*, _node: Node) -> NoReturn:
     raise Unsupported("the outputs need it, and it is not among the inputs")
-
-
-op.add("PlaceholderV2", Placeholder)
 
 
 @op

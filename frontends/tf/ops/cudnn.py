@@ -41,7 +41,7 @@ def _layer(
     return recurrent_loops.run_directions(list(map(one_way, w_ih, w_hh, bias)), initial, active, False)
 
 
-@op
+@op.also("CudnnRNNV2", "CudnnRNNV3")
 def CudnnRNN(
     x: Value,
     h: Value,
@@ -87,10 +87,7 @@ def CudnnRNN(
     return [by_time(x), *(by_time(T.cat(parts)) for parts in zip(*finals, strict=True))]
 
 
-op.add_all(dict.fromkeys(("CudnnRNNV2", "CudnnRNNV3"), CudnnRNN), lambda same: same)
-
-
-@op
+@op.also("CudnnRNNCanonicalToParamsV2")
 def CudnnRNNCanonicalToParams(
     layers: Value,
     units: Value,
@@ -103,6 +100,3 @@ def CudnnRNNCanonicalToParams(
     num_proj: Literal[0] = 0,
 ) -> Value:
     return T.cat([T.reshape(as_weight(part), [-1]) for part in parts])
-
-
-op.add("CudnnRNNCanonicalToParamsV2", CudnnRNNCanonicalToParams)

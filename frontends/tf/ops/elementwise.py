@@ -174,12 +174,9 @@ def EnsureShape(x: Value, *, shape: tuple[int | None, ...] | None = None) -> Val
     return x
 
 
-@op
+@op.also("RealDiv")
 def Div(a: Value, b: Value) -> Value:
     return T.div(a, b, rounding_mode=None if a.dtype.is_floating_point or a.dtype.is_complex else "trunc")
-
-
-op.add("RealDiv", Div)
 
 
 @op

@@ -26,22 +26,16 @@ Padding = Literal["SAME", "VALID", "EXPLICIT"]
 Format = Literal["NHWC", "NCHW", "NDHWC", "NCDHW"]
 
 
-@op
+@op.also("SparseMatMul")
 def MatMul(a: Value, b: Value, *, transpose_a: bool, transpose_b: bool) -> Value:
     a, b = (T.permute(x, [1, 0] if swap else [0, 1]) for x, swap in ((a, transpose_a), (b, transpose_b)))
     return a @ b
 
 
-op.add("SparseMatMul", MatMul)
-
-
-@op
+@op.also("BatchMatMul")
 def BatchMatMulV2(a: Value, b: Value, *, adj_x: bool, adj_y: bool) -> Value:
     a, b = (conjugate(move_axis(x, -1, -2)) if swap else x for x, swap in ((a, adj_x), (b, adj_y)))
     return a @ b
-
-
-op.add("BatchMatMul", BatchMatMulV2)
 
 
 @op
@@ -54,12 +48,9 @@ def Einsum(*operands: Value, equation: str) -> Value:
     return tensors.einsum(equation, operands)
 
 
-@op
+@op.also("BiasAddV1")
 def BiasAdd(x: Value, bias: Value, *, data_format: Format = "NHWC") -> Value:
     return x + (as_weight(bias) if data_format[-1] == "C" else along(as_weight(bias), 1, x.ndim))
-
-
-op.add("BiasAddV1", BiasAdd)
 
 
 class _Layout(NamedTuple):
@@ -95,7 +86,7 @@ def _filter(w: Value, rank: int) -> Value:
     return T.permute(as_weight(w), [rank - 1, rank - 2, *range(rank - 2)])
 
 
-@op
+@op.also("Conv3D")
 def Conv2D(
     x: Value,
     w: Value,
@@ -116,9 +107,6 @@ def Conv2D(
     return layout.from_torch(windows.conv(x, w, None, strides, pads, dilations, groups))
 
 
-op.add("Conv3D", Conv2D)
-
-
 @op
 def DepthwiseConv2dNative(
     x: Value,
@@ -137,7 +125,7 @@ def DepthwiseConv2dNative(
     return layout.from_torch(windows.conv(x, w, None, strides, pads, dilations, int(channels)))
 
 
-@op
+@op.also("Conv3DBackpropInputV2")
 def Conv2DBackpropInput(
     shape: Sizes,
     w: Value,
@@ -159,9 +147,6 @@ def Conv2DBackpropInput(
     crops = tf_semantics.transposed_crops(pads, x.shape[2:], sizes, *window)
     y = windows.conv_transpose(x, w, None, window[1], crops, window[2], int(groups))
     return layout.from_torch(T.reshape(y, [y.shape[0], channels, *sizes]))
-
-
-op.add("Conv3DBackpropInputV2", Conv2DBackpropInput)
 
 
 def _max_pool_of_any_window(x: Value, ksize: Sizes, strides: Sizes, padding: str, layout: _Layout) -> Value:
@@ -232,7 +217,7 @@ def LRN(x: Value, *, depth_radius: int, bias: float, alpha: float, beta: float) 
     return tf_semantics.local_response_norm(ranked(x, 4), depth_radius, bias, alpha, beta)
 
 
-@op
+@op.also("FusedBatchNormV2", "FusedBatchNormV3")
 def FusedBatchNorm(
     x: Value,
     scale: Value,
@@ -264,9 +249,6 @@ def FusedBatchNorm(
     if rate != 1:
         moments = [old * (1 - rate) + new * rate for old, new in zip((mean, variance), moments, strict=True)]
     return layout.from_torch(cast(y, x.dtype)), *map(stop_gradient, moments)
-
-
-op.add_all(dict.fromkeys(("FusedBatchNormV2", "FusedBatchNormV3"), FusedBatchNorm), lambda same: same)
 
 
 @op

@@ -107,12 +107,9 @@ def TensorListScatterIntoExistingList(target: TensorList, rows: Value, indices: 
     return _scattered(replace(target, grows=True), indices, rows)
 
 
-@op
+@op.also("TensorListScatter")
 def TensorListScatterV2(rows: Value, indices: Value, shape: Value, length: SizeArg = -1) -> TensorList:
     return _scattered(TensorList(rows.dtype, largest(length, 0), grows=True), indices, rows)
-
-
-op.add("TensorListScatter", TensorListScatterV2)
 
 
 @op

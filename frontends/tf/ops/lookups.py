@@ -54,7 +54,7 @@ def _position(keys: Tensor, x: Value) -> Value:
     return position
 
 
-@op
+@op.also("LookupTableFind")
 def LookupTableFindV2(table: Any, x: Value, default: Value) -> Value:
     keys, values, x = _checked(table).keys, table.values, cast(x, torch.int64)
     if not len(keys):
@@ -66,12 +66,9 @@ def LookupTableFindV2(table: Any, x: Value, default: Value) -> Value:
     )
 
 
-@op
+@op.also("LookupTableSize")
 def LookupTableSizeV2(table: Any) -> Value:
     return literal(len(_checked(table).keys), torch.int64)
 
 
-op.add_all(
-    {"LookupTableFind": LookupTableFindV2, "LookupTableSize": LookupTableSizeV2}, lambda function: function
-)
 op.add_all(dict.fromkeys(tables.TABLES, _table), lambda function: function)

@@ -81,7 +81,7 @@ def _by_count(k: Sizes, build: Callable[[int], Value]) -> Sequence[Value]:
     return control.branch(k[-1] - k[0], lambda: [build(2)], lambda: [build(1)])
 
 
-@op
+@op.also("MatrixDiag", "MatrixDiagV2")
 def MatrixDiagV3(
     x: Value,
     k: Sizes = (0,),
@@ -101,7 +101,7 @@ def MatrixDiagV3(
     return _by_count(k, lambda axes: band.written(x, x.shape[: axis_of(-axes, x.ndim)], padding))
 
 
-@op
+@op.also("MatrixDiagPart", "MatrixDiagPartV2")
 def MatrixDiagPartV3(
     x: Value, k: Sizes = (0,), padding: Value | float = 0, *, align: Align = "LEFT_LEFT"
 ) -> Sequence[Value]:
@@ -109,13 +109,9 @@ def MatrixDiagPartV3(
     return _by_count(k, lambda axes: diagonals if axes == 2 else diagonals[..., 0, :])
 
 
-@op
+@op.also("MatrixSetDiag", "MatrixSetDiagV2")
 def MatrixSetDiagV3(x: Value, diagonals: Value, k: Sizes = (0,), *, align: Align = "LEFT_LEFT") -> Value:
     return T.reshape(_band_of(x, k, align).written(diagonals, x.shape[:-2], x), x.shape)
-
-
-for _function in (MatrixDiagV3, MatrixDiagPartV3, MatrixSetDiagV3):
-    op.add_all({_function.__name__[:-2] + version: _function for version in ("", "V2")}, lambda same: same)
 
 
 @op

@@ -185,14 +185,11 @@ def BroadcastTo(x: Value, shape: Sizes) -> Value:
     return T.broadcast_to(x, shape)
 
 
-@op
+@op.also("PadV2")
 def Pad(x: Value, amounts: Value, value: Value | float = 0) -> Value:
     for amount in (paddings := _per_axis(amounts, x, 2)):
         require_natural(amount, "a padding is negative")
     return windows.pad(ranked(x, len(paddings) // 2), pairs(paddings), value=value)
-
-
-op.add("PadV2", Pad)
 
 
 @op
@@ -241,12 +238,9 @@ def Roll(x: Value, shifts: Sizes, axes: Sizes) -> Value:
     return x
 
 
-@op
+@op.also("Gather")
 def GatherV2(x: Value, indices: Value, axis: SizeArg = 0, *, batch_dims: int = 0) -> Sequence[Value]:
     return on_axis(axis, x, lambda axis: [tf_semantics.gather(x, indices, axis, batch_dims)])
-
-
-op.add("Gather", GatherV2)
 
 
 def _addressed(x: Value, indices: Value, policy: Policy) -> tuple[Value, Value]:
@@ -293,7 +287,7 @@ def DynamicPartition(x: Value, partitions: Value, *, num_partitions: int) -> lis
     return [indexing.gather(rows, 0, T.nonzero(T.eq(flat, i))[:, 0]) for i in range(num_partitions)]
 
 
-@op
+@op.also("ParallelDynamicStitch")
 def DynamicStitch(*inputs: Value) -> Value:
     indices, parts = inputs[: len(inputs) // 2], inputs[len(inputs) // 2 :]
     element = parts[0].shape[indices[0].ndim :]
@@ -304,7 +298,6 @@ def DynamicStitch(*inputs: Value) -> Value:
     return y
 
 
-op.add("ParallelDynamicStitch", DynamicStitch)
 op.add("Where", lambda x: T.nonzero(x))
 
 

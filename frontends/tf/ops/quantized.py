@@ -50,7 +50,7 @@ op.add("FakeQuantWithMinMaxVars", _with_variable_ends("shifted quotient"))
 op.add("FakeQuantWithMinMaxVarsPerChannel", _with_variable_ends("shifted product"))
 
 
-@op
+@op.also("QuantizeAndDequantizeV4")
 def QuantizeAndDequantizeV2(
     x: Value,
     low: Value,
@@ -84,9 +84,6 @@ def QuantizeAndDequantizeV2(
     ties = "up" if round_mode == "HALF_UP" else "even"
     y = fake_quantize_range(x, *ends, T.minimum(from_low, from_high), scale, ties=ties)
     return call(gradients.with_slope, y, source, slope)
-
-
-op.add("QuantizeAndDequantizeV4", QuantizeAndDequantizeV2)
 
 
 @op

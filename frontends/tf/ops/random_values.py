@@ -61,7 +61,7 @@ def _whole_up_to(last: Value) -> Value:
     return T.floor(uniform(last.shape) * (T.relu(last) + 1.0))
 
 
-@op
+@op.also("SampleDistortedBoundingBox")
 def SampleDistortedBoundingBoxV2(
     image_size: Value,
     boxes: Value,
@@ -112,6 +112,3 @@ def SampleDistortedBoundingBoxV2(
         windows.pad(cast(x, image_size.dtype), [(0, 1)], value=c) for x, c in ((start, 0), (size, -1))
     )
     return begin, size, cast(box, torch.float32)
-
-
-op.add("SampleDistortedBoundingBox", SampleDistortedBoundingBoxV2)

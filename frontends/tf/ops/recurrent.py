@@ -82,7 +82,7 @@ def LSTMBlockCell(
     return outputs
 
 
-@op
+@op.also("BlockLSTMV2")
 def BlockLSTM(
     limit: Value,
     x: Value,
@@ -114,9 +114,6 @@ def BlockLSTM(
         for port, rows in zip(inner, control.scan(step, [c], [block.sums(x, previous)])[1:], strict=True):
             outputs[port] = rows if whole else T.where((T.arange(steps) < limit)[:, None, None], rows, 0.0)
     return outputs
-
-
-op.add("BlockLSTMV2", BlockLSTM)
 
 
 @op

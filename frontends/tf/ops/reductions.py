@@ -68,24 +68,18 @@ op.add_all({"ArgMax": torch.argmax, "ArgMin": torch.argmin}, _arg_extreme)
 op.add_all({"Cumsum": torch.cumsum, "Cumprod": torch.cumprod}, _cumulative)
 
 
-@op
+@op.also("TopK")
 def TopKV2(x: Value, k: SizeArg, *, sorted: bool, index_type: int = 0) -> Sequence[Value]:
     values, order = indexing.top_k(x, largest(k, 0), -1, largest=True)
     return values, cast(order, protos.dtype(index_type) if index_type else torch.int32)
 
 
-op.add("TopK", TopKV2)
-
-
-@op
+@op.also("InTopK")
 def InTopKV2(scores: Value, targets: Value, k: SizeArg) -> Value:
     is_target = T.eq(T.arange(scores.shape[1]), cast(targets, torch.int64)[:, None])
     own, odd = T.sum(T.where(is_target, scores, 0.0), [1], True), T.isnan(scores) | T.isinf(scores)
     found, better, spoilt = (T.sum(cast(x, torch.int64), [1]) for x in (is_target, scores > own, odd))
     return (found > 0) & (better < k) & T.eq(spoilt, 0)
-
-
-op.add("InTopK", InTopKV2)
 
 
 @op

@@ -100,7 +100,7 @@ def Bincount(x: Value, size: SizeArg, weights: Value) -> Value:
     return DenseBincount(T.reshape(x, [-1]), size, weights, binary_output=False)
 
 
-@op
+@op.also("UniqueV2")
 def UniqueWithCountsV2(x: Value, axis: Ints = (), *, out_idx: int) -> Sequence[Value]:
     """With an `axis`, the other axes must have fixed sizes."""
     if len(axis) > 1:
@@ -110,7 +110,6 @@ def UniqueWithCountsV2(x: Value, axis: Ints = (), *, out_idx: int) -> Sequence[V
     return y, *(cast(part, protos.dtype(out_idx)) for part in numbers)
 
 
-op.add("UniqueV2", UniqueWithCountsV2)
 for _name in ("Unique", "UniqueWithCounts"):
     op.add(_name, lambda x, *, out_idx: UniqueWithCountsV2(x, out_idx=out_idx))
 

@@ -68,7 +68,7 @@ op.add_all(_ASSIGNS | {f"{name}VariableOp": change for name, change in _ASSIGNS.
 op.add_all(_SCATTERS | {f"Resource{name}": change for name, change in _SCATTERS.items()}, _update)
 
 
-@op
+@op.also("ResourceStridedSliceAssign")
 def StridedSliceAssign(
     variable: Variable,
     begin: Sizes,
@@ -81,6 +81,3 @@ def StridedSliceAssign(
 ) -> Variable:
     changed = TensorStridedSliceUpdate(_store.read(variable), begin, end, strides, updates, **masks)
     return _store.write(variable, changed)
-
-
-op.add("ResourceStridedSliceAssign", StridedSliceAssign)
