@@ -9,7 +9,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import lru_cache, partial
 from typing import Any
@@ -131,6 +131,18 @@ def strip(x: Tensor) -> Tensor:
 
 def length(x: Tensor, unicode: bool) -> Tensor:
     return _measured(lambda string: sum(byte >> 6 != 2 for byte in string) if unicode else len(string), x)
+
+
+def number(x: Tensor, dtype: str) -> Tensor:
+    def parsed(string: bytes) -> Any:
+        with suppress(ValueError, OverflowError):
+            if b"_" not in string:  # which Python allows between digits
+                if "int" in dtype:
+                    return np.dtype(dtype).type(int(string))
+                return float.fromhex(string.decode()) if b"x" in string.lower() else float(string)
+        raise BridgeError(f"the model cannot read {string[:40]!r} as {dtype}")
+
+    return torch.tensor(list(map(parsed, _strings(x))), dtype=getattr(torch, dtype)).reshape(x.shape)
 
 
 def join(xs: Sequence[Tensor], separator: bytes) -> Tensor:

@@ -1,4 +1,4 @@
-"""A TensorList or TensorArray, held as one tensor with a row for each element."""
+"""A TensorList or TensorArray, held as one tensor with a row for each element, or as a ragged one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from bridge._builder import Constant, Dim, T, Value
+from bridge._builder import Constant, Dim, Size, T, Value
+from bridge._builder.graph.scope import Scope
 from bridge._builder.graph.sizes import largest
 from bridge._builder.operations import windows
 from bridge._builder.operations.indexing import gather, unwrapped
@@ -28,6 +29,15 @@ class TensorList:
     @property
     def has_shape(self) -> bool:
         return self.rows is not None or (self.element is not None and None not in self.element)
+
+    @property
+    def parts(self) -> Sequence[Value]:
+        """What a loop carries, and then passes to `holding`."""
+        return [self.stacked()]
+
+    def shaped_like(self, after: "TensorList", step: Scope) -> "TensorList":
+        """`after` is what a trial step of a loop has made of it."""
+        return replace(self, element=_element(after.stacked(), step))
 
     def stacked(self, like: Sequence[Any] | None = None) -> Value:
         """Elements that were never written are zeros, shaped as declared or else `like` that."""
@@ -68,6 +78,33 @@ class TensorList:
         return self.holding(
             T.reshape(_lengthened(self.rows, length)[:length], [length, *self.rows.shape[1:]])
         )
+
+
+@dataclass(frozen=True, eq=False)
+class RaggedList:
+    """Elements of several lengths, as the rows of one ragged tensor. A single variant is a list of one."""
+
+    parts: Sequence[Value] = ()  # each ragged axis's splits, and then the values
+
+    def holding(self, *parts: Value) -> "RaggedList":
+        return RaggedList(parts)
+
+    @property
+    def has_shape(self) -> bool:
+        return bool(self.parts)
+
+    @property
+    def length(self) -> Dim:
+        return self.parts[0].shape[0] - 1 if self.parts else 0
+
+    def shaped_like(self, after: "RaggedList", step: Scope) -> "RaggedList":
+        *levels, values = after.parts
+        nothing = TensorList(values.dtype, 0, _element(values, step)).stacked()
+        return RaggedList([*(full([1], 0, torch.int64) for _ in levels), nothing])
+
+
+def _element(rows: Value, step: Scope) -> list[Dim | None]:
+    return [None if isinstance(dim, Size) and dim.scope is step else dim for dim in rows.shape[1:]]
 
 
 def _lengthened(rows: Value, length: Dim) -> Value:

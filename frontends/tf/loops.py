@@ -8,11 +8,12 @@ stacked. A loop that compares counters with fixed bounds becomes a scan.
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import reduce
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from bridge._builder import Dim, Node, Size, T, Value, vocabulary
+from bridge._builder import Dim, Node, T, Value, vocabulary
 from bridge._builder.graph import scope
 from bridge._builder.graph.constants import literal, number_in
 from bridge._builder.graph.nodes import Type
@@ -23,12 +24,13 @@ from bridge._errors import Unsupported
 from bridge.frontends.tf import graph as graphs
 from bridge.frontends.tf import protos
 from bridge.frontends.tf.graph import Graph, Ref, origin
-from bridge.frontends.tf.lists import TensorList
+from bridge.frontends.tf.lists import RaggedList, TensorList
 from bridge.frontends.tf.scans import scan_steps
 
 if TYPE_CHECKING:
     from bridge.frontends.tf.translator import Translator
 
+_LISTS = (TensorList, RaggedList)
 # The positions of the list, the index and the element among the op's inputs.
 _LIST_WRITES = {
     "TensorListSetItem": (0, 1, 2),
@@ -152,7 +154,7 @@ class Loop:
 
     def _shape_lists(self) -> None:
         """A carried list must be a tensor from the start, so one step is tried to see what it will hold."""
-        lists = [i for i in self.carried if isinstance(self.initial[i], TensorList)]
+        lists = [i for i in self.carried if isinstance(self.initial[i], _LISTS)]
         if not (shapeless := [i for i in lists if not self.initial[i].has_shape]):
             return
         with scope.nested_scope() as inner, self.store.restored():
@@ -162,13 +164,11 @@ class Loop:
             ]
             following = self.translator.run(self.body, arguments, shapeless)
         for i in shapeless:
-            dims = following[i].stacked().shape[1:]
-            outer = [None if isinstance(dim, Size) and dim.scope is inner else dim for dim in dims]
-            self.initial[i] = replace(self.initial[i], element=outer)
+            self.initial[i] = self.initial[i].shaped_like(following[i], inner)
 
     def _packed(self, values: Sequence[Any]) -> list[Value]:
         carried = [self.translator.as_carried(values[i]) for i in self.carried]
-        tensors = [x.stacked() if isinstance(x, TensorList) else x for x in carried]
+        tensors = [part for x in carried for part in (x.parts if isinstance(x, _LISTS) else [x])]
         return [*tensors, *(self.store.values() if self.writes else ()), *self.done]
 
     def _first(self) -> list[Value]:
@@ -176,11 +176,11 @@ class Loop:
 
     def _unpacked(self, tensors: Sequence[Value]) -> tuple[list[Any], Sequence[Value]]:
         """Every value of the loop, and the state."""
-        values = list(self.initial)
-        for i, x in zip(self.carried, tensors, strict=False):
-            values[i] = values[i].holding(x) if isinstance(values[i], TensorList) else x
-        count = len(self.carried)
-        return values, tensors[count : count + len(self.store.state) * self.writes]
+        values, rest = list(self.initial), iter(tensors)
+        for i in self.carried:
+            x = values[i]
+            values[i] = x.holding(*islice(rest, len(x.parts))) if isinstance(x, _LISTS) else next(rest)
+        return values, list(islice(rest, len(self.store.state) * self.writes))
 
     def _step(self, values: Sequence[Any]) -> tuple[list[Any], list[Value]]:
         """The next values, and the elements to stack."""

@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.tf.constants import Constants
 from bridge.frontends.tf.graph import BRANCHES, WHILES, Graph, Node, Ref
+from bridge.frontends.tf.lists import RaggedList
 from bridge.frontends.tf.tensorflow import tf
 from bridge.frontends.tf.translator import Abandoned, Translator
 from bridge.frontends.tf.variables import Store
@@ -30,4 +31,6 @@ def converted(node_def: bytes, name: str, inputs: Sequence[Any], ports: Collecti
         results = dict(zip(ports, translator.run(graph, inputs, range(len(ports))), strict=True))
     for _, cause in translator.problems.nodes:
         raise Unsupported(cause)
+    if any(isinstance(x, RaggedList) for x in results.values()):
+        raise Unsupported("a list of ragged rows is not supported here; convert the file's source instead")
     return results

@@ -15,9 +15,10 @@ from bridge.frontends.request import CannotConvert, Problems
 from bridge.frontends.tf import custom_gradients, protos
 from bridge.frontends.tf.constants import Constants
 from bridge.frontends.tf.graph import BRANCHES, CHECKS, WHILES, Graph, Node, Ref
-from bridge.frontends.tf.lists import TensorList
+from bridge.frontends.tf.lists import RaggedList, TensorList
 from bridge.frontends.tf.marks import Training
-from bridge.frontends.tf.ops import op
+from bridge.frontends.tf.ops import op, variants
+from bridge.frontends.tf.tensorflow import tf
 from bridge.frontends.tf.variables import Store, Variable
 
 # These choose among kernels or checks, and leave the result as it is.
@@ -156,7 +157,7 @@ class Translator:
         return ()
 
     def _node(self, node: Node, inputs: list[Any], attributes: dict[str, Any], ports: Collection[int]) -> Any:
-        function: Any = op.get(node.op)
+        function: Any = _op_of(node)
         context = {"node": node, "ports": ports, "translator": self, "store": self.store}
         results = function(self._adapted(function, inputs), attributes, **context)
         for port in ports:
@@ -173,7 +174,7 @@ class Translator:
         for i, x in enumerate(inputs if slots else ()):
             wanted = slots[min(i, len(slots) - 1)].annotation
             if wanted is not Any and x is not None:
-                wanted = wanted if wanted in (Variable, TensorList) else Value
+                wanted = wanted if wanted in (Variable, TensorList, RaggedList) else Value
                 if wanted is Value and isinstance(x, Variable) and x.is_tensor:
                     x = self.store.read(x)
                 if not isinstance(x, wanted):
@@ -183,7 +184,7 @@ class Translator:
 
     def _check(self, node: Node) -> dict[str, Any] | None:
         """The attributes for the node's op, unless something is wrong with it whatever its inputs."""
-        if (function := op.get(node.op)) is None:
+        if (function := _op_of(node)) is None:
             self.problems.add(node.op, "the op is not supported", node.name)
             return None
         attributes = _attributes(node, function)
@@ -199,6 +200,13 @@ class Translator:
             for step in body.plan((i for i in results if i < len(body.results)), checked=False).steps:
                 self._check(step[0])
                 self._check_bodies(*step)
+
+
+def _op_of(node: Node) -> Op | None:
+    on_variants = (own := op.get(node.op, variants.DOMAIN)) and tf.variant in map(
+        node.attr, ("T", "element_dtype")
+    )
+    return own if on_variants else op.get(node.op)
 
 
 def _warn_of_lost_checks(problems: Problems) -> None:

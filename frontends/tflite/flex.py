@@ -2,12 +2,11 @@
 
 import struct
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
 from typing import Any
 
 from flatbuffers import flexbuffers
 
-from bridge._builder import Size, Value
+from bridge._builder import Value
 from bridge._builder.graph import scope
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.formats import tensorflow_node
@@ -67,7 +66,5 @@ def with_shaped_lists(
                 *(Value(x.type) if i in changing and not is_list(x) else x for i, x in enumerate(values))
             )
         for i in shapeless:
-            dims = after[i].stacked().shape[1:]
-            outer = [None if isinstance(dim, Size) and dim.scope is inner else dim for dim in dims]
-            shaped[i] = replace(values[i], element=outer)
+            shaped[i] = values[i].shaped_like(after[i], inner)
     return shaped

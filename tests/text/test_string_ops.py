@@ -124,3 +124,17 @@ def test_text_that_multiplies_is_stopped():
 def test_what_cannot_be_matched_is_refused_by_name(function, message):
     with pytest.raises(bridge.BridgeError, match=message):
         converted(function)
+
+
+@pytest.mark.parametrize("dtype", [tf.float32, tf.float64, tf.int32, tf.int64, tf.uint32])
+def test_the_texts_that_are_numbers(dtype):
+    traced, module = converted(lambda x: S.to_number(x, dtype))
+    texts = "7| -12\n|+3|1.5|.5e-2|1.|1e60|1e999|-inf|NaN|0x1F|1_0|1 2|1,5||x|4000000000|0.1|٣|1e|--1"
+    for text in texts.split("|"):
+        try:
+            (expected,) = traced(tf.constant([text]))
+        except tf.errors.InvalidArgumentError:
+            with pytest.raises(bridge.BridgeError, match="cannot read"):
+                module([text])
+        else:
+            np.testing.assert_array_equal(module([text]).numpy(), expected.numpy(), strict=True)

@@ -44,6 +44,18 @@ call("InTopKV2", np.float32([*TIES, [0, np.inf, 0, 0], [1, 2, 3, 4]]), ints([2, 
 case(
     "SoftmaxCrossEntropyWithLogits", lambda x: raw.SoftmaxCrossEntropyWithLogits(features=x, labels=abs(Y)), X
 )
+call("SparseSoftmaxCrossEntropyWithLogits", labels=ints([3, 0, 1]), features=X)
+case("SplitV", lambda sizes: tf.split(X, sizes, 1, 2), ints([1, -1]))
+case("TensorScatterAdd", lambda at: tf.tensor_scatter_nd_add(CUBE, at, Y[:2]), ints([[1, 2], [0, 1]]))
+case(
+    "DepthwiseConv2dNative",
+    lambda w: tf.nn.depthwise_conv2d(IMAGE, w, [1] * 4, "SAME"),
+    normal(2, 3, 4, 2),
+    fixed=(0, 1, 3),
+)
+for name in ("Equal", "NotEqual"):
+    call(name, X, Y[:2], incompatible_shape_error=False, fixed=(0,))
+call("RightShift", np.uint64([2**63 + 5, 9]), np.uint64([3, 2**63]), onnx=False)
 
 ALIGNMENTS = ("LEFT_LEFT", "LEFT_RIGHT", "RIGHT_LEFT", "RIGHT_RIGHT")
 for align, k in zip(ALIGNMENTS, ((-1, 2), (-2, 3), (1, 3), (-2, -1)), strict=True):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.tf.models import ints, normal
-from tests.tf.op_cases import IMAGE, TIES, call
+from tests.tf.op_cases import IMAGE, TIES, call, case, raw
 
 COLOURS = np.float32(
     [*abs(np.tanh(normal(12, 3))), [0, 0, 0], [0.5, 0.5, 0.5], [1, 1, 0], [0.2, 1, 1]]
@@ -28,6 +28,10 @@ for method in ("bilinear", "nearest"):
         atol=1e-4,
     )
 call("CropAndResize", (abs(IMAGE) * 9).astype(np.uint8), CROPS, ints([1, 0, 1]), ints([1, 2]), atol=1e-4)
+for size in ([3, 13], [1, 4]):
+    call("ResizeArea", IMAGE, size=size)
+    call("ResizeArea", IMAGE, ints(size), align_corners=True)
+case("ResizeBilinear", lambda size: raw.ResizeBilinear(images=IMAGE, size=size), ints([3, 9]))
 
 WINDOW = {"ksize": [1, 3, 2, 1], "strides": [1, 2, 3, 1]}
 call("MaxPoolWithArgmax", IMAGE, padding="SAME", **WINDOW)

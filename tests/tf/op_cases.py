@@ -33,7 +33,13 @@ WITHOUT_GRADIENT |= {
     "SparseReduceMax",
     "SparseSplit",
 }
-WITHOUT_GRADIENT |= {"AdjustHue", "AdjustSaturation", "NonMaxSuppressionV5", "CombinedNonMaxSuppression"}
+WITHOUT_GRADIENT |= {
+    "AdjustHue",
+    "AdjustSaturation",
+    "ResizeArea",
+    "NonMaxSuppressionV5",
+    "CombinedNonMaxSuppression",
+}
 # and its gradient fails on a cropped transform, an ignored index, one without coordinates, or
 # a pool over channels, or a diagonal outside its matrix.
 FAILING_GRADIENT = {"RFFT", "IRFFT", "RFFT2D", "IRFFT2D", "GatherNd", "ScatterNd"}

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from tests.tf.models import ints, normal, tf
-from tests.tf.op_cases import BINS, CUBE, WHOLE, X, Y, call, case
+from tests.tf.op_cases import BINS, CUBE, WHOLE, X, Y, call, case, raw
 
 longs = partial(ints, dtype=np.int64)
 HOLES = np.float32([[0, 0, 0, 0], [1, 0, 2, 3], [0, 0, 0, 0], [0, 4, 0, 5], [0, 0, 0, 0]])
@@ -78,7 +78,7 @@ call("DenseBincount", longs([[2**63 - 1, 1], [0, 1]]), size=longs(2), weights=lo
 on_sparse("SparseBincount", lambda x: tf.math.bincount(x, minlength=5, maxlength=5, axis=-1), BINS)
 
 LENGTHS, INNER = ints([2, 0, 3, 1]), ints([1, 0, 2, 2, 0, 1])
-ROWS = normal(6, 2)
+ROWS, ROW = normal(6, 2), tf.RaggedTensorSpec([None], tf.float32, ragged_rank=0)
 
 
 def on_ragged(op, function, *inputs, **options):
@@ -120,3 +120,20 @@ call("RaggedRange", ints([0, 5, 8, 3]), ints([3, 5, 1, -4]), ints([2, 1, -3, 1])
 call("RaggedRange", np.float32(0.5), np.float32([2, 0.5, 1.3]), np.float32(0.4), Tsplits=tf.int32)
 call("RaggedFillEmptyRows", longs([1, 1, 3]), X[0, :3], longs(5), Y[0, 0])
 call("RaggedRange", longs(2), longs(9), longs(3))
+on_ragged("RaggedGather", tf.gather, ints(2))
+on_ragged("RaggedTensorFromVariant", lambda x: tf.map_fn(lambda row: row[::-1] * 2, x))
+on_ragged("RaggedTensorToVariant", lambda x: tf.map_fn(tf.reduce_sum, x, fn_output_signature=tf.float32))
+for rows in (X, X[:0]):
+    case(
+        "RaggedTensorToVariant",
+        lambda x: parts(tf.map_fn(lambda row: row[row > 0], x, fn_output_signature=ROW)),
+        rows,
+    )
+case("Bincount", lambda weights: raw.Bincount(arr=BINS, size=5, weights=weights), np.float32([]))
+case(
+    "SparseFillEmptyRows",
+    lambda shape: raw.SparseFillEmptyRows(
+        indices=[[1, 1]], values=[2.0], dense_shape=shape, default_value=7.0
+    ),
+    longs([3, 2]),
+)

@@ -23,6 +23,7 @@ from bridge.frontends.tf.ops import (  # noqa: F401
     sparse,
     strings,
     variables,
+    variants,
 )
 from bridge.frontends.tf.ops.table import op
 

@@ -27,7 +27,7 @@ def _suppress(
     return suppress(boxes, scores, limit, lambda overlap: overlap > threshold, lowest, sigma)
 
 
-@op
+@op.also(*(f"NonMaxSuppression{version}" for version in ("", "V2", "V3", "V4")))
 def NonMaxSuppressionV5(
     boxes: Value,
     scores: Value,
@@ -43,22 +43,8 @@ def NonMaxSuppressionV5(
     picks, picked = _suppress(ranked(boxes, 2), ranked(scores, 1), most, threshold, least, sigma)
     count = T.sum(cast(picks >= 0, torch.int32), [0])
     length = largest(most if pad_to_max_output_size else to_sizes(count)[0], 0)
-    return with_length(cast(T.relu(picks), torch.int32), length), with_length(picked, length), count
-
-
-@op.also("NonMaxSuppression", "NonMaxSuppressionV2", "NonMaxSuppressionV3")
-def NonMaxSuppressionV4(
-    boxes: Value,
-    scores: Value,
-    most: SizeArg,
-    iou_threshold: Value | float,
-    lowest: Value | float = -torch.inf,
-    *,
-    pad_to_max_output_size: bool = False,
-) -> Sequence[Value]:
-    """A loop over the boxes that it keeps, which `torch.compile` leaves to Python."""
-    padded = {"pad_to_max_output_size": pad_to_max_output_size}
-    return NonMaxSuppressionV5(boxes, scores, most, iou_threshold, lowest, None, **padded)[::2]
+    picks = with_length(cast(T.relu(picks), torch.int32), length)
+    return (picks, count) if sigma is None else (picks, with_length(picked, length), count)  # V5 has a sigma
 
 
 @op

@@ -17,6 +17,7 @@ from bridge._builder.operations.indexing import require_all
 from bridge._builder.operations.tensors import as_value, cast, from_sizes, full
 from bridge._builder.recorder.record import rerouted
 from bridge._builder.recorder.shape_values import items_of
+from bridge._errors import Invalid
 from bridge._runtime import gradients
 from bridge.frontends.registry import Floats
 from bridge.frontends.tf import protos
@@ -54,22 +55,26 @@ _BINARY |= {"DivNoNan": lambda a, b: T.where(T.eq(b, 0), 0, a / T.where(T.eq(b, 
 op.add_all(_UNARY, lambda function: lambda x: function(x))
 op.add_all(_BINARY, lambda function: lambda a, b: function(a, b))
 op.add_all(
-    {"Equal": T.eq, "NotEqual": T.ne},
-    lambda function: lambda a, b, *, incompatible_shape_error: function(a, b),
-)
-op.add_all(
     {"LeftShift": T.bitwise_left_shift, "RightShift": T.bitwise_right_shift},
-    lambda function: lambda a, b: function(a, T.clamp(b, 0, 8 * b.dtype.itemsize - 1)),
+    lambda function: lambda a, b: function(a, T.minimum(T.maximum(b, 0), 8 * b.dtype.itemsize - 1)),
 )
+
+
+@op.also("NotEqual")
+def Equal(a: Value, b: Value, *, _node: Node) -> Value:
+    """Sizes that turn out at run time not to broadcast stop the call."""
+    try:
+        return T.eq(a, b) if _node.op == "Equal" else T.ne(a, b)
+    except Invalid:
+        if _node.attr("incompatible_shape_error") or a.dtype != b.dtype:
+            raise
+        return literal(_node.op != "Equal")
 
 
 @op
 def Sign(x: Value) -> Value:
-    return (
-        T.where(T.isnan(x), stop_gradient(x), T.sign(x))
-        if not_complex(x).dtype.is_floating_point
-        else T.sign(x)
-    )
+    y = T.sign(not_complex(x))
+    return T.where(T.isnan(x), stop_gradient(x), y) if x.dtype.is_floating_point else y
 
 
 @op
@@ -82,8 +87,9 @@ def _steep_at_zero(functions: tuple[Any, Any]) -> Callable[[Value], Value]:
     plain, guarded = functions
 
     def run(x: Value) -> Value:
-        is_shifted = x.op in (torch.add, torch.clamp_min) and any((number_in(y) or 0) > 0 for y in x.args)
-        return call(guarded if _is_trained_float(x) and not is_shifted else plain, x)
+        shifts = x.args if x.op in (torch.add, torch.clamp_min) else ()
+        may_be_zero = _is_trained_float(x) and not any((number_in(y) or 0) > 0 for y in shifts)
+        return call(guarded if may_be_zero else plain, x)
 
     return run
 
@@ -153,14 +159,9 @@ def Mul(a: Value, b: Value) -> Value:
     return a if idle and a.dims is not None and a.type == b.type else a * b
 
 
-@op
-def AddN(x: Value, *xs: Value) -> Value:
+@op.also("AccumulateNV2")
+def AddN(x: Value, *xs: Value, _node: Node) -> Value:
     return reduce(T.add, xs, x)
-
-
-@op
-def AccumulateNV2(x: Value, *xs: Value, _node: Node) -> Value:
-    return AddN(x, *xs)
 
 
 @op

@@ -7,11 +7,11 @@ import torch
 
 from bridge._builder import Dim, T, Value, call
 from bridge._builder.formats import tf_semantics
-from bridge._builder.graph.sizes import largest
+from bridge._builder.graph.sizes import largest, smallest
 from bridge._builder.operations import indexing
 from bridge._builder.operations.gradients import may_have_gradient, stop_gradient
 from bridge._builder.operations.resize import float32
-from bridge._builder.operations.tensors import along, as_value, cast
+from bridge._builder.operations.tensors import along, as_value, cast, to_sizes
 from bridge._errors import Invalid
 from bridge._runtime import gradients
 from bridge.frontends.registry import Sizes
@@ -35,17 +35,36 @@ def _bicubic(x: Value, size: Sizes, align_corners: bool, half_pixel_centers: boo
         if half_pixel_centers:
             weights = T.where(T.eq(inside, taps), weights, 0.0)
             weights = weights / T.sum(weights, [1], True)
-        weights = T.reshape(call(torch.Tensor.type_as, weights, x), [new, 4, *[1] * (3 - axis)])
-        x = T.sum(indexing.gather(x, axis, inside) * weights, [axis + 1])
+        x = T.sum(indexing.gather(x, axis, inside) * _beside(weights, x, axis), [axis + 1])
+    return x
+
+
+def _beside(weights: Value, x: Value, axis: int) -> Value:
+    """[samples, taps], to broadcast against what those taps gather along an axis of the image."""
+    return T.reshape(call(torch.Tensor.type_as, weights, x), [*weights.shape, *[1] * (3 - axis)])
+
+
+def _area(x: Value, size: Sizes, align_corners: bool, half_pixel_centers: bool) -> Value:
+    x = tf_semantics.ranked(x, 4)
+    for axis, new in zip((1, 2), size, strict=True):
+        old, corner = x.shape[axis], smallest(new - 1, 1) * int(align_corners)
+        scale = float32(old - corner) / float32(new - corner)
+        start, end = (float32(T.arange(new)[:, None] + side) * scale for side in (0, 1))
+        taps = cast(start, torch.int64) + T.arange(old // largest(new - corner, 1) + 2)
+        shares = _beside(
+            (T.minimum(float32(taps + 1), end) - T.maximum(float32(taps), start)) / scale, x, axis
+        )
+        pixels = indexing.gather(x, axis, T.minimum(taps, old - 1))
+        x = T.sum(T.where(shares <= 0.0, 0.0, pixels) * shares, [axis + 1])
     return x
 
 
 def _resize(function: Callable[..., Value]) -> Callable[..., Value]:
-    def run(x: Value, size: Sizes, *, align_corners: bool, half_pixel_centers: bool) -> Value:
-        if len(size) != 2 or (align_corners and half_pixel_centers):
-            raise Invalid("it needs a height and a width, and at most one kind of alignment")
+    def run(x: Value, size: Value, *, align_corners: bool, half_pixel_centers: bool = False) -> Value:
+        if align_corners and half_pixel_centers:
+            raise Invalid("it takes at most one kind of alignment")
         x = x if function is tf_semantics.resize_nearest else cast(x, torch.float32)
-        return function(x, size, align_corners, half_pixel_centers)
+        return function(x, to_sizes(T.reshape(size, [2])), align_corners, half_pixel_centers)
 
     return run
 
@@ -55,6 +74,7 @@ op.add_all(
         "ResizeBilinear": tf_semantics.resize_bilinear,
         "ResizeNearestNeighbor": tf_semantics.resize_nearest,
         "ResizeBicubic": _bicubic,
+        "ResizeArea": _area,
     },
     _resize,
 )
@@ -73,11 +93,12 @@ def CropAndResize(
     x: Value,
     boxes: Value,
     images: Value,
-    size: Sizes,
+    crop: Value,
     *,
     method: Literal["bilinear", "nearest"],
     extrapolation_value: float,
 ) -> Value:
+    size = to_sizes(T.reshape(crop, [2]))
     x, boxes = cast(tf_semantics.ranked(x, 4), boxes.dtype), tf_semantics.ranked(boxes, 2)
     images, (height, width) = along(indexing.checked(images, x.shape[0]), 0, 3), x.shape[1:3]
     rows, columns = (

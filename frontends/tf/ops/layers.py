@@ -17,6 +17,7 @@ from bridge._builder.operations.tensors import along, cast, extreme, from_sizes,
 from bridge._errors import Invalid, Unsupported
 from bridge.frontends.registry import Ints, Sizes
 from bridge.frontends.tf import protos
+from bridge.frontends.tf.graph import Node
 from bridge.frontends.tf.ops.axes import constants
 from bridge.frontends.tf.ops.signals import conjugate
 from bridge.frontends.tf.ops.table import op
@@ -45,6 +46,8 @@ def BatchMatMulV3(a: Value, b: Value, *, Tout: int, adj_x: bool, adj_y: bool) ->
 
 @op
 def Einsum(*operands: Value, equation: str) -> Value:
+    if len(set(result := equation.partition("->")[2].replace(".", ""))) < len(result):
+        raise Unsupported(f"the result of {equation!r} repeats an axis")
     return tensors.einsum(equation, operands)
 
 
@@ -86,7 +89,7 @@ def _filter(w: Value, rank: int) -> Value:
     return T.permute(as_weight(w), [rank - 1, rank - 2, *range(rank - 2)])
 
 
-@op.also("Conv3D")
+@op.also("Conv3D", "DepthwiseConv2dNative")
 def Conv2D(
     x: Value,
     w: Value,
@@ -96,33 +99,21 @@ def Conv2D(
     data_format: Format,
     dilations: Ints,
     explicit_paddings: Ints = (),
+    _node: Node,
 ) -> Value:
     layout = _Layout(data_format, len(data_format))
-    x, w = layout.to_torch(x), _filter(w, layout.rank)
+    x = layout.to_torch(x)
+    if _node.op == "DepthwiseConv2dNative":
+        height, width, channels, multiplier = ranked(w, 4).shape
+        groups = channels if isinstance(channels, int) else int(x.shape[1])
+        w = _filter(T.reshape(as_weight(w), [height, width, 1, channels * multiplier]), 4)
+    else:
+        w = _filter(w, layout.rank)
+        found = x.shape[1] // w.shape[1]
+        groups = found if isinstance(found, int) else 1  # if there are more, torch refuses the call
     strides, dilations = layout.spatial(strides), layout.spatial(dilations)
     pads = layout.pads(padding, explicit_paddings, x.shape[2:], w.shape[2:], strides, dilations)
-    groups = x.shape[1] // w.shape[1]
-    if not isinstance(groups, int):  # if there are more, torch refuses the call
-        groups = 1
     return layout.from_torch(windows.conv(x, w, None, strides, pads, dilations, groups))
-
-
-@op
-def DepthwiseConv2dNative(
-    x: Value,
-    w: Value,
-    *,
-    strides: Ints,
-    padding: Padding,
-    data_format: Format,
-    dilations: Ints,
-    explicit_paddings: Ints = (),
-) -> Value:
-    layout, (height, width, channels, multiplier) = _Layout(data_format, 4), ranked(w, 4).shape
-    x, w = layout.to_torch(x), _filter(T.reshape(as_weight(w), [height, width, 1, channels * multiplier]), 4)
-    strides, dilations = layout.spatial(strides), layout.spatial(dilations)
-    pads = layout.pads(padding, explicit_paddings, x.shape[2:], w.shape[2:], strides, dilations)
-    return layout.from_torch(windows.conv(x, w, None, strides, pads, dilations, int(channels)))
 
 
 @op.also("Conv3DBackpropInputV2")

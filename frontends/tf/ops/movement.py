@@ -17,6 +17,7 @@ from bridge._builder.operations.tensors import as_value, cast, from_sizes, full,
 from bridge.frontends.registry import Ints, SizeArg, Sizes
 from bridge.frontends.tf import protos
 from bridge.frontends.tf.ops.axes import constants, named, named_once, on_axis, permuted
+from bridge.frontends.tf.ops.segments import extent
 from bridge.frontends.tf.ops.table import op
 
 Policy = Literal["", "DEFAULT", "ERROR", "IGNORE"]  # for indices that are out of range
@@ -136,7 +137,8 @@ def Split(axis: SizeArg, x: Value, *, num_split: int) -> Sequence[Value]:
 
 
 @op
-def SplitV(x: Value, sizes: Sizes, axis: SizeArg, *, num_split: int) -> Sequence[Value]:
+def SplitV(x: Value, lengths: Value, axis: SizeArg, *, num_split: int) -> Sequence[Value]:
+    sizes = to_sizes(T.reshape(lengths, [num_split]))
     return on_axis(axis, x, lambda axis: tf_semantics.split_sizes(x, sizes, axis))
 
 
@@ -228,10 +230,8 @@ def ReverseSequence(x: Value, lengths: Value, *, seq_dim: int, batch_dim: int) -
 @op
 def Roll(x: Value, shifts: Sizes, axes: Sizes) -> Value:
     if (known := constants(axes)) is None:
-        known, shifts = (
-            [*range(x.ndim)],
-            to_sizes(T.sum(named(axes, x.ndim) * from_sizes(shifts)[:, None], [0])),
-        )
+        shifts = to_sizes(T.sum(named(axes, x.ndim) * from_sizes(shifts)[:, None], [0]))
+        known = [*range(x.ndim)]
     for shift, axis in zip(shifts, known, strict=True):
         size = x.shape[axis_of(axis, x.ndim)]
         x = indexing.gather(x, axis, (T.arange(size) - shift) % largest(size, 1))
@@ -262,6 +262,8 @@ def scatter(how: str) -> Callable[..., Value]:
     reduce = {"Update": None, "Add": "sum", "Sub": "sum", "Max": "amax", "Min": "amin"}[how]
 
     def run(x: Value, indices: Value, updates: Value, *, bad_indices_policy: Policy = "") -> Value:
+        if not isinstance(indices.shape[-1], int):  # the ranks tell how many coordinates an index has
+            indices = T.reshape(indices, [*indices.shape[:-1], x.ndim + indices.ndim - 1 - updates.ndim])
         table, indices = _addressed(x, indices, bad_indices_policy)
         y = indexing.scatter_nd(table, indices, -updates if how == "Sub" else updates, reduce)
         return y if table is x else T.reshape(y[:-1], x.shape)
@@ -280,10 +282,8 @@ def ScatterNd(indices: Value, updates: Value, shape: Sizes, *, bad_indices_polic
 
 @op
 def DynamicPartition(x: Value, partitions: Value, *, num_partitions: int) -> list[Value]:
-    rows, flat = (
-        T.reshape(x, [product(partitions.shape), *x.shape[partitions.ndim :]]),
-        indexing.checked(T.reshape(partitions, [-1]), num_partitions),
-    )
+    rows = T.reshape(x, [product(partitions.shape), *x.shape[partitions.ndim :]])
+    flat = indexing.checked(T.reshape(partitions, [-1]), num_partitions)
     return [indexing.gather(rows, 0, T.nonzero(T.eq(flat, i))[:, 0]) for i in range(num_partitions)]
 
 
@@ -291,8 +291,7 @@ def DynamicPartition(x: Value, partitions: Value, *, num_partitions: int) -> lis
 def DynamicStitch(*inputs: Value) -> Value:
     indices, parts = inputs[: len(inputs) // 2], inputs[len(inputs) // 2 :]
     element = parts[0].shape[indices[0].ndim :]
-    everywhere = T.cat([*(T.reshape(index, [-1]) for index in indices), literal([-1], torch.int32)])
-    y = full([largest(to_sizes(T.amax(everywhere, [0]))[0] + 1, 0), *element], 0, parts[0].dtype)
+    y = full([extent(T.cat([T.reshape(index, [-1]) for index in indices])), *element], 0, parts[0].dtype)
     for index, part in zip(indices, parts, strict=True):  # a later part overwrites an earlier one
         y = indexing.scatter_nd(y, unwrapped(index)[..., None], part)
     return y

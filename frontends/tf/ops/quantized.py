@@ -50,13 +50,13 @@ op.add("FakeQuantWithMinMaxVars", _with_variable_ends("shifted quotient"))
 op.add("FakeQuantWithMinMaxVarsPerChannel", _with_variable_ends("shifted product"))
 
 
-@op.also("QuantizeAndDequantizeV4")
+@op.also("QuantizeAndDequantizeV3", "QuantizeAndDequantizeV4")
 def QuantizeAndDequantizeV2(
     x: Value,
     low: Value,
     high: Value,
-    *,
     num_bits: int,
+    *,
     signed_input: bool,
     range_given: bool,
     narrow_range: bool,
@@ -84,22 +84,3 @@ def QuantizeAndDequantizeV2(
     ties = "up" if round_mode == "HALF_UP" else "even"
     y = fake_quantize_range(x, *ends, T.minimum(from_low, from_high), scale, ties=ties)
     return call(gradients.with_slope, y, source, slope)
-
-
-@op
-def QuantizeAndDequantizeV3(
-    x: Value,
-    low: Value,
-    high: Value,
-    num_bits: int,
-    *,
-    signed_input: bool,
-    range_given: bool,
-    narrow_range: bool,
-    axis: int,
-    _node: Node,
-) -> Value:
-    options: dict[str, Any] = {"signed_input": signed_input, "range_given": range_given, "axis": axis}
-    return QuantizeAndDequantizeV2(
-        x, low, high, num_bits=num_bits, narrow_range=narrow_range, _node=_node, **options
-    )

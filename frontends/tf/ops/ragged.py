@@ -62,7 +62,8 @@ def RaggedGather(*inputs: Value, OUTPUT_RAGGED_RANK: int) -> Sequence[Value]:
         outer.append(_splits(stops - starts))
         rows, places = _cells(outer[-1])
         chosen = gather(starts, 0, rows) + places
-    return *(cast(splits, levels[0].dtype) for splits in outer), gather(values, 0, chosen)
+    kept = outer if shape else outer[1:]  # a single index gives that row alone
+    return *(cast(splits, levels[0].dtype) for splits in kept), gather(values, 0, chosen)
 
 
 @op
@@ -103,7 +104,7 @@ def RaggedTensorToTensor(
 
 @op
 def RaggedFillEmptyRows(rows: Value, values: Value, count: SizeArg, default: Value) -> Sequence[Value]:
-    indices, *rest = SparseFillEmptyRows(rows[:, None], values, [count], default)
+    indices, *rest = SparseFillEmptyRows(rows[:, None], values, from_sizes([count]), default)
     return indices[:, 0], *rest
 
 

@@ -91,10 +91,10 @@ def SoftmaxCrossEntropyWithLogits(logits: Value, labels: Value) -> Sequence[Valu
 
 
 @op
-def SparseSoftmaxCrossEntropyWithLogits(logits: Value, labels: Value) -> Value:
-    return -T.gather(T.log_softmax(logits, -1), 1, cast(indexing.unwrapped(labels), torch.int64)[:, None])[
-        :, 0
-    ]
+def SparseSoftmaxCrossEntropyWithLogits(logits: Value, labels: Value) -> Sequence[Value]:
+    labels = cast(indexing.unwrapped(labels), torch.int64)[:, None]
+    loss = -T.gather(T.log_softmax(logits, -1), 1, labels)[:, 0]
+    return loss, T.softmax(logits, -1) - cast(T.eq(labels, T.arange(logits.shape[1])), logits.dtype)
 
 
 def _searchsorted(before: Callable[..., Value]) -> Callable[..., Value]:

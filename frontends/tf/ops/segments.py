@@ -8,12 +8,13 @@ import torch
 from bridge._builder import Dim, T, Value
 from bridge._builder.formats import tf_semantics
 from bridge._builder.formats.tf_semantics import ranked
-from bridge._builder.graph.sizes import largest, product
-from bridge._builder.operations import indexing, sorting
+from bridge._builder.graph.sizes import largest, product, smallest
+from bridge._builder.operations import indexing, sorting, windows
 from bridge._builder.operations.tensors import cast, full, to_sizes
 from bridge._errors import Invalid
 from bridge.frontends.registry import Ints, SizeArg
 from bridge.frontends.tf import protos
+from bridge.frontends.tf.ops.elementwise import Div
 from bridge.frontends.tf.ops.table import op
 
 
@@ -49,12 +50,9 @@ def _in_order(how: str, x: Value, ids: Value, count: Dim | None) -> Value:
     sizes = T.reshape(members(ids, y.shape[0]), [y.shape[0], *[1] * (x.ndim - 1)])
     if how in ("amax", "amin"):
         return T.where(sizes > 0, y, 0)
-    divisor, is_whole = (
-        cast(T.maximum(sizes, 1), x.dtype),
-        not (x.dtype.is_floating_point or x.dtype.is_complex),
-    )
+    divisor = cast(T.maximum(sizes, 1), x.dtype)
     if how == "mean":
-        return T.div(y, divisor, rounding_mode="trunc" if is_whole else None)
+        return Div(y, divisor)
     return y / T.sqrt(divisor) if how == "sqrtn" else y
 
 
@@ -86,6 +84,9 @@ def bincount(x: Value, rows: Value, shape: Sequence[Dim], weights: Value, binary
     if binary or 0 in weights.shape:
         counts = members(ids, product(shape))
         return T.reshape(cast(T.minimum(counts, 1) if binary else counts, weights.dtype), shape)
+    if weights.shape != x.shape:  # they may still turn out to be empty
+        missing = product(x.shape) * (1 - smallest(product(weights.shape), 1))
+        weights = windows.pad(T.reshape(weights, [-1]), [(0, missing)], value=1)
     return T.reshape(segments("sum", T.reshape(weights, x.shape), ids, product(shape)), shape)
 
 
@@ -100,7 +101,7 @@ def Bincount(x: Value, size: SizeArg, weights: Value) -> Value:
     return DenseBincount(T.reshape(x, [-1]), size, weights, binary_output=False)
 
 
-@op.also("UniqueV2")
+@op.also("Unique", "UniqueV2", "UniqueWithCounts")
 def UniqueWithCountsV2(x: Value, axis: Ints = (), *, out_idx: int) -> Sequence[Value]:
     """With an `axis`, the other axes must have fixed sizes."""
     if len(axis) > 1:
@@ -108,10 +109,6 @@ def UniqueWithCountsV2(x: Value, axis: Ints = (), *, out_idx: int) -> Sequence[V
     x = x if axis else ranked(x, 1)
     y, _, *numbers = sorting.unique(x, axis[0] if axis else 0, by_value=False, nans_are_equal=False)
     return y, *(cast(part, protos.dtype(out_idx)) for part in numbers)
-
-
-for _name in ("Unique", "UniqueWithCounts"):
-    op.add(_name, lambda x, *, out_idx: UniqueWithCountsV2(x, out_idx=out_idx))
 
 
 @op

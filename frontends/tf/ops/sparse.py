@@ -60,18 +60,14 @@ def SparseReshape(indices: Value, shape: Sizes, wanted: Sizes) -> Sequence[Value
 
 
 @op
-def SparseFillEmptyRows(indices: Value, values: Value, shape: Sizes, default: Value) -> Sequence[Value]:
-    is_empty = T.eq(members(unwrapped(indices[:, 0]), shape[0]), 0)
+def SparseFillEmptyRows(indices: Value, values: Value, shape: Value, default: Value) -> Sequence[Value]:
+    is_empty = T.eq(members(unwrapped(indices[:, 0]), to_sizes(shape[0])[0]), 0)
     added = T.nonzero(is_empty)
-    rows = T.cat([indices, windows.pad(added, [(0, len(shape) - 1)])])
+    rows = T.cat([indices, windows.pad(added, [(0, (shape.static_numel or indices.shape[1]) - 1)])])
     filled = T.cat([values, full(added.shape[:1], default, values.dtype)])
     order = sorting.ascending(rows[:, 0])
-    return (
-        gather(rows, 0, order),
-        gather(filled, 0, order),
-        is_empty,
-        sorting.inverse(order)[: values.shape[0]],
-    )
+    places = sorting.inverse(order)[: values.shape[0]]
+    return gather(rows, 0, order), gather(filled, 0, order), is_empty, places
 
 
 @op
@@ -102,9 +98,8 @@ def SparseConcat(*parts: Value, concat_dim: int) -> Sequence[Value]:
     for indices, own in zip(parts, shapes, strict=False):
         moved.append(indices + from_sizes([size * (i == axis) for i, size in enumerate(shape)]))
         shape[axis] += own[axis]
-    return *SparseReorder(T.cat(moved), stop_gradient(T.cat(parts[count : 2 * count])), shape), from_sizes(
-        shape
-    )
+    values = stop_gradient(T.cat(parts[count : 2 * count]))
+    return *SparseReorder(T.cat(moved), values, shape), from_sizes(shape)
 
 
 @op

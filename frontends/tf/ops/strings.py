@@ -59,6 +59,12 @@ def StringLength(x: Value, *, unit: Literal["BYTE", "UTF8_CHAR"]) -> Value:
 
 
 @op
+def StringToNumber(x: Value, *, out_type: int) -> Value:
+    dtype = protos.dtype(out_type)
+    return _recorded(strings.number, Type(dtype, x.dims), x, str(dtype).removeprefix("torch."))
+
+
+@op
 def StringJoin(*xs: Value, _node: Node) -> Value:
     return _recorded(strings.join, sum(xs[1:], xs[0]).type, xs, *_bytes(_node, "separator"))
 
