@@ -86,8 +86,7 @@ def format_of(model: Any) -> str:
             return "tf"
         if not stat.S_ISREG(model.stat().st_mode):  # a pipe would block, and a device never ends
             raise BridgeError("it is not a regular file")
-        with model.open("rb") as file:
-            model = file.read(512)
+        model = head(model)
     if isinstance(model, bytes):
         for pattern, cause in _NOT_MODELS.items():
             if re.match(pattern, model):
@@ -100,6 +99,14 @@ def format_of(model: Any) -> str:
         if (package := kind.__module__.partition(".")[0]) in _PACKAGES:
             return _PACKAGES[package]
     raise BridgeError(f"a model must be a path, bytes or a model object, not a {type(model).__name__}")
+
+
+def head(source: Path | bytes) -> bytes:
+    """Enough of a file to tell what it is. A folder has none."""
+    if isinstance(source, bytes) or not source.is_file():
+        return source if isinstance(source, bytes) else b""
+    with source.open("rb") as file:
+        return file.read(512)
 
 
 def checkpoint_prefix(path: Path) -> Path | None:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bridge._builder.graph.constants import from_numpy
 from bridge._errors import BridgeError
-from bridge.frontends.formats import checkpoint_prefix
+from bridge.frontends.formats import checkpoint_prefix, head
 from bridge.frontends.tf import protos
 from bridge.frontends.tf.graph import Node, Nodes, Ref, origin
 from bridge.frontends.tf.model import Model
@@ -23,6 +23,7 @@ from bridge.frontends.tf.variables import Variable, is_statistic, kind_of
 
 VARIABLES = ("VarHandleOp", "Variable", "VariableV2")
 _RESTORES = ("RestoreV2", "RestoreSlice")
+_RECORD = b"model_checkpoint_path:"  # starts the file in which a saver lists what it has written
 _READER_ERRORS = (tf.errors.OpError, ValueError, IndexError, RuntimeError)
 
 
@@ -30,24 +31,20 @@ def prefix_of(path: Path) -> Path | None:
     """Of the checkpoint that `path` names: by its prefix, by any of its files, or by its folder."""
     if path.is_dir():
         return _latest(path)
-    return checkpoint_prefix(path) or (_latest(path.parent, path) if _is_record(path) else None)
-
-
-def _is_record(path: Path) -> bool:
-    """Whether it is the file in which a saver lists what it has written."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(22) == b"model_checkpoint_path:"
+    return checkpoint_prefix(path) or (_latest(path.parent, path) if head(path).startswith(_RECORD) else None)
 
 
 def _latest(folder: Path, record: Path | None = None) -> Path | None:
     """The record often has paths of another machine, so only their last part counts."""
-    if _is_record(record := record or folder / "checkpoint"):
-        from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState
+    from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState
 
-        latest = text_format.Parse(record.read_bytes(), CheckpointState()).model_checkpoint_path
-        if (name := PureWindowsPath(latest).name).strip(".") and checkpoint_prefix(folder / name):
+    if head(record := record or folder / "checkpoint").startswith(_RECORD):
+        try:
+            latest = text_format.Parse(record.read_bytes().splitlines()[0], CheckpointState())
+        except text_format.ParseError as error:
+            raise BridgeError(f"{str(record)!r}: it is damaged or cut short") from error
+        name = PureWindowsPath(latest.model_checkpoint_path).name
+        if name.strip(".") and checkpoint_prefix(folder / name):
             return folder / name
     found = sorted({path.stem for path in folder.glob("*.index")} or {p.stem for p in folder.glob("*.meta")})
     if len(found) > 1:

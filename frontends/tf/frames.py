@@ -7,10 +7,10 @@ each way in and a Merge on each way out. What fits neither is left, and refused 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from bridge._builder.graph import limits
 from bridge._errors import BridgeError
 from bridge.frontends.tf.graph import Graph, Node, Nodes, Ref, in_order, origin
 
-_DEEPEST = 32
 _Sides = tuple[tuple[Ref, int], ...]  # each predicate that a tensor is under, and its value there
 
 
@@ -24,11 +24,6 @@ def _is(node: Node | None, op: str, inputs: int = 1) -> bool:
 
 def _before(node: Node) -> list[str]:
     return [*(ref.node for ref in node.inputs), *node.after]
-
-
-def _check_depth(depth: int) -> None:
-    if depth > _DEEPEST:
-        raise BridgeError(f"its control flow is nested more than {_DEEPEST} deep")
 
 
 class _Loops:
@@ -81,7 +76,7 @@ class _Loops:
         return fits and all(any(_is(end, op) for end in ends) for op in ("Enter", "NextIteration"))
 
     def _replace(self, condition: Node, depth: int) -> None:
-        _check_depth(depth)
+        limits.check_depth(depth)
         switches = self._read_by(condition, "Switch")
         exits = {node.name: switch for switch in switches for node in self._read_by(switch, "Exit")}
         for name in exits:
@@ -130,7 +125,7 @@ class _Conditionals:
         for node in nodes.values():
             found = [*map(self._sides_of, node.inputs), *(self.sides.get(name, ()) for name in node.after)]
             sides = max(found, key=len, default=())
-            _check_depth(len(sides))
+            limits.check_depth(len(sides))
             if _is(node, "Merge") and self._closes(node):
                 self.merges[len(sides)].append(node)
                 sides = sides[:-1]

@@ -18,10 +18,12 @@ import numpy as np
 
 from bridge._builder.graph import limits
 from bridge._errors import BridgeError, import_with_extras
+from bridge._files import file_inside
 from bridge._native_logs import without_native_logs
-from bridge.frontends.formats import blamed, format_of
+from bridge.frontends.formats import blamed, format_of, head
 from bridge.frontends.tf import checkpoints, keras_configs, keras_models, keras_vocabularies, keras_weights
 from bridge.frontends.tf.keras_history import Writer, restored, writer_of
+from bridge.frontends.tf.tensorflow import tf
 
 _METADATA, _CONFIG, _WEIGHTS = _PARTS = ("metadata.json", "config.json", "model.weights.h5")
 _LARGEST_EXPANSION = 2000  # of a zip's size. Weights are stored as they are, or shrink a little.
@@ -29,18 +31,15 @@ _UNLOADABLE = "Keras cannot load it"
 
 
 def is_one(source: Path | bytes) -> bool:
-    if isinstance(source, Path):
-        if not source.is_file():
-            return (source / _CONFIG).is_file() and (source / _WEIGHTS).is_file()
-        with source.open("rb") as file:
-            source = file.read(4)
-    return source.startswith((b"PK\x03\x04", b"\x89HDF"))
+    if isinstance(source, Path) and source.is_dir():
+        return (source / _CONFIG).is_file() and (source / _WEIGHTS).is_file()
+    return head(source).startswith((b"PK\x03\x04", b"\x89HDF"))
 
 
 def load(source: Path | bytes) -> Any:
-    path, data = source if isinstance(source, Path) else None, _content(source)
+    path, content = source if isinstance(source, Path) else None, _content(source)
     with _failing_as(_UNLOADABLE):
-        return _from_archive(_unzipped(data), path) if data.startswith(b"PK") else _from_h5(data, path)
+        return _from_h5(content, path) if isinstance(content, bytes) else _from_archive(content, path)
 
 
 def from_json(document: Mapping[str, Any], path: Path | None, weights: Path | Mapping[str, Any]) -> Any:
@@ -83,8 +82,10 @@ def fill(model: Any, weights: Path | Mapping[str, Any]) -> Any:
     ):
         format_of(weights)  # for its words on a missing file, a web page and the like
         if is_one(weights):
-            data = _content(weights)
-            keras_weights.from_h5(model, _unzipped(data)[_WEIGHTS] if data.startswith(b"PK") else data)
+            content = _content(weights)
+            keras_weights.from_h5(model, content if isinstance(content, bytes) else content[_WEIGHTS])
+        elif b'"weight_map"' in head(weights):
+            keras_weights.from_h5(model, keras_weights.joined(_shards(weights)))
         elif prefix := checkpoints.prefix_of(weights):
             keras_weights.from_checkpoint(model, checkpoints.Checkpoint(prefix))
         else:
@@ -102,11 +103,28 @@ def _failing_as(failure: str) -> Iterator[None]:
         raise BridgeError(f"{failure}: {type(error).__name__}: {str(error)[:600]}") from error
 
 
-def _content(source: Path | bytes) -> bytes:
+def _content(source: Path | bytes) -> Any:
+    """An HDF5 file, or else the parts of a `.keras` file or folder by name. Each is checked."""
     if isinstance(source, Path) and source.is_dir():
         names = (*_PARTS, *keras_vocabularies.in_folder(source))
-        return _zipped({name: (source / name).read_bytes() for name in names})
-    return source.read_bytes() if isinstance(source, Path) else source
+        return {name: _checked(name, (source / name).read_bytes()) for name in names}
+    data = source.read_bytes() if isinstance(source, Path) else source
+    with _failing_as("it is damaged or cut short"):
+        return _unzipped(data) if data.startswith(b"PK") else keras_weights.checked(data)
+
+
+def _checked(name: str, data: bytes) -> bytes:
+    with _failing_as(f"its {name!r} is damaged or cut short"):
+        if name.endswith(".json"):
+            json.loads(data)
+        return keras_weights.checked(data) if name.endswith(".h5") else data
+
+
+def _shards(index: Path) -> Iterator[bytes]:
+    """The files that a `.weights.json` lists. A layer's weights may be in several."""
+    for name in sorted(set(tf.nest.flatten(json.loads(index.read_bytes())["weight_map"]))):
+        with _failing_as(f"its shard {name!r} is damaged or cut short"):
+            yield keras_weights.checked(file_inside(index.parent, name, "shard").read_bytes())
 
 
 def _loaded(build: Callable[[], Any], keras: Any, writer: Writer, held: int) -> Any:
@@ -149,41 +167,31 @@ def _unzipped(data: bytes) -> dict[str, bytes]:
         names = [*_PARTS, *keras_vocabularies.among(archive.namelist())]
         if sum(archive.getinfo(name).file_size for name in names) > _LARGEST_EXPANSION * len(data):
             raise BridgeError("it unpacks to far more than a model could")
-        return {name.replace("\\", "/"): archive.read(name) for name in names}
-
-
-def _zipped(parts: dict[str, bytes]) -> bytes:
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
-        for name, data in parts.items():
-            archive.writestr(name, data)
-    return buffer.getvalue()
+        return {name.replace("\\", "/"): _checked(name, archive.read(name)) for name in names}
 
 
 def _from_archive(parts: dict[str, bytes], path: Path | None) -> Any:
     writer = Writer(json.loads(parts[_METADATA])["keras_version"])
     keras = _keras(writer)
     config = keras_configs.prepared(json.loads(parts[_CONFIG]), keras, writer, path)
-    parts = parts | {_CONFIG: json.dumps(config).encode(), _WEIGHTS: keras_weights.checked(parts[_WEIGHTS])}
     with tempfile.TemporaryDirectory() as folder:
-        (copy := Path(folder, "model.keras")).write_bytes(_zipped(parts))
+        with zipfile.ZipFile(copy := Path(folder, "model.keras"), "w") as archive:
+            for name, data in (parts | {_CONFIG: json.dumps(config).encode()}).items():
+                archive.writestr(name, data)
         return _from_copy(copy, keras, writer)
 
 
 def _from_h5(data: bytes, path: Path | None) -> Any:
     with tempfile.TemporaryDirectory() as folder:
-        (copy := Path(folder, "model.h5")).write_bytes(keras_weights.checked(data))
+        (copy := Path(folder, "model.h5")).write_bytes(data)
         with h5py.File(copy, "r+") as file:
             if "model_config" not in file.attrs:
                 raise BridgeError(
                     "it holds weights and no model; name the model's JSON file, and this one as weights="
                 )
-            version, backend = (_text(file.attrs.get(key, "")) for key in ("keras_version", "backend"))
-            writer = Writer(version, backend)
-            keras = _keras(writer)
-            config = keras_configs.prepared(
-                json.loads(_text(file.attrs["model_config"])), keras, writer, path
-            )
-            file.attrs["model_config"] = json.dumps(config)
+            writer = Writer(*(_text(file.attrs.get(key, "")) for key in ("keras_version", "backend")))
+            keras, document = _keras(writer), json.loads(file.attrs["model_config"])
+            file.attrs["model_config"] = json.dumps(keras_configs.prepared(document, keras, writer, path))
         return _from_copy(copy, keras, writer)
 
 

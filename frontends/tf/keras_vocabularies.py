@@ -30,12 +30,10 @@ def read_as_written() -> AbstractContextManager[Any]:
 def _load(layer: Any, folder: str | None) -> None:
     if layer.input_vocabulary is not None:
         return
-    if folder is None:
-        raise BridgeError(f"it lacks the vocabulary of layer {layer.name!r}")
-    words: list[Any] = Path(folder, _FILE).read_text(encoding="utf-8").rstrip("\n").split("\n")
-    if layer._frozen_vocab_size not in (None, len(words)):
-        raise BridgeError(
-            f"layer {layer.name!r} had {layer._frozen_vocab_size} words, and has {len(words)} lines"
-        )
+    if folder is None or not (path := Path(folder, _FILE)).is_file():
+        raise BridgeError(f"it lacks the {_FILE} of layer {layer.name!r}")
+    words: list[Any] = path.read_text(encoding="utf-8").rstrip("\n").split("\n")
+    if (size := layer._frozen_vocab_size) not in (None, len(words)):
+        raise BridgeError(f"the {_FILE} of layer {layer.name!r} had {size} words, and has {len(words)} lines")
     weights = layer.idf_weights_const.numpy() if layer.output_mode == "tf_idf" else None
     layer.set_vocabulary(words if layer.vocabulary_dtype == "string" else list(map(int, words)), weights)

@@ -5,7 +5,7 @@ import math
 import re
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -55,9 +55,18 @@ def _renumber(model: Any) -> None:
         counts[kind] += 1
 
 
+def joined(shards: Iterable[bytes]) -> bytes:
+    with h5py.File(buffer := io.BytesIO(), "w") as whole:
+        for data in shards:
+            with h5py.File(io.BytesIO(data)) as shard:
+                for name in (name for name in _names(shard) if name not in whole):
+                    shard.copy(name, whole, name)
+    return buffer.getvalue()
+
+
 def from_h5(model: Any, data: bytes) -> None:
-    """Keras tells the two layouts apart by the file's name."""
-    with tempfile.TemporaryDirectory() as folder, h5py.File(io.BytesIO(data := checked(data))) as file:
+    """`data` has been checked. Keras tells the two layouts apart by the file's name."""
+    with tempfile.TemporaryDirectory() as folder, h5py.File(io.BytesIO(data)) as file:
         is_old = "layer_names" in file.attrs or "model_weights" in file
         (copy := Path(folder, "old.h5" if is_old else "new.weights.h5")).write_bytes(data)
         model.load_weights(str(copy))
@@ -83,7 +92,7 @@ def from_arrays(model: Any, arrays: Mapping[str, np.ndarray]) -> None:
         with h5py.File(buffer := io.BytesIO(), "w") as file:
             file.update(arrays)
             file.require_group("vars")
-        return from_h5(model, buffer.getvalue())
+        return from_h5(model, checked(buffer.getvalue()))
     layers, queues = {layer.name: layer for layer in _layers(model)}, defaultdict(list)
     for name in sorted(arrays, key=lambda name: "/backward_" in name):
         *scopes, last = name.split("/")

@@ -16,9 +16,7 @@ def _names(*texts: str) -> list[str]:
 # The rank that an op demands of each input.
 _DEMANDED: dict[str, tuple[int | None, ...]] = {
     **dict.fromkeys(_names("MaxPool AvgPool FusedBatchNorm FusedBatchNormV2 LRN DepthToSpace"), (4,)),
-    **dict.fromkeys(
-        _names("SpaceToDepth ResizeBilinear ResizeNearestNeighbor ResizeBicubic ResizeArea"), (4,)
-    ),
+    **dict.fromkeys(_names("SpaceToDepth ResizeBilinear ResizeNearestNeighbor ResizeBicubic"), (4,)),
     **dict.fromkeys(_names("Conv2D DepthwiseConv2dNative"), (4, 4)),
     **dict.fromkeys(_names("Conv3D MaxPool3D AvgPool3D"), (5,)),
     **dict.fromkeys(_names("CudnnRNN CudnnRNNV2 CudnnRNNV3"), (3,)),

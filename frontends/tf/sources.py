@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from bridge._errors import BridgeError
 from bridge._native_logs import without_native_logs
-from bridge.frontends.formats import JSON, MISPLACED_WEIGHTS, blamed, format_of
+from bridge.frontends.formats import JSON, MISPLACED_WEIGHTS, blamed, format_of, head
 from bridge.frontends.request import Request
 from bridge.frontends.tf import (
     checkpoints,
@@ -60,7 +60,7 @@ def open_file(source: Path | bytes, request: Request) -> Any:
     if path and (prefix := checkpoints.prefix_of(path)):
         return _from_checkpoint(prefix, request)
     if path and path.is_dir():
-        raise BridgeError("the folder holds no saved_model.pb, model.json or checkpoint")
+        raise BridgeError("the folder holds no saved_model.pb, model.json, checkpoint or whole Keras model")
     data = source.read_bytes() if isinstance(source, Path) else source
     if _is_json(data):
         return _from_json(_document(data), path, request)
@@ -74,7 +74,7 @@ def open_file(source: Path | bytes, request: Request) -> Any:
 
 def is_tfjs(source: Path | bytes) -> bool:
     path = _named(source)
-    return isinstance(path, Path) and _is_json(path) and tfjs.is_one(_document(path.read_bytes()))
+    return isinstance(path, Path) and _is_json(path) and "modelTopology" in _document(path.read_bytes())
 
 
 def _named(source: Path | bytes) -> Path | bytes:
@@ -113,12 +113,7 @@ def _from_graph(data: bytes, path: Path | None, request: Request) -> Model:
 
 
 def _is_json(source: Path | bytes) -> bool:
-    if isinstance(source, Path):
-        if not source.is_file():
-            return False
-        with source.open("rb") as file:
-            source = file.read(512)
-    return bool(re.match(JSON, source))
+    return bool(re.match(JSON, head(source)))
 
 
 def _document(data: bytes) -> dict[str, Any]:

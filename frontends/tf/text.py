@@ -36,19 +36,8 @@ _FLOATS = {x.as_datatype_enum for x in (tf.half, tf.bfloat16, tf.float32, tf.flo
 _MOVES = {
     *("Reshape", "Squeeze", "ExpandDims", "Shape", "ShapeN", "Size", "Rank", "Equal", "NotEqual", "Select"),
     *("SelectV2", "Gather", "GatherV2", "GatherNd", "StridedSlice", "Slice", "ConcatV2", "Pack", "Unpack"),
-    *(
-        "Split",
-        "SplitV",
-        "Tile",
-        "Transpose",
-        "Fill",
-        "BroadcastTo",
-        "ReverseV2",
-        "ZerosLike",
-        "Pad",
-        "PadV2",
-    ),
-    *("EnsureShape", "StopGradient", "RaggedTensorToTensor", "SparseToDense", "RaggedGather"),
+    *("Split", "SplitV", "Tile", "Transpose", "Fill", "BroadcastTo", "ReverseV2", "ZerosLike", "Pad"),
+    *("PadV2", "EnsureShape", "StopGradient", "RaggedTensorToTensor", "SparseToDense", "RaggedGather"),
     *("LookupTableFind", "LookupTableFindV2"),
 }
 _NO_WEIGHTS = ("RaggedBincount", "SparseBincount", "LookupTableFind", "LookupTableFindV2")  # floats and all
@@ -93,12 +82,8 @@ def split(cut: Cut, model: Model, request: Request) -> tuple[Cut, Metadata]:
         translator.problems.raise_any()
         function = to_function(inputs, Block(inputs, ids).nodes, ids)
 
-    namer, taken = (
-        Namer(port.name for port in ports),
-        [{ref: port} for ref, port in zip(graph.params, ports, strict=False)],
-    )
-    for i in texts:
-        taken[i] = {}
+    namer = Namer(port.name for port in ports)
+    taken = [{} if i in texts else {graph.params[i]: port} for i, port in enumerate(ports)]
     for ref, x in zip(front.ids, ids, strict=True):
         dims = x.dims and tuple(dim if isinstance(dim, int) else None for dim in x.dims)
         name = namer.unique(f"{ports[front.owner(ref)].name.removesuffix(':0')}_ids")

@@ -30,10 +30,6 @@ _JOINED = {"BiasAdd": 1, "Prelu": 1} | dict.fromkeys(
 )
 
 
-def is_one(document: Mapping[str, Any]) -> bool:
-    return "modelTopology" in document
-
-
 def weights(document: Mapping[str, Any], folder: Path | None) -> Arrays:
     """Quantised ones become floats, as they do when TensorFlow.js loads them."""
     if folder is None:

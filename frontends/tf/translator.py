@@ -4,6 +4,7 @@ import inspect
 import warnings
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import is_dataclass
 from typing import Any
 
 from bridge._builder import Dim, Value
@@ -15,7 +16,7 @@ from bridge.frontends.request import CannotConvert, Problems
 from bridge.frontends.tf import custom_gradients, protos
 from bridge.frontends.tf.constants import Constants
 from bridge.frontends.tf.graph import BRANCHES, CHECKS, WHILES, Graph, Node, Ref
-from bridge.frontends.tf.lists import RaggedList, TensorList
+from bridge.frontends.tf.lists import TensorList
 from bridge.frontends.tf.marks import Training
 from bridge.frontends.tf.ops import op, variants
 from bridge.frontends.tf.tensorflow import tf
@@ -174,7 +175,7 @@ class Translator:
         for i, x in enumerate(inputs if slots else ()):
             wanted = slots[min(i, len(slots) - 1)].annotation
             if wanted is not Any and x is not None:
-                wanted = wanted if wanted in (Variable, TensorList, RaggedList) else Value
+                wanted = wanted if is_dataclass(wanted) else Value  # a variable, a list or a table
                 if wanted is Value and isinstance(x, Variable) and x.is_tensor:
                     x = self.store.read(x)
                 if not isinstance(x, wanted):
@@ -203,10 +204,8 @@ class Translator:
 
 
 def _op_of(node: Node) -> Op | None:
-    on_variants = (own := op.get(node.op, variants.DOMAIN)) and tf.variant in map(
-        node.attr, ("T", "element_dtype")
-    )
-    return own if on_variants else op.get(node.op)
+    own = op.get(node.op, variants.DOMAIN)
+    return own if own and tf.variant in (node.attr("T"), node.attr("element_dtype")) else op.get(node.op)
 
 
 def _warn_of_lost_checks(problems: Problems) -> None:

@@ -80,6 +80,9 @@ def test_a_folder_means_its_latest_checkpoint(written, prefix):
         file.with_name(file.name.replace("-7", "-9")).write_bytes(b"unfinished")
     (record := prefix.with_name("checkpoint")).write_text(r'model_checkpoint_path: "C:\\me\\model.ckpt-7"')
     assert_same(outputs_of(bridge.to_torch(prefix.parent), ROWS), [written[1]])
+    record.write_text('model_checkpoint_path: "model.ck')
+    with pytest.raises(bridge.BridgeError, match="checkpoint': it is damaged or cut short"):
+        bridge.to_torch(prefix.parent)
     record.unlink()
     with pytest.raises(bridge.BridgeError, match=r"several checkpoints.*'model.ckpt-7', 'model.ckpt-9'"):
         bridge.to_torch(prefix.parent)

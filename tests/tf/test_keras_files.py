@@ -264,7 +264,7 @@ def test_files_that_hold_no_usable_model(tmp_path):
     refused(saved(model, tmp_path, "h5", keras_version="1.2.2"), "written by Keras 1.2.2")
     refused(saved(model, tmp_path, "h5", backend="theano"), "Theano")
     for suffix in ("h5", "keras"):
-        refused(saved(model, tmp_path, suffix).read_bytes()[:-900], "Keras cannot load it")
+        refused(saved(model, tmp_path, suffix).read_bytes()[:-900], "it is damaged or cut short")
     with zipfile.ZipFile(tmp_path / "other.zip", "w") as archive:
         archive.writestr("data.pkl", "")
     refused(tmp_path / "other.zip", "not a Keras model")

@@ -165,3 +165,23 @@ def test_weights_for_a_model_that_has_its_own(tmp_path):
             bridge.to_torch(source, weights=weights)
     with pytest.raises(bridge.BridgeError, match="weights= is for"):
         bridge.verify(model, bridge.to_torch(model), weights=weights)
+
+
+def test_weights_in_shards(tmp_path):
+    path, _ = pair(model := dense(keras3, 4, 4, 2), tmp_path)
+    model.save_weights(index := tmp_path / "w.weights.json", max_shard_size=70 / 2**30)
+    assert_same(outputs_of(bridge.to_torch(path, weights=index), X), [model(X)])
+    (shard := tmp_path / "w_00001.weights.h5").write_bytes(shard.read_bytes()[:900])
+    with pytest.raises(bridge.BridgeError, match=r"'w_00001\.weights\.h5' is damaged or cut short"):
+        bridge.to_torch(path, weights=index)
+    shard.unlink()
+    with pytest.raises(bridge.BridgeError, match=r"'w_00001\.weights\.h5' is missing"):
+        bridge.to_torch(path, weights=index)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.weights.h5"])
+def test_the_damaged_part_of_an_unzipped_model_is_named(name, tmp_path):
+    dense(keras3, 2).save(tmp_path / "model", zipped=False)
+    (part := tmp_path / "model" / name).write_bytes(part.read_bytes()[:-9])
+    with pytest.raises(bridge.BridgeError, match=f"'{name}' is damaged or cut short"):
+        bridge.to_torch(tmp_path / "model")

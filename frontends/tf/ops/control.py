@@ -1,7 +1,7 @@
 """Branches and loops, and the nodes that only pass values on."""
 
-from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any
 
 from bridge._builder import Constant, T, Value
 from bridge._builder.graph.constants import literal
@@ -12,7 +12,7 @@ from bridge._errors import Unsupported
 from bridge.frontends.tf.graph import Graph, Node, origin
 from bridge.frontends.tf.lists import TensorList
 from bridge.frontends.tf.loops import Loop, as_condition
-from bridge.frontends.tf.ops.table import op
+from bridge.frontends.tf.ops.table import op, refuse
 
 if TYPE_CHECKING:
     from bridge.frontends.tf.translator import Translator
@@ -139,22 +139,10 @@ def Merge(x: Any, *others: Any, _node: Node) -> Sequence[Any]:
     return [x]
 
 
-def _refused(cause: str) -> Callable[..., NoReturn]:
-    def run(*inputs: Any, _node: Node) -> NoReturn:
-        raise Unsupported(cause)
-
-    return run
-
-
-# frames.py and functions.py replace these wherever they are used in the regular way.
 _FRAME_OPS = ("Enter", "Exit", "NextIteration", "LoopCond", "RefEnter", "RefExit", "RefNextIteration")
-op.add_all(dict.fromkeys(_FRAME_OPS, "it is inside a loop that the inputs and outputs cut through"), _refused)
-op.add_all(dict.fromkeys(("PartitionedCall", "StatefulPartitionedCall"), "it names no function"), _refused)
-
-
-@op.also("PlaceholderV2")
-def Placeholder(*, _node: Node) -> NoReturn:
-    raise Unsupported("the outputs need it, and it is not among the inputs")
+refuse("it is inside a loop that the inputs and outputs cut through", *_FRAME_OPS)
+refuse("it names no function", "PartitionedCall", "StatefulPartitionedCall")
+refuse("the outputs need it, and it is not among the inputs", "Placeholder", "PlaceholderV2")
 
 
 @op

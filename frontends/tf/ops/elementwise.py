@@ -28,7 +28,7 @@ from bridge.frontends.tf.ops.table import op
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 _SAME_NAME = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Erfc Expm1 Floor Log Log1p Neg"
-_SAME_NAME += " Relu Sigmoid Sin Sinh Tan Tanh IsNan IsInf"
+_SAME_NAME += " Exp Relu Sigmoid Sin Sinh Tan Tanh IsNan IsInf"
 _UNARY = {name: getattr(T, name.lower()) for name in _SAME_NAME.split()}
 _UNARY |= {"LogicalNot": T.logical_not, "Invert": T.bitwise_not, "Rint": T.round}
 _UNARY |= {"Round": lambda x: T.round(x) if x.dtype.is_floating_point else x}
@@ -62,7 +62,7 @@ op.add_all(
 
 @op.also("NotEqual")
 def Equal(a: Value, b: Value, *, _node: Node) -> Value:
-    """Sizes that turn out at run time not to broadcast stop the call."""
+    """Dynamic sizes that do not broadcast stop the call, whatever `incompatible_shape_error` says."""
     try:
         return T.eq(a, b) if _node.op == "Equal" else T.ne(a, b)
     except Invalid:
@@ -196,14 +196,6 @@ def Pow(x: Value, y: Value) -> Value:
     elif _is_trained_float(y):  # or its gradient would be NaN for a negative base
         y = T.where(x > 0, y, stop_gradient(y))
     return x**y
-
-
-@op
-def Exp(x: Value) -> Value:
-    if x.dtype.is_complex:
-        radius, angle = T.exp(T.real(x)), T.imag(x)
-        return T.complex(radius * T.cos(angle), radius * T.sin(angle))
-    return T.exp(x)
 
 
 @op

@@ -51,10 +51,8 @@ def _area(x: Value, size: Sizes, align_corners: bool, half_pixel_centers: bool) 
         scale = float32(old - corner) / float32(new - corner)
         start, end = (float32(T.arange(new)[:, None] + side) * scale for side in (0, 1))
         taps = cast(start, torch.int64) + T.arange(old // largest(new - corner, 1) + 2)
-        shares = _beside(
-            (T.minimum(float32(taps + 1), end) - T.maximum(float32(taps), start)) / scale, x, axis
-        )
-        pixels = indexing.gather(x, axis, T.minimum(taps, old - 1))
+        covered = T.minimum(float32(taps + 1), end) - T.maximum(float32(taps), start)
+        shares, pixels = _beside(covered / scale, x, axis), indexing.gather(x, axis, T.minimum(taps, old - 1))
         x = T.sum(T.where(shares <= 0.0, 0.0, pixels) * shares, [axis + 1])
     return x
 

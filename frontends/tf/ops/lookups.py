@@ -1,7 +1,6 @@
 """Lookup tables of integer keys, as tensors. In a tokenizer those keys are the handles of strings."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from bridge._builder import T, Value
 from bridge._builder.graph.constants import literal
 from bridge._builder.operations.indexing import gather
 from bridge._builder.operations.tensors import cast, full
-from bridge._errors import Invalid, Unsupported
+from bridge._errors import Unsupported
 from bridge.frontends.tf import protos, tables
 from bridge.frontends.tf.graph import Node
 from bridge.frontends.tf.ops import hashes  # noqa: F401, for the keys that a table lacks
@@ -20,23 +19,18 @@ _SPARSEST, _SMALL = 8, 1 << 12  # a slot for each possible key: so many for each
 
 
 @dataclass(frozen=True)
-class _Table:
+class Table:
     keys: Tensor  # sorted, as int64
     values: Tensor
 
 
-def _table(*, _node: Node) -> _Table:
+@op.also(*tables.TABLES)
+def HashTable(*, _node: Node) -> Table:
     if tables.KEYS not in _node.attrs:
         raise Unsupported(_node.attr(tables.FAULT) or "it is made inside a loop or a branch")
     keys, values = (protos.tensor(_node.attr(name)) for name in (tables.KEYS, tables.VALUES))
     keys, order = keys.long().sort()
-    return _Table(keys, values[order])
-
-
-def _checked(table: Any) -> _Table:
-    if not isinstance(table, _Table):
-        raise Invalid("its first input is not a table")
-    return table
+    return Table(keys, values[order])
 
 
 def _position(keys: Tensor, x: Value) -> Value:
@@ -55,8 +49,8 @@ def _position(keys: Tensor, x: Value) -> Value:
 
 
 @op.also("LookupTableFind")
-def LookupTableFindV2(table: Any, x: Value, default: Value) -> Value:
-    keys, values, x = _checked(table).keys, table.values, cast(x, torch.int64)
+def LookupTableFindV2(table: Table, x: Value, default: Value) -> Value:
+    keys, values, x = table.keys, table.values, cast(x, torch.int64)
     if not len(keys):
         return T.broadcast_to(default, [*x.shape, *values.shape[1:]])
     position = _position(keys, x)
@@ -67,8 +61,5 @@ def LookupTableFindV2(table: Any, x: Value, default: Value) -> Value:
 
 
 @op.also("LookupTableSize")
-def LookupTableSizeV2(table: Any) -> Value:
-    return literal(len(_checked(table).keys), torch.int64)
-
-
-op.add_all(dict.fromkeys(tables.TABLES, _table), lambda function: function)
+def LookupTableSizeV2(table: Table) -> Value:
+    return literal(len(table.keys), torch.int64)

@@ -148,20 +148,8 @@ def Slice(x: Value, begin: Value, size: Value) -> Value:
 
 
 @op
-def StridedSlice(
-    x: Value,
-    begin: Sizes,
-    end: Sizes,
-    strides: Sizes,
-    *,
-    begin_mask: int,
-    end_mask: int,
-    ellipsis_mask: int,
-    new_axis_mask: int,
-    shrink_axis_mask: int,
-) -> Value:
-    masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
-    return tf_semantics.strided_slice(x, begin, end, strides, *masks)
+def StridedSlice(x: Value, begin: Sizes, end: Sizes, strides: Sizes, **masks: int) -> Value:
+    return tf_semantics.strided_slice(x, begin, end, strides, **masks)
 
 
 @op

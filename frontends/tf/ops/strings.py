@@ -69,20 +69,11 @@ def StringJoin(*xs: Value, _node: Node) -> Value:
     return _recorded(strings.join, sum(xs[1:], xs[0]).type, xs, *_bytes(_node, "separator"))
 
 
-def _bucket(x: Value, count: int, key: Ints | None) -> Value:
-    if count < 1 or (key is not None and len(key) != 2):
+@op.also("StringToHashBucketStrong")
+def StringToHashBucketFast(x: Value, *, num_buckets: int, key: Ints | None = None) -> Value:
+    if num_buckets < 1 or (key is not None and len(key) != 2):
         raise Invalid("it needs a bucket, and a key of two numbers")
-    return _recorded(strings.bucket, x.type, x, count, key and tuple(key))
-
-
-@op
-def StringToHashBucketFast(x: Value, *, num_buckets: int) -> Value:
-    return _bucket(x, num_buckets, None)
-
-
-@op
-def StringToHashBucketStrong(x: Value, *, num_buckets: int, key: Ints) -> Value:
-    return _bucket(x, num_buckets, key)
+    return _recorded(strings.bucket, x.type, x, num_buckets, key and tuple(key))
 
 
 def _replaced(x: Value, pattern: bytes, rewrite: bytes, everywhere: bool) -> Value:

@@ -1,25 +1,19 @@
 """Reading and writing variables, in TF1's spelling and in TF2's."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 from bridge._builder import T, Value
 from bridge._builder.formats import tf_semantics
 from bridge._builder.operations.tensors import from_sizes
-from bridge._errors import Unsupported
 from bridge.frontends.registry import Sizes
 from bridge.frontends.tf import protos
-from bridge.frontends.tf.graph import Node
 from bridge.frontends.tf.ops.movement import GatherNd, Policy, TensorStridedSliceUpdate, scatter
-from bridge.frontends.tf.ops.table import op
+from bridge.frontends.tf.ops.table import op, refuse
 from bridge.frontends.tf.variables import Store, Variable
 
-
-def _without_value(*, _node: Node) -> NoReturn:
-    raise Unsupported("the model holds no value for this variable; freeze the graph, or save a SavedModel")
-
-
-op.add_all(dict.fromkeys(("VarHandleOp", "Variable", "VariableV2")), lambda _: _without_value)
+_NO_VALUE = "the model holds no value for this variable; freeze the graph, or save a SavedModel"
+refuse(_NO_VALUE, "VarHandleOp", "Variable", "VariableV2")
 
 
 @op
