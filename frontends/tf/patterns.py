@@ -24,7 +24,7 @@ def simplified(nodes: Nodes, given: Collection[Ref]) -> Nodes:
     result: Nodes = {}
     for node in nodes.values():
         whole = finder.batch_norm(node) or finder.layer_norm(node) or finder.last_cell_state(node)
-        whole = whole or finder.fixed_bins(node) or finder.integer_bucket(node)
+        whole = whole or finder.fixed_bins(node) or finder.integer_bucket(node) or finder.total(node)
         parts = finder.dilated_conv(node) or [whole or node]
         result |= {part.name: part for part in parts}
     return result
@@ -132,6 +132,13 @@ class _Finder:
         if not isinstance(count, int) or count != self.integers(self.operands(lengthened, 2, "Maximum")[0]):
             return None
         return replace(node, inputs=[*node.inputs[:at], most, *node.inputs[at + 1 :]])
+
+    def total(self, node: Node) -> Node | None:
+        """A reduction over `range(rank(x))` loses its axes, and so needs no rank."""
+        x, axes = self.operands(Ref(node.name), 2, "All", "Any", "Sum", "Prod", "Mean", "Max", "Min")
+        start, rank, step = self.operands(axes, 3, "Range")
+        is_whole = self.operands(rank, 1, "Rank") == [x] and [*map(self.integers, (start, step))] == [0, 1]
+        return replace(node, inputs=[x]) if is_whole and not node.attr("keep_dims") else None
 
     def last_cell_state(self, node: Node) -> Node | None:
         """cells[-1], which bridge::lstm returns without keeping the others."""

@@ -31,6 +31,7 @@ call("CropAndResize", (abs(IMAGE) * 9).astype(np.uint8), CROPS, ints([1, 0, 1]),
 for size in ([3, 13], [1, 4]):
     call("ResizeArea", IMAGE, size=size)
     call("ResizeArea", IMAGE, ints(size), align_corners=True)
+call("ResizeArea", IMAGE[:, :1], size=[2, 9], align_corners=True)
 case("ResizeBilinear", lambda size: raw.ResizeBilinear(images=IMAGE, size=size), ints([3, 9]))
 
 WINDOW = {"ksize": [1, 3, 2, 1], "strides": [1, 2, 3, 1]}

@@ -104,6 +104,18 @@ def test_a_check_neither_adds_an_input_nor_blocks_a_conversion():
         assert_same(outputs_of(bridge.to_torch(graph_def, outputs=["y1"]), FINE), [FINE * 2 + 1])
 
 
+def test_a_check_on_all_elements_needs_no_rank():
+    def total(x):
+        tf.debugging.assert_positive(x)
+        return tf.reduce_mean(x)
+
+    module = bridge.to_torch(tf.function(total).get_concrete_function(tf.TensorSpec(None)))
+    for x in (FINE, FINE[None, None]):
+        assert_same(outputs_of(module, x), [x.mean()])
+    with pytest.raises(RuntimeError, match="an assertion fails"):
+        module(NEGATIVE)
+
+
 def test_checks_around_a_recurrent_layer_leave_it_fused():
     keras = pytest.importorskip("keras")
     model = randomised(

@@ -15,7 +15,7 @@ from tests.tflite.models import LiteRT
 
 SAMPLE = "Mfcc MatrixInverse SparseFillEmptyRows Unique NonMaxSuppressionV5 CropAndResize"
 BEYOND_TFLITE = {("Cast", 3): "float64", ("Cast", 4): "float16", ("IdentityN", 1): "float64"}
-BEYOND_TFLITE |= {("Pad", 2): "Fourier transform must be fixed"}
+BEYOND_TFLITE |= {("Pad", 2): "Fourier transform must be fixed", ("RightShift", 1): "uint64"}
 ALL = [(name, i) for name in CASES for i in range(len(CASES[name]))]
 CHOSEN = (
     ALL if os.environ.get("BRIDGE_ALL_CASES") else [(name, i) for name, i in ALL if name in SAMPLE.split()]

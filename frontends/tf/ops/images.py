@@ -47,7 +47,8 @@ def _beside(weights: Value, x: Value, axis: int) -> Value:
 def _area(x: Value, size: Sizes, align_corners: bool, half_pixel_centers: bool) -> Value:
     x = tf_semantics.ranked(x, 4)
     for axis, new in zip((1, 2), size, strict=True):
-        old, corner = x.shape[axis], smallest(new - 1, 1) * int(align_corners)
+        old = x.shape[axis]
+        corner = smallest(smallest(old, new) - 1, 1) * int(align_corners)
         scale = float32(old - corner) / float32(new - corner)
         start, end = (float32(T.arange(new)[:, None] + side) * scale for side in (0, 1))
         taps = cast(start, torch.int64) + T.arange(old // largest(new - corner, 1) + 2)

@@ -34,7 +34,10 @@ def _norm(x: Value, axes: Ints, keep_dims: bool) -> Value:
 
 
 def _reduction(build: Callable[..., Value]) -> Callable[..., Value]:
-    def run(x: Value, axes: Sizes, *, keep_dims: bool) -> Value:
+    def run(x: Value, axes: Sizes | None = None, *, keep_dims: bool) -> Value:
+        if axes is None:  # all of them: see `patterns`
+            x = T.reshape(x, [-1]) if x.dims is None else x
+            axes = range(x.ndim)
         return reduced(x, axes, keep_dims, build)
 
     return run

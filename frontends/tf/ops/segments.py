@@ -103,7 +103,7 @@ def Bincount(x: Value, size: SizeArg, weights: Value) -> Value:
 
 @op.also("Unique", "UniqueV2", "UniqueWithCounts")
 def UniqueWithCountsV2(x: Value, axis: Ints = (), *, out_idx: int) -> Sequence[Value]:
-    """With an `axis`, the other axes must have fixed sizes."""
+    """With an `axis`, the other axes must have fixed sizes. In 16-bit floats too, -0 equals 0."""
     if len(axis) > 1:
         raise Invalid("it takes one axis at most")
     x = x if axis else ranked(x, 1)
