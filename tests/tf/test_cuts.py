@@ -98,8 +98,10 @@ def test_wrong_names(options, message):
 
 
 def test_a_string_input_is_refused_with_advice():
-    graph = graph_of(lambda: tf.strings.to_number(v1.placeholder(tf.string, [2], "text"), name="number") * 2)
-    with pytest.raises(bridge.BridgeError, match=r"StringToNumber at 'number': .* on strings.*inputs="):
+    graph = graph_of(
+        lambda: tf.io.decode_csv(v1.placeholder(tf.string, [2], "text"), [0.0], name="number")[0] * 2
+    )
+    with pytest.raises(bridge.BridgeError, match=r"DecodeCSV at 'number': .* on strings.*inputs="):
         bridge.to_torch(graph)
     assert_same(outputs_of(bridge.to_torch(graph, inputs=["number"]), X), [X * 2])
 
