@@ -76,6 +76,9 @@ class State(nn.Module):
         value = value.clone() if torch.is_grad_enabled() else value
         return value if fits else torch.broadcast_to(value, shape)
 
+    def __call__(self, *arguments: Any) -> Tensor:
+        return self.forward(*arguments)  # without hooks, looking for which takes longer than the call
+
     def store(self, value: Tensor) -> None:
         if not is_exporting():
             live, value = _LIVE[id(self)], value.detach()
