@@ -264,6 +264,12 @@ def test_an_ordinary_module_keeps_its_arguments_and_the_shape_of_its_results():
     assert "in torch" not in str(fast)
 
 
+def test_a_module_that_writes_to_its_input_runs_in_torch():
+    fast, x = bridge.compile(torch.nn.LeakyReLU(0.5, inplace=True)), torch.tensor([-8.0, 1.0])
+    assert [fast(x).tolist() for _ in range(2)] == [[-4, 1], [-2, 1]] and x.tolist() == [-2, 1]
+    assert "it writes to an input" in str(fast)
+
+
 def test_a_wrapper_round_a_stateful_module_streams():
     fast = bridge.compile(nn.Sequential(running_total(), nn.Hardtanh(-25, 0)))
     assert [fast(ids(1)).item() for _ in range(3)] == [-10, -20, -25]

@@ -108,7 +108,12 @@ def compiled(model: nn.Module, signature: Signature, call: Any, dims: Dims | Non
     cpu = target.host()
     with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
         if not isinstance(model, ConvertedModule):
-            program, packed = _traced(model, call, (tuple(free),) if dims else None)
+            inputs = [x.detach().clone() for x in tensors_in(call)]
+            args, named = _packer(call)(inputs)
+            results = copied(model)(*args, **named)  # on a copy, whose state may move
+            if any(x._version for x in inputs):
+                return Version(signature, ports, None, "it writes to an input")
+            program, packed = _traced(model, call, inputs, results, (tuple(free),) if dims else None)
             return version(program, [state for state in states if state.kept], packed)
         try:
             program = program_of(model, call[0], free if dims else {}, keeps_foreign=True)
@@ -131,11 +136,10 @@ class _OnTensors(nn.Module):
         return tensors_in(self.model(*args, **named))
 
 
-def _traced(model: nn.Module, call: Any, free: Any) -> tuple[Program, _Packer]:
-    args, named = call
-    results = copied(model)(*args, **named)  # on a copy, whose state may move
-    inputs = [x.detach().clone() for x in tensors_in((args, named))]
-    program = program_of(_OnTensors(model, (args, named)), inputs, free)
+def _traced(
+    model: nn.Module, call: Any, inputs: list[Tensor], results: Any, free: Any
+) -> tuple[Program, _Packer]:
+    program = program_of(_OnTensors(model, call), inputs, free)
     if [x.dtype for x in program.outputs] != [x.dtype for x in tensors_in(results)]:
         raise BridgeError("the module's traced outputs are not those that it returns")
     if others := [x for x in pytree.tree_leaves(results) if not isinstance(x, Tensor | None)]:
