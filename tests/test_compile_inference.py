@@ -17,6 +17,9 @@ from tests.helpers import assert_same, outputs_of, run_onnx
 from tests.programs import running_sum
 from tests.test_compile import INPUTS, model_of
 from tests.test_compile_backend import Layers, Peephole
+from tests.tflite import lstms
+from tests.tflite.integer_ops import built
+from tests.tflite.models import LiteRT
 
 
 @pytest.fixture(autouse=True)
@@ -79,6 +82,27 @@ def test_a_long_int8_layer_runs_on_the_cpu_kernel(plans):
     for steps in (2, 100):
         assert_close(compiled(model, dynamic=False)(x := torch.randn(steps, 1, 8)), model(x))
     assert [[name for name, _ in plan.torch_calls] for plan in plans] == [[], ["gru"]]
+
+
+@pytest.mark.parametrize("name", ["CONV_2D", "LSTM"])
+def test_a_full_integer_model_is_native_and_follows_its_weights(plans, name):
+    if name == "LSTM":
+        content, inputs = (
+            lstms.integer_lstm(lstms.Variant()),
+            [torch.randint(-99, 99, (2, 3, lstms.INPUTS)).char().numpy()],
+        )
+    else:
+        content, inputs = built(name, "int8", 0)
+    module, inputs = bridge.to_torch(content, state="reset"), list(map(torch.from_numpy, inputs))
+    fast, first = compiled(module), LiteRT(content, reference=True)(*(x.numpy() for x in inputs))
+    assert_same(outputs_of(fast, *inputs), first, atol=0, rtol=0)
+    for kind in (torch.int8, torch.float32):
+        before = module(*inputs)
+        for weight in (x for x in module.state_dict().values() if x.dtype == kind):
+            weight.numpy()[...] = weight.numpy() / 2
+        assert not (expected := module(*inputs)).equal(before)
+        assert fast(*inputs).equal(expected) and fast(*inputs).equal(expected)
+    assert [plan.torch_calls for plan in plans] == [{}] * 3
 
 
 def test_kept_state_is_the_modules_own(plans):

@@ -19,6 +19,7 @@ from bridge._builder.graph.sizes import product
 from bridge._builder.operations import indexing, recurrent, tensors
 from bridge._builder.operations.tensors import as_value, cast
 from bridge._builder.vocabulary.rules import registrar
+from bridge._compile.spellings import transposed
 
 aten: Any = torch.ops.aten
 RULES: dict[Any, Callable[..., Any]] = {}  # by overload, or by the packet of all
@@ -88,6 +89,9 @@ RULES |= {
     aten.copy: lambda y, x, source, *_: T.broadcast_to(cast(source, y.dtype), y.dims),
     aten.expand: lambda y, x, *_, **__: T.broadcast_to(x, y.dims),
     aten.permute: lambda y, x, order: T.permute(x, [axis % x.ndim for axis in order]),
+    aten.t: lambda y, x: transposed(x, 0, -1),
+    aten.transpose.int: lambda y, x, *axes: transposed(x, *axes),
+    aten.hardtanh: lambda y, x, low=-1.0, high=1.0: _clamp(y, x, low, high),
     aten.unsqueeze: lambda y, x, axis: T.unsqueeze(x, axis % (x.ndim + 1)),
     aten.select.int: lambda y, x, axis, index: T.select(x, axis % x.ndim, index),
     aten.slice.Tensor: lambda y, x, dim=0, start=None, end=None, step=1: indexing.slice_axis(
@@ -130,22 +134,10 @@ def _zeros(y: Any, *_: Any, **__: Any) -> Value:
     return tensors.full(y.dims, 0, y.dtype)
 
 
-@_rule(aten.t, aten.transpose.int)
-def _transpose(y: Any, x: Value, first: int = 0, second: int = -1) -> Value:
-    order = list(range(x.ndim))
-    order[first], order[second] = order[second], order[first]
-    return T.permute(x, order)
-
-
 @_rule(aten.clamp)
 def _clamp(y: Any, x: Value, min: Any = None, max: Any = None) -> Value:
     x = cast(x, y.dtype) if min is None else T.maximum(cast(x, y.dtype), _as(y.dtype, min))
     return x if max is None else T.minimum(x, _as(y.dtype, max))
-
-
-@_rule(aten.hardtanh)
-def _hardtanh(y: Any, x: Value, low: Any = -1.0, high: Any = 1.0) -> Value:
-    return _clamp(y, x, low, high)
 
 
 @_rule(aten._assert_async.msg)
@@ -192,9 +184,9 @@ def _product(a: Value, b: Value, bias: Value | None = None) -> Value:
 
 @_rule(aten.convolution)
 def _convolution(y: Any, x: Value, weight: Value, bias: Value | None, *window: Any) -> Value:
-    *sizes, transposed, extra, groups = window
+    *sizes, is_transposed, extra, groups = window
     stride, padding, dilation, extra = (_for_each_axis(x.ndim - 2, part) for part in (*sizes, extra))
-    if transposed:
+    if is_transposed:
         op = vocabulary.TRANSPOSED_CONVS[x.ndim - 3]
         return call(op, x, weight, bias, stride, padding, extra, groups, dilation)
     return call(vocabulary.CONVS[x.ndim - 3], x, weight, bias, stride, padding, dilation, groups)

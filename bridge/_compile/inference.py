@@ -17,6 +17,7 @@ from bridge._errors import BridgeError
 from bridge._native.function import NativeFunction
 from bridge._native.plan import planned
 from bridge._processor import target
+from bridge._runtime.fixed_point import fixed_point
 
 _NARROW = (torch.float16, torch.bfloat16)  # the compiler would leave each call to torch
 _WRITE = aten.copy_.default  # the only one left in a functional graph
@@ -43,12 +44,19 @@ def natively(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[.
     options: Any = {"fw_compiler": keep, "keep_inference_input_mutations": True}
     wrapped = aot_module_simplified(graph, example_inputs, decompositions=decompositions(), **options)
     module, facts = traced
-    function = _caller(module)
-    # AOTAutograd's wrappers take longer than a small model, and most graphs give them nothing to do.
-    changes = any(x.mutates_data or x.mutates_metadata for x in facts.input_info)
+    changed = {i for i, x in enumerate(facts.input_info) if x.mutates_data or x.mutates_metadata}
     is_whole = _ports(module) == _ports(graph) and facts.grad_enabled_mutation is None
+    weights = set(facts.static_input_indices) - changed if is_whole and _has_integer_ops(module) else ()
+    function = _caller(module, {i: example_inputs[i] for i in weights})
+    # AOTAutograd's wrappers take longer than a small model, and most graphs give them nothing to do.
     detaches = torch.is_grad_enabled() and any(x.requires_grad for x in facts.input_info)
-    return function if is_whole and not (changes or detaches) else wrapped
+    return function if is_whole and not (changed or detaches) else wrapped
+
+
+def _has_integer_ops(module: fx.GraphModule) -> bool:
+    """Their multipliers and tables are worked out from the weights, which must therefore be compiled in."""
+    graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
+    return any(x.target is fixed_point or x.kwargs.get("integers") for graph in graphs for x in graph.nodes)
 
 
 def _why_not(x: Tensor, is_input: bool) -> str | None:
@@ -69,7 +77,7 @@ def _ports(module: fx.GraphModule) -> tuple[int, int]:
     return len(module.graph.find_nodes(op="placeholder")), len(results)
 
 
-def _caller(module: fx.GraphModule) -> Callable[..., Any]:
+def _caller(module: fx.GraphModule, constants: dict[int, Tensor]) -> Callable[..., Any]:
     """Writes the Python round the native function, whose results are new and contiguous.
 
     It gives their axes the order in memory that torch would, takes the views that share memory with an input
@@ -79,7 +87,7 @@ def _caller(module: fx.GraphModule) -> Callable[..., Any]:
     params, ends = old.find_nodes(op="placeholder"), old.find_nodes(op="call_function", target=_WRITE)
     copies = {node: graph.node_copy(node) for node in params}
     sharers = Counter(map(_base, (*params, *old.output_node().all_input_nodes)))
-    native = _Native(module, [i for i, node in enumerate(params) if node.users and _is_tensor(node)])
+    native = _Native(module, constants)
     results = graph.call_function(native.run, tuple(copies.values()))
 
     def copied(node: fx.Node) -> fx.Node:
@@ -128,24 +136,38 @@ def _order_in_memory(x: Tensor) -> list[int]:
     return [next(moving) if axis in strides else axis for axis in range(x.ndim)]
 
 
+def _bytes(x: Tensor) -> memoryview:
+    return x.contiguous().numpy(force=True).data
+
+
 class _Native:
     """A graph's native functions. There are several only where dynamic sizes fall into several cases."""
 
-    def __init__(self, module: fx.GraphModule, places: list[int]) -> None:
-        self.module, self.places = module, places  # of the arguments that it reads
+    def __init__(self, module: fx.GraphModule, constants: dict[int, Tensor]) -> None:
+        self.module, self.params = module, module.graph.find_nodes(op="placeholder")
+        read = [i for i, node in enumerate(self.params) if node.users and _is_tensor(node)]
+        self.places = [i for i in read if i not in constants]  # of the arguments that the functions take
+        self._hold({i: constants[i] for i in read if i in constants})
         self.outputs: dict[fx.Node, list[int]] = {}  # and the order of each one's axes
+
+    def _hold(self, constants: dict[int, Tensor]) -> None:
+        self.constants = {self.params[i]: x.detach().clone() for i, x in constants.items()}
         self.functions: list[NativeFunction] = []
+        self.contents = {i: bytearray(_bytes(x)) for i, x in constants.items()}
 
     def compile_for(self, shapes: Sequence[Sequence[int]]) -> NativeFunction:
-        params, cpu = self.module.graph.find_nodes(op="placeholder"), target.host()
+        inputs, cpu, kept = [self.params[i] for i in self.places], target.host(), self.functions
         with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
-            program = program_of(self.module, [params[i] for i in self.places], self.outputs)
+            program = program_of(self.module, inputs, self.constants, self.outputs)
             is_fixed = all(x.static_numel is not None for x in program.inputs)
             function = NativeFunction(planned(program, cpu, () if is_fixed else shapes), cpu)
-        self.functions = [function, *self.functions[: _MOST_FUNCTIONS - 1]]
+        kept[:] = [function, *kept[: _MOST_FUNCTIONS - 1]]  # which another thread's `_hold` may have dropped
         return function
 
     def run(self, *args: Any) -> Sequence[Tensor]:
+        if self.contents and any(held != _bytes(args[i]) for i, held in self.contents.items()):
+            self._hold({i: args[i] for i in self.contents})
+            return self._in_torch(args)  # so weights that change at every call are never compiled again
         tensors = [args[i].contiguous() for i in self.places]
         for function in self.functions:
             if (results := function(tensors)) is not None:
@@ -154,7 +176,9 @@ class _Native:
             with suppress(BridgeError):
                 if self.compile_for([x.shape for x in tensors]).takes(tensors):
                     return self.run(*args)
-        # An index or an assertion has failed, and torch raises its own error.
+        return self._in_torch(args)  # an index or an assertion has failed, and torch raises its own error
+
+    def _in_torch(self, args: Sequence[Any]) -> Sequence[Tensor]:
         interpreter = fx.Interpreter(self.module, garbage_collect_values=False)
         interpreter.extra_traceback = False
         with torch.no_grad():

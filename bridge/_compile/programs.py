@@ -33,7 +33,12 @@ _ARITHMETIC |= dict.fromkeys((functions.Mod, functions.PythonMod), operator.mod)
 _higher_order: Any = torch.ops.higher_order
 
 
-def program_of(module: fx.GraphModule, inputs: Sequence[fx.Node], outputs: dict[fx.Node, Any]) -> Program:
+def program_of(
+    module: fx.GraphModule,
+    inputs: Sequence[fx.Node],
+    constants: dict[fx.Node, Tensor],
+    outputs: dict[fx.Node, Any],
+) -> Program:
     """Each output is permuted into the order that it maps to."""
     examples = [node.meta["val"] for node in inputs]
     ports = tuple(
@@ -44,7 +49,8 @@ def program_of(module: fx.GraphModule, inputs: Sequence[fx.Node], outputs: dict[
         reader, params = _Reader(), [placeholder(port) for port in ports]
         for example, x in zip(examples, params, strict=True):
             reader.sizes = dict(zip(map(_expression, example.shape), x.shape, strict=True)) | reader.sizes
-        values = reader.read(module, dict(zip(inputs, params, strict=True)))
+        given = {node: literal(x) for node, x in constants.items()} | dict(zip(inputs, params, strict=True))
+        values = reader.read(module, given)
         results = [T.permute(values[node], order) for node, order in outputs.items()]
         return Program(Signature(ports, tuple(node.name for node in outputs)), Block(params, results))
 

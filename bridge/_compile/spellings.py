@@ -18,7 +18,7 @@ def _dims(*dims: Any) -> Sequence[Any]:
     return dims[0] if len(dims) == 1 and isinstance(dims[0], tuple | list) else dims
 
 
-def _transpose(x: Value, dim0: int, dim1: int) -> Value:
+def transposed(x: Value, dim0: int, dim1: int) -> Value:
     order = list(range(x.ndim))
     order[dim0], order[dim1] = order[dim1], order[dim0]
     return T.permute(x, order)
@@ -38,7 +38,7 @@ def _getitem(x: Any, key: Any) -> Any:
 
 
 def _attribute(x: Value, name: str) -> Any:
-    return {"T": lambda: T.permute(x, list(reversed(range(x.ndim)))), "mT": lambda: _transpose(x, -1, -2)}[
+    return {"T": lambda: T.permute(x, list(reversed(range(x.ndim)))), "mT": lambda: transposed(x, -1, -2)}[
         name
     ]()
 
@@ -88,8 +88,8 @@ _BY_NAME: dict[str, Callable[..., Any]] = {
     "unsqueeze": lambda x, dim: T.unsqueeze(x, dim),
     "squeeze": lambda x, dim: tensors.squeeze(x, [dim] if x.shape[dim] == 1 else []),
     "permute": lambda x, *dims: T.permute(x, [axis % x.ndim for axis in _dims(*dims)]),
-    "transpose": _transpose,
-    "t": lambda x: _transpose(x, 0, -1),
+    "transpose": transposed,
+    "t": lambda x: transposed(x, 0, -1),
     "flip": lambda x, *dims: T.flip(x, _dims(*dims)),
     "contiguous": lambda x: x,
     "lstm_cell": _lstm_cell,
