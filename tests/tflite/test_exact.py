@@ -42,12 +42,14 @@ def check_exact(content, calls, compiles=False, **export):
     module, source = bridge.to_torch(content), LiteRT(content, reference=True)
     exported = bridge.to_tflite(module, calls[0], **export)
     runs = [LiteRT(exported, reference=True)]
-    for runner in [module, *([bridge.compile(bridge.to_torch(content))] if compiles else [])]:
+    compiled = [bridge.compile(bridge.to_torch(content))] if compiles else []
+    for runner in [module, *compiled]:
         runs.append(lambda *inputs, runner=runner: outputs_of(runner, *inputs))
     for inputs in calls:
         expected = source(*inputs)
         for run in runs:
             assert_same(run(*inputs), expected, atol=0, rtol=0)
+    assert "all in torch" not in str(compiled)
     floats = [
         sum(x.type == schema.TensorType.FLOAT32 for x in unpacked(file).subgraphs[0].tensors)
         for file in (exported, content)
@@ -183,6 +185,15 @@ def test_lstm(seed):
     assert count_calls(module, lstm) == op_counts(exported)["UNIDIRECTIONAL_SEQUENCE_LSTM"] == 1
 
 
+@pytest.mark.parametrize(("bits", "clip"), [(-15, 0.3), (-12, 0), (-9, 1.5)])
+@pytest.mark.parametrize("cifg", [False, True])
+def test_the_kernel_of_the_plain_lstm(cifg, bits, clip):
+    content = integer_lstm(Variant(cifg), 2.0**bits, -bits, fields={"cellClip": clip})
+    module, source = bridge.to_torch(content), LiteRT(content, reference=True)
+    for inputs in sequences(2, 40, INPUTS):
+        assert_same(outputs_of(module, *inputs), source(*inputs), atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("cifg", [False, True])
 def test_lstm_of_8_bit_sums(cifg):
     content = integer_lstm(Variant(cifg, cifg, True, True), 2.0**-15, 1, "8x8_8", {"cellClip": 0.5 + cifg})
@@ -229,13 +240,26 @@ def test_lstm_with_explicit_state(xnnpack):
 def test_lstm_with_a_cell_finer_than_the_kernel_takes():
     content = integer_lstm(Variant(), 2.0**-16, fields={"cellClip": 0.5})
     x = (normal(2, 3, INPUTS) * 5).astype(np.int8)
-    expected, module = FloatTwin(content)(x), bridge.to_torch(content)
+    with pytest.warns(UserWarning, match="computes in float.*skips the tanh"):
+        expected, module = FloatTwin(content)(x), bridge.to_torch(content)
     assert np.abs(np.int64(LiteRT(content)(x)) - np.int64(expected)).max() > 10
     with bridge.use_backend("reference"):
         assert_within_steps(outputs_of(module, x), expected, 1)
     exported = bridge.to_tflite(module, [x], dynamic_shapes={})
     assert "DEQUANTIZE" not in op_counts(exported)
     assert_within_steps(LiteRT(exported)(x), expected, 2)
+
+
+def test_the_basic_lstm_of_uint8_says_that_it_is_not_exact():
+    m, unit, cell = Model("uint8", 0), {"scale": 2**-7, "zero": 128}, {"scale": 2**-11, "zero": 0}
+    c = m.graph.input("int16", (2, 4), **cell)
+    x, h = (m.input((2, size), **unit) for size in (3, 4))
+    results = [m.graph.tensor(dtype, **grid) for dtype, grid in [("uint8", unit), ("int16", cell)] * 2]
+    m.graph.op("LSTM", [x, h, *m.weights((16, 7), 0), c], options("LSTM", kernelType=1), results)
+    content, inputs = m.graph.returns(results[0]).pack(), [np.int16(normal(2, 4) * 2000), *m.inputs]
+    with pytest.warns(UserWarning, match="computes in float.*basic kernel"):
+        module = bridge.to_torch(content)
+    assert_within_steps(outputs_of(module, *inputs)[:1], LiteRT(content)(*inputs), 1)
 
 
 @pytest.mark.parametrize("variant", [Variant(peephole=True), Variant(True, False, True, True)])

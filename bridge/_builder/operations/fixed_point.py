@@ -109,19 +109,10 @@ def _scan(sequence: Value, body: Callable[..., Sequence[Value]], *carried: Value
 
 @generic.largest.register
 def _largest(x: Value) -> float:
-    return generic.largest(x.tensor) if isinstance(x, Constant) else torch.iinfo(x.dtype).max + 1
+    return generic.largest(x.tensor) if isinstance(x, Constant) else torch.inf
 
 
-@generic.high_half.register
-def _high_half(a: Value, b: Value) -> Value:
-    return call(high_half, a, b)
-
-
-def high_half(a: Tensor, b: Tensor) -> Tensor:
-    """A call that only lowering records. In plain calls, a constant's widening would be folded and lost."""
-    return generic.high_half(a, b)
-
-
+high_half = generic.high_half
 types(high_half)(vocabulary.RULES[torch.mul])
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bridge._runtime.fixed_point.kernel import operands_of, parsed
-from bridge._runtime.fixed_point.ops import exactly, in_floats
+from bridge._runtime.fixed_point.kernel import bounds, operands_of, parsed
+from bridge._runtime.fixed_point.ops import in_floats, unclamped
 from bridge._runtime.quantization import Grid, has_slopes
 
 _library = torch.library.Library("bridge", "FRAGMENT")
@@ -24,12 +24,18 @@ fixed_point = torch.ops.bridge.fixed_point.default
 
 
 def real(q: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
-    return ((q.to(torch.promote_types(dtype, torch.float32)) - grid.zero) * grid.scale).to(dtype)
+    steps = q.to(torch.promote_types(dtype, torch.float32))
+    return ((steps - grid.zero if grid.zero else steps) * grid.scale).to(dtype)
 
 
 def _run(operands: Sequence[Tensor], weight_scale: Tensor | None, sizes: Sequence[int], text: str) -> Tensor:
-    y = exactly(kernel := parsed(text), operands_of(kernel, operands, weight_scale), sizes).contiguous()
-    return y if kernel.output is None else real(y, kernel.output, operands[0].dtype)
+    kernel, dtype = parsed(text), operands[0].dtype
+    with torch._C._DisableAutocast():
+        y = unclamped(kernel, operands_of(kernel, operands, weight_scale), sizes).contiguous()
+    if (grid := kernel.output) is None:
+        return y
+    low, high = bounds(grid, *kernel.clamp)
+    return real(y.clamp(low - grid.zero, high - grid.zero), grid._replace(zero=0), dtype)
 
 
 def _unrounded(operands: Sequence[Tensor], _: Any, sizes: Sequence[int], text: str) -> Tensor:

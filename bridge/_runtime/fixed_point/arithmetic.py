@@ -4,16 +4,14 @@
 """
 
 import math
-from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 
-from bridge._runtime.fixed_point.generic import cast, constant, high_half, wide
+from bridge._runtime.fixed_point.generic import apply, cast, constant, high_half, largest, wide
 from bridge._runtime.quantization import Grid, rounded
-
-Rescaler = Callable[[Any], Any]
 
 
 def single(x: Any) -> Any:
@@ -31,37 +29,45 @@ def split(real: Any) -> tuple[Any, Any]:
     return (whole >> carry) * kept, (exponent + carry) * kept
 
 
-def rescaler(like: Any, real: Any) -> Rescaler:
-    """From `x` to `x * real`, rounded twice as `multiplied` does, in fewer steps."""
-    multiplier, exponent = split(real)
+@lru_cache(maxsize=1024)
+def _rescaling(reals: bytes) -> Any:
+    multiplier, exponent = split(np.frombuffer(reals))
     right = np.maximum(-exponent, 0)
     half = 2**30 + ((1 << right) >> 1 << 31)
-    numbers = multiplier << np.maximum(exponent, 0), half, half - (right > 0) * 2**31, 31 + right
-    factor, above, below, shift = (constant(like, number) for number in numbers)
+    return np.stack([multiplier << np.maximum(exponent, 0), half, half - (right > 0) * 2**31, 31 + right])
 
-    def rescale(x: Any) -> Any:
-        product = wide(x) * factor
-        return (product + torch.where(product < 0, below, above)) >> shift
 
-    return rescale
+def rescaling(real: Any) -> Any:
+    """Four rows: a factor, what to add to a product above zero and to one below, and a shift."""
+    return _rescaling(np.float64(real).tobytes()).reshape(4, *np.shape(real))
 
 
 def rescaled(x: Any, real: Any) -> Any:
-    return rescaler(x, real)(x)
+    """`x * real`, rounded twice as `multiplied` does, in fewer steps."""
+    factor, above, below, shift = (constant(x, number) for number in rescaling(real))
+    product = wide(x) * factor
+    return (product + torch.where(product < 0, below, above)) >> shift
 
 
-def narrow_rescaled(x: Any, real: Any, reach: float, y: Grid) -> Any:
-    """`rescaled` of `x` within `reach`, for a result on `y`. In 32 bits, it compiles to half the steps."""
+def added(a: Any, b: Any) -> Any:
+    """They may differ in width, and `b` may be None."""
+    return a if b is None else a + b if a.dtype == b.dtype else wide(a) + wide(b)
+
+
+def rescaled_sums(totals: Any, bias: Any, real: Any, reach: float, y: Grid) -> Any:
+    """Of `totals` within `reach`, for a result on `y`. In 32 bits, it compiles to half the steps."""
+    if isinstance(x := added(totals, bias), torch.Tensor):  # eagerly, it would take more
+        return rescaled(x, real)
     multiplier, exponent = split(real)
     left, right = np.maximum(exponent, 0), np.maximum(-exponent, 0)
-    if reach * 2.0 ** np.max(left) >= 2**29 or np.max(right) > 28:
+    if (reach + (0 if bias is None else largest(bias))) * 2.0 ** np.max(left) >= 2**29 or np.max(right) > 28:
         return rescaled(x, real)
     # A zero point that goes in before the shift costs nothing, and cancels against the caller's.
     x, zero = cast(x, torch.int32), y.zero if np.max(right) < 20 else 0
     above = 1 + ((1 << right) & -2) + (zero << (right + 1))
     numbers = map(_one_if_alike, (left + 2, multiplier, above, above - 2 * (right > 0), right + 1))
     more, multiplier, above, below, shift = (constant(x, np.asarray(n, np.int32)) for n in numbers)
-    twice, has_negatives = high_half(x << more, multiplier), y.zero > torch.iinfo(y.dtype).min
+    twice, has_negatives = apply(x << more, high_half, multiplier), y.zero > torch.iinfo(y.dtype).min
     return ((twice + (torch.where(twice < 0, below, above) if has_negatives else above)) >> shift) - zero
 
 
@@ -69,12 +75,11 @@ def _one_if_alike(numbers: Any) -> Any:
     return np.min(numbers) if np.ptp(numbers) == 0 else numbers
 
 
-def coarse_rescaler(like: Any, real: Any) -> Rescaler:
+def coarsely_rescaled(x: Any, real: Any) -> Any:
     """For sums of 64 bits, which leave room for a multiplier of 16."""
     multiplier, exponent = split(real)
     factor, shift = np.minimum((multiplier + 2**15) >> 16, 2**15 - 1), np.maximum(15 - exponent, 1)
-    factor, half, shift = (constant(like, number) for number in (factor, 1 << (shift - 1), shift))
-    return lambda x: (wide(x) * factor + half) >> shift
+    return (wide(x) * constant(x, factor) + constant(x, 1 << (shift - 1))) >> constant(x, shift)
 
 
 def product(a: Any, b: Any, bits: int = 32) -> Any:

@@ -10,6 +10,7 @@ from functools import singledispatch
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -40,19 +41,25 @@ def scan(sequence: Any, body: Callable[..., Sequence[Any]], *carried: Any) -> Se
 @singledispatch
 def sums(x: Any, zero: int, op: Callable[..., Any], weight: Any, weight_zero: int, *rest: Any) -> Any:
     """The product `op` of two integer tensors less their zero points, exactly."""
-    return op(x.double() - zero, weight.double() - weight_zero, *rest).round().long()
-
-
-@singledispatch
-def high_half(a: Any, b: Any) -> Any:
-    """Of the product of two int32."""
-    return ((a.long() * b) >> 32).int()
+    is_grouped = op is F.conv2d and rest[-1] > 1 and x.is_cpu
+    if is_grouped and x.dtype.itemsize == 1 and weight[0].numel() <= 2**24 // 255**2:
+        # float64 takes a call for each group. In 2-D, float32 may take Winograd's form, which rounds.
+        _, strides, pads, dilations, groups = rest
+        x, weight = (x.float() - zero)[:, :, None], (weight.float() - weight_zero)[:, :, None]
+        return F.conv3d(x, weight, None, [1, *strides], [0, *pads], [1, *dilations], groups)[:, :, 0].long()
+    x, weight = (q.double().sub_(at) if at else q.double() for q, at in ((x, zero), (weight, weight_zero)))
+    return op(x, weight, *rest).round_().long()
 
 
 @singledispatch
 def largest(x: Any) -> float:
-    """A bound on the magnitudes of integers."""
+    """A bound on its magnitudes."""
     return x.double().abs().max().item() if x.numel() else 0
+
+
+def high_half(a: Tensor, b: Tensor) -> Tensor:
+    """Of the product of two int32. In plain calls, a constant's widening would be folded and lost."""
+    return ((a.long() * b) >> 32).int()
 
 
 def cast(x: Any, dtype: torch.dtype) -> Any:
@@ -68,4 +75,5 @@ def taken(x: Any, index: Any, axis: int = 0) -> Any:
 
 
 def lookup(table: Tensor, index: Any) -> Any:
-    return wide(taken(constant(index, table), index))
+    """By the index's last bits, which spares compiled code a check. The table's length is a power of 2."""
+    return taken(constant(index, table), torch.bitwise_and(wide(index), len(table) - 1))

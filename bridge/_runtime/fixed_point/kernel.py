@@ -33,17 +33,17 @@ class Kernel(NamedTuple):
     def clamp(self) -> tuple[float | None, float | None]:
         return CLAMPS.get(self.name) or CLAMPS.get(self.activation) or (None, None)
 
-    @property
-    def bounds(self) -> tuple[int, int]:
-        """Of the result's integers."""
-        (_, scale, zero), limits = self.output, torch.iinfo(self.output.dtype)
-        low, high = self.clamp
 
-        def level(real: float) -> int:
-            steps = np.trunc(single(real / scale) + np.copysign(0.5, real))
-            return int(np.clip(steps + zero, limits.min, limits.max))
+@lru_cache(maxsize=4096)
+def bounds(grid: Grid, low: float | None, high: float | None) -> tuple[int, int]:
+    """Of a result's integers."""
+    limits = torch.iinfo(grid.dtype)
 
-        return limits.min if low is None else level(low), limits.max if high is None else level(high)
+    def level(real: float) -> int:
+        steps = np.trunc(single(real / grid.scale) + np.copysign(0.5, real))
+        return int(np.clip(steps + grid.zero, limits.min, limits.max))
+
+    return limits.min if low is None else level(low), limits.max if high is None else level(high)
 
 
 @lru_cache(maxsize=4096)
@@ -61,6 +61,10 @@ class Operand(NamedTuple):
     zero: int
 
     @property
+    def shape(self) -> Any:
+        return self.q.shape
+
+    @property
     def centred(self) -> Any:
         return wide(self.q) - self.zero if self.zero else wide(self.q)
 
@@ -72,10 +76,11 @@ def integers(x: Any, grid: Grid, rest: Sequence[int] = ()) -> Any:
         limits = torch.iinfo(dtype)
         steps = cast(x, torch.float64) / constant(x, np.where(scale, scale, np.inf))
         steps = wide(torch.clamp(torch.round(steps), max(limits.min, -(2.0**62)), min(limits.max, 2.0**62)))
-        return cast(torch.clamp(steps + constant(x, rest or 0), limits.min, limits.max), dtype)
+        return cast(torch.clamp(steps + constant(x, rest), limits.min, limits.max) if rest else steps, dtype)
+    levels = str(dtype).removeprefix("torch.")
     step = constant(x, np.where(scale, scale, np.inf).astype(np.float32))
-    offset = constant(x, torch.tensor(zero, dtype=dtype)) if zero else None
-    return apply(cast(x, torch.float32), quantize, step, offset, str(dtype).removeprefix("torch."))
+    offset = constant(x, np.array(zero, levels)) if zero else None
+    return apply(cast(x, torch.float32), quantize, step, offset, levels)
 
 
 def operands_of(kernel: Kernel, floats: Sequence[Any], weight_scale: Tensor | None) -> list[Operand]:

@@ -2,20 +2,16 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
-from bridge._runtime.fixed_point.arithmetic import (
-    coarse_rescaler,
-    divided,
-    narrow_rescaled,
-    rescaled,
-    saturated,
-)
-from bridge._runtime.fixed_point.generic import apply, arange, cast, constant, largest, sums, taken, wide
+from bridge._runtime.fixed_point import arithmetic as fixed
+from bridge._runtime.fixed_point.arithmetic import added, divided, rescaled, saturated
+from bridge._runtime.fixed_point.generic import apply, arange, cast, constant, sums, taken, wide
 from bridge._runtime.fixed_point.kernel import Operand
 from bridge._runtime.quantization import Grid
 
@@ -38,73 +34,59 @@ def _padded(x: Any, amounts: Ints, value: float = 0.0) -> Any:
     return apply(x, F.pad, amounts, "constant", value) if any(amount != 0 for amount in amounts) else x
 
 
-def conv(x: Any, weight: Any, bias: Any = None, *, strides: Ints, dilations: Ints, padding: int) -> Any:
+def _product(op: Callable[..., Any], x: Any, weight: Any, *rest: Any) -> Any:
     """Of floats, or the sums of two `Operand`s."""
-    image, filters = (part.q if isinstance(part, Operand) else part for part in (x, weight))
-    pads = _pads(image.shape[2:], filters.shape[2:], strides, padding, dilations)
-    is_even = all(isinstance(amount, int) for amount in pads) and pads[::2] == pads[1::2]
-    window = strides, pads[::-2] if is_even else [0, 0], dilations, image.shape[1] // filters.shape[1]
-    image = image if is_even else _padded(image, pads, float(x.zero if isinstance(x, Operand) else 0))
     if isinstance(x, Operand):
-        return sums(image, x.zero, F.conv2d, filters, weight.zero, None, *window)
-    return apply(image, F.conv2d, weight, bias, *window)
+        return sums(x.q, x.zero, op, weight.q, weight.zero, *rest)
+    return apply(x, op, weight, *rest)
+
+
+def conv(x: Any, weight: Any, bias: Any = None, *, strides: Ints, dilations: Ints, padding: int) -> Any:
+    pads = _pads(x.shape[2:], weight.shape[2:], strides, padding, dilations)
+    if not all(isinstance(amount, int) for amount in pads) or pads[::2] != pads[1::2]:
+        x = x._replace(q=_padded(x.q, pads, float(x.zero))) if isinstance(x, Operand) else _padded(x, pads)
+        pads = [0] * 4
+    return _product(F.conv2d, x, weight, bias, strides, pads[::-2], dilations, x.shape[1] // weight.shape[1])
 
 
 def transposed_conv(
     x: Any, weight: Any, bias: Any = None, *, sizes: Ints, strides: Ints, padding: int
 ) -> Any:
-    if isinstance(x, Operand):
-        y = sums(x.q, x.zero, F.conv_transpose2d, weight.q, weight.zero, None, strides, *_PLAIN)
-    else:
-        y = apply(x, F.conv_transpose2d, weight, None, strides, *_PLAIN)
-    window = (weight.q if isinstance(x, Operand) else weight).shape[2:]
-    left, _, top, _ = _pads(sizes, window, strides, padding)
+    y = _product(F.conv_transpose2d, x, weight, None, strides, [0, 0], [0, 0], 1, [1, 1])
+    left, _, top, _ = _pads(sizes, weight.shape[2:], strides, padding)
     y = _padded(y, [-left, sizes[1] + left - y.shape[3], -top, sizes[0] + top - y.shape[2]])
     return y if bias is None else y + bias[:, None, None]
 
 
-_PLAIN = [0, 0], [0, 0], 1, [1, 1]  # a transposed convolution's paddings, groups and dilation
-
-
-def linear(x: Any, weight: Any, bias: Any = None) -> Any:
-    if isinstance(x, Operand):
-        return sums(x.q, x.zero, F.linear, weight.q, weight.zero)
-    return apply(x, F.linear, weight, bias)
+linear = partial(_product, F.linear)
 
 
 def matmul(a: Any, b: Any, adj_y: bool = False) -> Any:
-    def right(x: Any) -> Any:
-        return torch.permute(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2]) if adj_y else x
-
-    if (b.q if isinstance(b, Operand) else b).ndim == 2 and adj_y:
+    if adj_y and (rank := len(b.shape)) == 2:
         return linear(a, b)
-    return sums(a.q, a.zero, torch.matmul, right(b.q), b.zero) if isinstance(a, Operand) else a @ right(b)
-
-
-def _biased(totals: Any, bias: Operand | None) -> Any:
-    if bias is None:
-        return totals
-    return totals + bias.q if totals.dtype == bias.q.dtype else wide(totals) + wide(bias.q)
+    if adj_y:
+        order = [*range(rank - 2), rank - 1, rank - 2]
+        b = b._replace(q=torch.permute(b.q, order)) if isinstance(b, Operand) else torch.permute(b, order)
+    return _product(torch.matmul, a, b)
 
 
 def exact_layer(layer: Callable[..., Any]) -> Callable[..., Any]:
     def run(y: Grid, x: Operand, weight: Operand, bias: Operand | None = None, **options: Any) -> Any:
-        real = x.scale * weight.scale / y.scale
+        real, offset = x.scale * weight.scale / y.scale, bias and bias.q
         if layer is not matmul:  # the channels of an image
-            real, bias = np.reshape(real, [-1, 1, 1]), bias and bias._replace(q=bias.q[:, None, None])
-        totals = _biased(layer(x, weight, **options), bias)
+            real, offset = np.reshape(real, [-1, 1, 1]), bias and bias.q[:, None, None]
+        totals = layer(x, weight, **options)
         if x.q.dtype == torch.int16 and (bias is None or bias.q.dtype == torch.int64):
-            return coarse_rescaler(totals, real)(totals)
+            return fixed.coarsely_rescaled(added(totals, offset), real)
         terms = math.prod(weight.q.shape[1:]) if layer is conv else math.inf
-        reach = terms * 256**x.q.dtype.itemsize * 256 + (largest(bias.q) if bias else 0)
-        return narrow_rescaled(totals, real, reach, y)
+        return fixed.rescaled_sums(totals, offset, real, terms * 256**x.q.dtype.itemsize * 256, y)
 
     return run
 
 
 def fully_connected(y: Grid, x: Operand, weight: Operand, bias: Operand | None = None) -> Any:
     """Alone among the layers, it scales its sums in float64."""
-    totals = cast(_biased(linear(x, weight), bias), torch.float64)
+    totals = cast(added(linear(x, weight), bias and bias.q), torch.float64)
     steps = totals * constant(totals, np.float64(x.scale * weight.scale / y.scale))
     half = torch.where(steps < 0, constant(steps, np.float64(_HALF * -1)), constant(steps, np.float64(_HALF)))
     return wide(torch.clamp(steps + half, -(2.0**31), 2.0**31))
@@ -118,7 +100,7 @@ def svdf_state(y: Any, x: Any, features: Any, times: Any, bias: Any, state: Any,
     newest = linear(x, features)
     if isinstance(x, Operand):
         newest = saturated(rescaled(newest, x.scale * features.scale / state.scale), 16)
-        state, times = state.centred, times.q
+        state = state.centred
     history = torch.reshape(state, [state.shape[0], *times.shape])
     return torch.reshape(torch.cat([history[..., 1:], newest[..., None]], -1), state.shape)
 
@@ -126,7 +108,7 @@ def svdf_state(y: Any, x: Any, features: Any, times: Any, bias: Any, state: Any,
 def svdf(y: Any, x: Any, features: Any, times: Any, bias: Any, state: Any, *, rank: int) -> Any:
     history, is_exact = svdf_state(y, x, features, times, bias, state, rank=rank), isinstance(x, Operand)
     terms = history * torch.reshape(times.centred if is_exact else times, [-1])
-    units, steps = (times.q if is_exact else times).shape
+    units, steps = times.shape
     totals = torch.sum(torch.reshape(terms, [terms.shape[0], units // rank, rank * steps]), [-1])
     if not is_exact:
         return totals + bias

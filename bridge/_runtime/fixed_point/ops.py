@@ -16,7 +16,7 @@ from bridge._runtime.fixed_point import arithmetic as fixed
 from bridge._runtime.fixed_point import layers, tables
 from bridge._runtime.fixed_point.arithmetic import halved, product, rescaled
 from bridge._runtime.fixed_point.generic import cast, constant, lookup, scan, wide
-from bridge._runtime.fixed_point.kernel import Kernel, Operand
+from bridge._runtime.fixed_point.kernel import Kernel, Operand, bounds
 from bridge._runtime.quantization import Grid
 
 Ints = Sequence[Any]  # a size may be a symbol
@@ -126,7 +126,7 @@ def _prod(y: Grid, x: Operand, *, axes: Ints, keep_dims: bool = False) -> Any:
     shape, count = x.q.shape, math.prod(int(x.q.shape[axis]) for axis in axes)
     others = [axis for axis in range(len(shape)) if axis not in axes]
     factors = torch.reshape(torch.permute(x.centred, [*axes, *others]), [count, *(shape[i] for i in others)])
-    rescale = fixed.coarse_rescaler(factors, x.scale / y.scale ** (1 / count))
+    rescale = partial(fixed.coarsely_rescaled, real=x.scale / y.scale ** (1 / count))
     last = scan(factors[1:], lambda a, b: [wide(cast(rescale(a * b), torch.int32))], factors[0])[0]
     kept = [1 if axis in axes else size for axis, size in enumerate(shape)]
     return torch.reshape(rescale(last), kept if keep_dims else last.shape)
@@ -161,10 +161,10 @@ def _softmax(y: Grid, x: Operand, beta: float = 0.0) -> Any:
     if x.q.dtype == torch.int16:
         exp, inverse = _softmax_tables()
         at = rescaled(-steps, x.scale * beta / (10 / 65535)) + 65535
-        terms = lookup(exp, torch.clamp(at, 0, 65535))
+        terms = wide(lookup(exp, torch.clamp(at, 0, 65535)))
         length = fixed.bit_length(total := torch.sum(terms, [-1], True))
         at = (((total << (31 - length)) + 2**13) >> 14) - 2**16
-        return torch.clamp(halved(terms * lookup(inverse, torch.clamp(at, 0, 65535)), length - 1), 0)
+        return torch.clamp(halved(terms * wide(lookup(inverse, torch.clamp(at, 0, 65535))), length - 1), 0)
     terms = lookup(_exponentials(x.scale * beta)[1], steps)
     inverse, length = fixed.reciprocal(torch.sum(halved(terms, 12), [-1], True))
     levels = halved(product(terms, inverse), length + (11 - 8 * y.dtype.itemsize))
@@ -232,11 +232,16 @@ def in_floats(kernel: Kernel, operands: Sequence[Any], sizes: Ints) -> Any:
     return y if low is None else torch.relu(y) if high is None else torch.clamp(y, low, high)
 
 
+def unclamped(kernel: Kernel, operands: Sequence[Operand], sizes: Ints) -> Any:
+    """The result, less its zero point and not yet clamped."""
+    if kernel.name not in tables.FLOATS:
+        return FORMS[kernel.name].exact(kernel.output, *operands, **_options(kernel, sizes))
+    return lookup(
+        tables.table_of(kernel.name, kernel.inputs[0], kernel.output, **kernel.options), operands[0].q
+    )
+
+
 def exactly(kernel: Kernel, operands: Sequence[Operand], sizes: Ints) -> Any:
     """The result's integers."""
-    grid, x = kernel.output, operands[0]
-    if kernel.name in tables.FLOATS:
-        y = lookup(tables.table_of(str(kernel)), wide(x.q) - torch.iinfo(x.q.dtype).min)
-    else:
-        y = FORMS[kernel.name].exact(grid, *operands, **_options(kernel, sizes))
-    return y if grid is None else cast(torch.clamp(y + grid.zero, *kernel.bounds), grid.dtype)
+    y, grid = unclamped(kernel, operands, sizes), kernel.output
+    return y if grid is None else cast(torch.clamp(y + grid.zero, *bounds(grid, *kernel.clamp)), grid.dtype)

@@ -1,4 +1,4 @@
-"""The elementwise ops of one input. Each is a table of its results, from the lowest input up."""
+"""The elementwise ops of one input. Each is a table of its results."""
 
 import ctypes
 import math
@@ -15,7 +15,7 @@ from torch import Tensor
 from bridge._runtime.fixed_point import arithmetic as fixed
 from bridge._runtime.fixed_point.arithmetic import halved, nearest, rescaled, saturated, single
 from bridge._runtime.fixed_point.generic import apply
-from bridge._runtime.fixed_point.kernel import CLAMPS, Kernel, parsed
+from bridge._runtime.fixed_point.kernel import CLAMPS
 from bridge._runtime.quantization import Grid
 
 Function = Callable[[Tensor], Tensor]
@@ -59,16 +59,14 @@ IN_C: dict[str, Callable[..., Tensor]] = {
 
 
 @lru_cache(maxsize=256)
-def table_of(text: str) -> Tensor:
-    """Less the zero point."""
-    kernel = parsed(text)
-    (x,), y = kernel.inputs, kernel.output
-    levels = _levels(kernel, every(x.dtype) - x.zero, x, y)
-    return levels.clamp(-(2**17), 2**17).nan_to_num(-y.zero).int()
+def table_of(name: str, x: Grid, y: Grid, **options: Any) -> Tensor:
+    """Less the zero point, by the input's bits."""
+    levels = _levels(name, every(x.dtype) - x.zero, x, y, options)
+    return levels.clamp(-(2**17), 2**17).nan_to_num(-y.zero).int().roll(torch.iinfo(x.dtype).min)
 
 
-def _levels(kernel: Kernel, q: Tensor, x: Grid, y: Grid) -> Tensor:
-    name, is_wide, ratio = kernel.name, x.dtype == torch.int16, x.scale / y.scale
+def _levels(name: str, q: Tensor, x: Grid, y: Grid, options: dict[str, Any]) -> Tensor:
+    is_wide, ratio = x.dtype == torch.int16, x.scale / y.scale
     match name:
         case "CONCATENATION":
             step = float(single(x.scale * single(1 / y.scale)))
@@ -78,7 +76,7 @@ def _levels(kernel: Kernel, q: Tensor, x: Grid, y: Grid) -> Tensor:
         case "NEG":  # which ignores the grids
             return (-q - x.zero).to(x.dtype).long() - y.zero
         case "LEAKY_RELU":
-            slope = x.scale * kernel.options.get("alpha", 0.0) / y.scale
+            slope = x.scale * options.get("alpha", 0.0) / y.scale
             return torch.where(q < 0, rescaled(q, slope), rescaled(q, ratio))
         case "HARD_SWISH":
             return _hard_swish(q << 7, x.scale / 128, y.scale)
@@ -96,7 +94,7 @@ def _levels(kernel: Kernel, q: Tensor, x: Grid, y: Grid) -> Tensor:
     edge = {"LOG": (limits.min - y.zero) * y.scale, "RSQRT": limits.max * y.scale}.get(name)
 
     def function(real: Tensor) -> Tensor:
-        result = IN_C[name](real, **kernel.options)
+        result = IN_C[name](real, **options)
         return result if edge is None else torch.where(real > 0, result, edge)
 
     if is_wide:

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -217,10 +218,15 @@ def _integer(
         grid = Grid(torch.int64, by_row(options[field], len(stored)), 0)
         if (rest := stored - integers(arguments[field][0].tensor, grid)).any():
             options[f"{field}_rest"] = rest.tolist()
-    # Under that scale LiteRT skips the tanh of c, and the module computes what the file means.
     if kernel.name == "8x8_8" or -15 <= round(math.log2(c.grid.scale)) < 0:
         arguments["integers"] = str(kernel._replace(options=options))
+    else:
+        _warn_of_floats(name, "LiteRT's kernel skips the tanh of a cell with this scale")
     return h.grid.quantize(_run(x, [arguments], [h, c], name))
+
+
+def _warn_of_floats(name: str, cause: str) -> None:
+    warnings.warn(f"the LSTM {name!r} computes in float, and not LiteRT's integers: {cause}", stacklevel=1)
 
 
 @op
@@ -272,6 +278,8 @@ def _basic(x: Value, weight: Value, bias: Value, h: "Variable", c: "Variable", n
     """Its last two outputs are scratch memory. It ignores the options."""
     if x.ndim != 2:
         raise Unsupported(f"the basic kernel's input must have rank 2, and is {x}")
+    if h.grid:
+        _warn_of_floats(name, "LiteRT's basic kernel rounds differently from one processor to another")
     hidden = weight.shape[0] // 4
     w_ih, w_hh = split(weight, 1, [weight.shape[1] - hidden, hidden])
     tensors = {"w_ih": w_ih, "w_hh": w_hh, "bias": bias}
