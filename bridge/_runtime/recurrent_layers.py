@@ -102,7 +102,10 @@ class Recurrent(nn.Module):
     def _run(self, input: Any, state: list[Any], mask: Tensor | None = None) -> tuple[Any, list[Tensor]]:
         packed, lengths = input if isinstance(input, PackedSequence) else None, None
         if packed is not None:
-            x, cpu_lengths = pad_packed_sequence(packed)
+            # While a module is traced, the padded length is known, and the longest row's is not.
+            x, cpu_lengths = pad_packed_sequence(
+                packed, total_length=getattr(packed.batch_sizes, "steps", None)
+            )
             lengths = cpu_lengths.to(x.device)
             if mask is not None:
                 raise BridgeError("a PackedSequence takes no mask")

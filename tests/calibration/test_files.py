@@ -60,6 +60,7 @@ ONE_CALL = {
     "gelu": F.gelu,
     "elu": lambda x: F.elu(x, 1.0),
     "hardswish": F.hardswish,
+    "unit clamp": lambda x: T.clamp(T.abs(x), 0.0, 1.0),
     "log_softmax": lambda x: T.log_softmax(x, 1),
     "prelu": lambda x: T.where(x < 0.0, x * models.w(4), x),
     "mask": lambda x: x * cast(T.amax(x, [2], True) > 0.0, torch.float32),
@@ -130,6 +131,17 @@ def test_micro_runs_it(name):
     results = runner.Micro(content)([x[:1].numpy()])
     assert min(map(snr, results, outputs_of(small, x[:1]))) > 30
     assert float_tensors(content) == 1 + len(results)
+
+
+@pytest.mark.parametrize("name", ["exp", "log", "gelu", "unit clamp"])
+def test_micro_gets_a_table_for_an_op_that_it_lacks(name):
+    runner = pytest.importorskip("bridge._verify.micro_runner")
+    module, x = models.module_of(ONE_CALL[name], SEQUENCE), normal(32, 5, 4)
+    small = bridge.quantize(module, calibration=[x])
+    content = bridge.to_tflite(small, x, runtime="micro")
+    expected = LiteRT(bridge.to_tflite(small), reference=True)(x.numpy())
+    assert_same(runner.Micro(content)([x.numpy()]), expected, atol=0, rtol=0)
+    assert (op_counts(content)["GATHER"], float_tensors(content)) == (1, 2)
 
 
 @pytest.mark.parametrize("cell", [models.lstm, models.gru])

@@ -97,6 +97,28 @@ def test_functions_that_micro_lacks():
     check(function, normal(3, 5) + np.float32(0.01), np.uint8([0, 127, 128, 255]))
 
 
+def test_integers_are_sorted_and_rows_are_put_in_computed_places():
+    def function(x, i):
+        orders = (y for down in (False, True) for y in T.sort(i, dim=0, descending=down, stable=True))
+        return *orders, T.index_put(x, [i], x[:5] * 2.0)
+
+    check(function, normal(7, 2), np.int64([3, -1, 3, 0, 5]), atol=0)
+
+
+def test_a_packed_sequence_becomes_lengths():
+    class Classifier(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm = torch.nn.LSTM(3, 2)
+
+        def forward(self, x, lengths):
+            return self.lstm(torch.nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False))[1][0]
+
+    model, x = Classifier(), torch.from_numpy(normal(5, 4, 3))
+    run = Micro(bridge.to_tflite(model, (x, torch.tensor([5, 4, 3, 1])), runtime="micro"))
+    assert_same(run([x.numpy(), np.int32([2, 4, 2, 3])]), outputs_of(model, x, torch.tensor([2, 4, 2, 3])))
+
+
 def test_atan2_in_every_octant():
     values = np.float32([0.0, -0.0, 1e-20, -1e-3, 0.41, -0.7, 1, -1, 3, -1e9])
     y, x = values[:, None], values

@@ -14,18 +14,23 @@ from torch.nn import functional
 from bridge._builder import Constant, T, Value, call, vocabulary
 from bridge._builder.graph.constants import literal, number_in
 from bridge._builder.lowering import ranks, widened
+from bridge._builder.lowering.channels_last import fixed_point_last
 from bridge._builder.lowering.elementwise import in_quadrant
 from bridge._builder.lowering.movement import puts_rows
 from bridge._builder.operations import tensors
 from bridge._builder.operations.indexing import gather, split
+from bridge._builder.operations.quantization import Grid
 from bridge._builder.operations.recurrent import arguments_of
 from bridge._builder.operations.tensors import cast
 from bridge._builder.recorder.record import computed_in
 from bridge._builder.vocabulary.rules import registrar
 from bridge._errors import Unsupported
-from bridge._exporters.tflite.micro.kernels import MOST_AXES, MOST_JOINED
+from bridge._exporters.tflite.graph import Tensor
+from bridge._exporters.tflite.micro.kernels import DTYPES, MOST_AXES, MOST_JOINED
 from bridge._exporters.tflite.writer import RULES, Writer
 from bridge._runtime import recurrent_ops
+from bridge._runtime.fixed_point import fixed_point, ops, tables
+from bridge._runtime.fixed_point.kernel import Operand, parsed
 from bridge._runtime.quantization import dequantize
 
 # These come before the writer's own rules. `_plain` passes a call on to those, and None to its decomposition.
@@ -101,18 +106,14 @@ def _rest(w: Writer, a: Value, b: Value) -> Value | None:
 @writes(torch.pow)
 def _pow(w: Writer, x: Value, exponent: Value) -> Value:
     power = number_in(exponent) if exponent.ndim <= x.ndim else None
-    if (
-        power is not None
-        and 0 < abs(power) <= 8
-        and power % 1 == 0
-        and (power > 0 or x.dtype.is_floating_point)
-    ):
+    is_float = x.dtype.is_floating_point
+    if power is not None and 0 < abs(power) <= 8 and power % 1 == 0 and (power > 0 or is_float):
         y = reduce(operator.mul, [x] * int(abs(power)))
         return y if power > 0 else 1.0 / y
     if power in (0.5, -0.5):
         return T.sqrt(x) if power > 0 else T.rsqrt(x)
     is_positive = isinstance(x, Constant) and bool((x.tensor > 0).all())
-    if x.dtype.is_floating_point and (is_positive or (power is not None and power % 1)):
+    if is_float and (is_positive or (power is not None and power % 1)):
         return T.exp(T.log(x) * exponent)
     raise Unsupported("TFLite Micro has no POW, and neither operand is a constant that allows another form")
 
@@ -233,9 +234,38 @@ def _select(w: Writer, x: Value, dim: int, index: Any) -> Value:
 
 @writes(torch.index_put)
 def _index_put(w: Writer, x: Value, indices: Sequence[Value], values: Value) -> Value | None:
-    """Micro cannot scatter. Rows at constant places can be gathered instead."""
-    if not puts_rows(x, indices, values) or not isinstance(indices[0], Constant):
+    """Micro cannot scatter, so each row is gathered: the last value that is meant for it, or its own."""
+    if not puts_rows(x, indices, values):
+        return None
+    rows, new = torch.arange(count := int(x.shape[0])), torch.arange(int(values.shape[0])) + count
+    if isinstance(index := indices[0], Constant):
+        rows.numpy()[index.tensor.numpy()] = new.numpy()
+        return gather(T.cat([x, values]), 0, literal(rows))
+    hits = T.eq(T.where(index < 0, index + count, index)[:, None], literal(rows))
+    sources = T.amax(T.where(hits, literal(new.float()[:, None]), literal(rows.float())), [0], False)
+    return gather(T.cat([x, values]), 0, cast(sources, torch.int32))
+
+
+@writes(torch.sort)
+def _sort(w: Writer, x: Value, dim: int, descending: bool, stable: bool) -> Any:
+    """A vector of integers, such as a packed sequence's lengths. A place is the count of those before it."""
+    if x.ndim != 1 or x.dtype not in _INTEGERS:
         return _plain(w)
-    sources = torch.arange(count := int(x.shape[0]))
-    sources.numpy()[indices[0].tensor.numpy()] = range(count, count + int(values.shape[0]))
-    return gather(T.cat([x, values]), 0, literal(sources))
+    at, own = T.arange(x.shape[0]), x[:, None]
+    before = (x > own if descending else x < own) | (T.eq(x, own) & (at < at[:, None]))
+    order = T.index_put(at, [T.sum(cast(before, torch.int64), [1], False)], at)
+    return gather(x, 0, order), order
+
+
+@writes(fixed_point, fixed_point_last)
+def _fixed_point(w: Writer, floats: Sequence[Value], scale: Any, sizes: Any, text: str) -> Value:
+    """An op of one byte that Micro lacks is a table."""
+    kernel = parsed(text)
+    is_table = kernel.name in tables.FLOATS and kernel.inputs[0].dtype == torch.int8
+    if not is_table or torch.int8 in DTYPES.get(kernel.name, ()):
+        return _plain(w)
+    source, result = Grid(*kernel.inputs[0]), Grid(*kernel.output)
+    table = ops.exactly(kernel, [Operand(tables.every(torch.int8), source.scale, source.zero)], ())
+    rows = Tensor.holding(table, scales=(result.scale,), zero=result.zero)
+    index = cast(source.quantize(floats[0]), torch.int32) + 128
+    return w.op("DEQUANTIZE", w.op("GATHER", rows, index, like=w.declare(w.node.type).like(result)))
