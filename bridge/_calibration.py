@@ -58,20 +58,14 @@ def _batch(number: int, given: Any) -> Batch:
             return x
         return x.detach().to("cpu", torch.float32 if x.dtype == torch.float64 else x.dtype, copy=True)
 
-    if (
-        isinstance(given, list)
-        and given
-        and all(isinstance(x, str | bytes) for x in pytree.tree_leaves(given))
-    ):
+    leaves = pytree.tree_leaves(given)
+    if isinstance(given, list) and given and all(isinstance(x, str | bytes) for x in leaves):
         given = (given,)  # one input of text
     given = pytree.tree_map(copied, dict(given) if isinstance(given, Mapping) else given)
     args = () if isinstance(given, dict) else tuple(given) if isinstance(given, tuple | list) else (given,)
     tensors = _tensors(batch := Batch(args, given if isinstance(given, dict) else {}))
-    if not all(
-        torch.as_tensor(x).isfinite().all()
-        for x in pytree.tree_leaves(batch)
-        if isinstance(x, Tensor | float)
-    ):
+    numbers = (torch.as_tensor(x) for x in pytree.tree_leaves(batch) if isinstance(x, Tensor | float))
+    if not all(x.isfinite().all() for x in numbers):
         raise BridgeError(f"calibration batch {number} holds NaN or infinity")
     if tensors and not any(x.numel() for x in tensors if x.ndim) and any(x.ndim for x in tensors):
         raise BridgeError(f"calibration batch {number} is empty")
@@ -86,9 +80,8 @@ def _first(batches: Iterator[Batch]) -> list[Batch]:
     held, size = [], 0
     for batch in batches:
         held.append(batch)
-        if (size := size + sum(x.nbytes for x in _tensors(batch))) >= _MOST_HELD_BYTES or len(
-            held
-        ) == _MOST_HELD:
+        size += sum(x.nbytes for x in _tensors(batch))
+        if size >= _MOST_HELD_BYTES or len(held) == _MOST_HELD:
             break
     return held
 
@@ -110,13 +103,8 @@ def _traced(module: nn.Module, first: Sequence[Batch], dynamic_shapes: Any) -> P
         shapes, tensors = ShapesCollection(), _tensors(first[0])
         size = tensors[0].shape[batch_axis : batch_axis + 1]
         for x, *others in zip(*map(_tensors, first), strict=False):
-            varying = {
-                axis
-                for y in others
-                if y.ndim == x.ndim
-                for axis in range(x.ndim)
-                if y.shape[axis] != x.shape[axis]
-            }
+            alike = [y.shape for y in others if y.ndim == x.ndim]
+            varying = {axis for shape in alike for axis in range(x.ndim) if shape[axis] != x.shape[axis]}
             batched = [axis for axis in range(x.ndim) if (x.shape[axis],) == size]
             batched = [batch_axis] if x is tensors[0] and size else batched[: 2 if size == (1,) else None]
             shapes[x] = dict.fromkeys({*varying, *batched}, Dim.AUTO)

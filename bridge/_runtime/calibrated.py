@@ -22,7 +22,7 @@ class Layer(NamedTuple):
 
     name: str
     snr: float
-    alone: float  # if every layer before it were exact
+    alone: float  # if its inputs were exact, but for their own rounding
 
 
 class Report(NamedTuple):

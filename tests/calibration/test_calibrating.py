@@ -12,6 +12,7 @@ from torch import nn
 import bridge
 from bridge._builder import F, T
 from bridge._builder.graph import scope
+from bridge._builder.operations.tensors import cast
 from bridge._passes.calibration.ranges import Histogram, spanning
 from tests.calibration import models
 from tests.calibration.models import (
@@ -212,7 +213,7 @@ def test_the_report_finds_the_layer_to_keep_in_float():
         return T.tanh(y)
 
     module, data = module_of(network, SEQUENCE), batches(SEQUENCE)
-    with pytest.warns(UserWarning, match="adds most noise is 'touchy'"):
+    with pytest.warns(UserWarning, match="comes from 'touchy'"):
         small = bridge.quantize(module, calibration=data)
     report = small.calibration_report
     assert [layer.snr for layer in report.layers] == sorted(layer.snr for layer in report.layers)
@@ -295,3 +296,49 @@ def test_a_module_of_ones_own_keeps_its_batch_size_open_and_its_names():
         )
         > 35
     )
+
+
+def test_padding_is_found_before_the_input_is_rounded():
+    def network(x):
+        return T.where(T.ne(x, 0.0), x + 3.0, 0.0)
+
+    module, x = module_of(network, SEQUENCE), normal(16, 5, 4)
+    x[0, 0, :2] = torch.tensor([0.0, 1e-4])
+    small = bridge.quantize(module, calibration=[x])
+    assert small(x)[0, 0, :2].tolist() == [0, pytest.approx(3, abs=0.05)]
+    assert np.array_equal(LiteRT(bridge.to_tflite(small), reference=True)(x.numpy())[0], small(x).detach())
+
+
+def test_the_layer_that_normalises_unlike_features_is_named_and_keeping_it_is_enough():
+    sizes = torch.tensor([1.0, 1e4, 0.1, 30])
+
+    def network(x):
+        x = x * cast(T.amax(T.ne(x, -1.0), [2], True), x.dtype)  # as Keras's Masking does
+        with scope.labelled("norm"):
+            x = x / weight(sizes)
+        return dense(x, 3) + 2.0
+
+    module, data = module_of(network, SEQUENCE), [x * sizes for x in batches(SEQUENCE)]
+    with pytest.warns(UserWarning, match=r"comes from 'norm' \(\d dB\)\. Try activations='int16', or keep"):
+        bridge.quantize(module, calibration=data)
+    assert worst_snr(bridge.quantize(module, calibration=data, keep_float=["norm"]), module, data[0]) > 35
+
+
+def test_the_report_names_a_float_layer_that_cannot_bear_a_rounded_input():
+    def network(x):
+        with scope.labelled("power"):
+            x = x * x + 1e-9
+        with scope.labelled("decibels"):
+            return T.log(x)
+
+    with pytest.warns(UserWarning, match="only -inf dB. Most noise comes from 'decibels'"):
+        bridge.quantize(module_of(network, SEQUENCE), calibration=batches(SEQUENCE), keep_float=["log"])
+
+
+def test_the_unused_side_of_a_prelu_is_no_noise():
+    def network(x):
+        with scope.labelled("prelu"):
+            return T.where(x < 0.0, x * weight(torch.full((4,), -0.5)), x)
+
+    small = bridge.quantize(module_of(network, SEQUENCE), calibration=batches(SEQUENCE))
+    assert {layer.name: layer.snr for layer in small.calibration_report.layers}["prelu"] > 35

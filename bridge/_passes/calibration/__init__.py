@@ -26,7 +26,7 @@ from bridge._runtime.calibrated import CalibratedModule, Layer, Report
 from bridge._runtime.fixed_point import fixed_point
 from bridge._runtime.quantization import quantize, requantize
 
-_USELESS = 10.0  # dB
+_POOR = 20.0  # dB, at which the error is a tenth of the result
 
 
 def calibrated(
@@ -44,7 +44,7 @@ def calibrated(
         for node in program.body.walk()
     ):
         raise BridgeError("the module computes in integers already; export it, or calibrate its float model")
-    kept = Kept(keep_float, program)
+    kept = Kept(keep_float, program, io is None)
     program = spelled(program, kept, fuses and dtype == torch.int8)  # LiteRT has no LSTM for 16 bits
     refuse_floats(program, kept, dtype)
     plan = Plan(program, kept, dtype, io)
@@ -53,7 +53,7 @@ def calibrated(
     for cause in rounder.unreached.values():
         warnings.warn(f"{cause}, so inputs that take its branch will raise an error", stacklevel=4)
     layers, outputs = measured(plan, rounded, rounder.replaced, first)
-    _warn_of_noise(layers, outputs)
+    _warn_of_noise(layers, outputs, dtype)
     ports = _port_grids(plan) if io else ({}, {})
     module = CalibratedModule.of(to_module(with_integer_ports(rounded, *ports)))
     grids = ({name: (grid.scale, grid.zero) for name, grid in side.items()} for side in ports)
@@ -75,11 +75,14 @@ def _port_grids(plan: Plan) -> tuple[dict[str, Grid], dict[str, Grid]]:
     )
 
 
-def _warn_of_noise(layers: Sequence[Layer], outputs: Mapping[str, float]) -> None:
-    if layers and (snr := min(outputs.values(), default=_USELESS)) < _USELESS:
+def _warn_of_noise(layers: Sequence[Layer], outputs: Mapping[str, float], dtype: torch.dtype) -> None:
+    if layers and (snr := min(outputs.values(), default=_POOR)) < _POOR:
+        worst, *others = sorted(layers, key=lambda layer: layer.alone)[:5]
+        noisy = [worst, *(layer for layer in others if layer.alone < _POOR)]
+        listed = ", ".join(f"{layer.name!r} ({layer.alone:.0f} dB)" for layer in noisy)
+        wider = "activations='int16', or " if dtype == torch.int8 else ""
         warnings.warn(
-            f"in integers, an output has a signal-to-noise ratio of only {snr:.1f} dB. "
-            f"The layer that adds most noise is {min(layers, key=lambda layer: layer.alone).name!r}; "
-            "try keep_float= or activations='int16'",
+            f"in integers, an output has a signal-to-noise ratio of only {snr:.1f} dB. Most noise comes "
+            f"from {listed}. Try {wider}keep_float= with such a layer and those that compute its input",
             stacklevel=5,
         )

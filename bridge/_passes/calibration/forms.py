@@ -19,32 +19,16 @@ from bridge._runtime.control_flow import If, Scan, While
 CONTROL = (If, Scan, While)
 LAYERS = (functional.linear, *vocabulary.CONVS[:2], *vocabulary.TRANSPOSED_CONVS[:2])
 PRODUCTS = (*LAYERS, torch.matmul)
-ACTIVATIONS = (torch.relu, torch.clamp)
 # Each element of the result is one of the operands', so these need no rounding of their own.
-PICKING: tuple[Any, ...] = (
-    *vocabulary.VIEWS,
-    *vocabulary.MAX_POOLS,
-    *ACTIVATIONS,
-    torch.amax,
-    torch.amin,
-    functional.pad,
-)
+PICKING: tuple[Any, ...] = (*vocabulary.VIEWS, *vocabulary.MAX_POOLS, torch.relu, torch.clamp)
 PICKING += (torch.cat, torch.stack, torch.flip, torch.tile, torch.gather, torch.index_put, torch.where)
-PICKING += (torch.maximum, torch.minimum)
+PICKING += (torch.amax, torch.amin, torch.maximum, torch.minimum, functional.pad)
 # Their kernels round to the operand's own grid.
 AVERAGING = (*vocabulary.AVERAGE_POOLS[:2], functional.interpolate)
 ORDERING = (torch.argmax, torch.argmin, *vocabulary.COMPARISONS)
-_ANY_WIDTH: tuple[Any, ...] = (
-    *PRODUCTS,
-    torch.add,
-    torch.sub,
-    torch.mul,
-    torch.mean,
-    torch.sum,
-    torch.abs,
-    torch.exp,
-)
-_ANY_WIDTH += (torch.sqrt, torch.rsqrt, torch.sigmoid, torch.tanh, torch.softmax, functional.leaky_relu)
+_ANY_WIDTH: tuple[Any, ...] = (*PRODUCTS, torch.add, torch.sub, torch.mul, torch.mean, torch.sum)
+_ANY_WIDTH += (torch.abs, torch.exp, torch.sqrt, torch.rsqrt)
+_ANY_WIDTH += (torch.sigmoid, torch.tanh, torch.softmax, functional.leaky_relu)
 _NARROW = (functional.hardswish, functional.gelu, functional.elu, torch.div, torch.log, torch.log_softmax)
 COMPUTING = {torch.int8: (*_ANY_WIDTH, *_NARROW), torch.int16: _ANY_WIDTH}
 _MOST_NAMED = 20
@@ -61,6 +45,11 @@ def float_operands(node: Node) -> list[Value]:
 
 
 def layer_name(node: Node) -> str:
+    """A fused op of TFLite has the names of all its parts."""
+    return max(_path(node).split(";"), key=lambda name: "/" in name)
+
+
+def _path(node: Node) -> str:
     return re.sub(r"(Stateful)?PartitionedCall(_\d+)?/", "", node.label) or op_name(node)
 
 
@@ -72,12 +61,11 @@ def op_name(node: Node) -> str:
 class Kept:
     """`keep_float`. A name is a call's, such as "softmax", or any run of the parts of a layer's."""
 
-    def __init__(self, names: Iterable[str], program: Program) -> None:
-        self._names = list(names)
+    def __init__(self, names: Iterable[str], program: Program, takes_floats: bool) -> None:
+        self._names, self._takes_floats = list(names), takes_floats
         casts = (x for x in program.body.walk() if x.op in vocabulary.CASTS and _is_index(x))
-        self.ids = {_input_behind(x) for x in casts} - {
-            None
-        }  # Keras takes them as floats, which must stay whole
+        # Keras takes them as floats, which must stay whole.
+        self.ids = {_input_behind(x) for x in casts} - {None}
         for name in self._names:
             if not any(self._matches(name, node) for node in program.body.walk()):
                 layers = dict.fromkeys(map(layer_name, filter(computes, program.body.walk())))
@@ -86,14 +74,16 @@ class Kept:
                 )
 
     def __contains__(self, node: Node) -> bool:
-        reads_ids = (
-            node.op in (*vocabulary.CASTS, *vocabulary.COMPARISONS) and _input_behind(node) in self.ids
-        )
-        return reads_ids or any(self._matches(name, node) for name in self._names)
+        source = _input_behind(node) if node.op in (*vocabulary.CASTS, *vocabulary.COMPARISONS) else None
+        # Rounding would make other values equal the one that marks padding.
+        finds_padding = source and node.op in (torch.eq, torch.ne) and isinstance(node.args[1], Constant)
+        if source in self.ids or (finds_padding and self._takes_floats):
+            return True
+        return any(self._matches(name, node) for name in self._names)
 
     @staticmethod
     def _matches(name: str, node: Node) -> bool:
-        in_path = re.search(rf"(^|[/;]){re.escape(name.strip('/'))}($|[/;.:])", layer_name(node))
+        in_path = re.search(rf"(^|[/;]){re.escape(name.strip('/'))}($|[/;.:])", _path(node))
         return bool(in_path) or name.lower() == op_name(node).lower()
 
 

@@ -17,6 +17,8 @@ from bridge._passes.calibration.observing import Batch, Runner
 from bridge._passes.calibration.sites import Plan, blocks_of
 from bridge._runtime.calibrated import Layer
 from bridge._runtime.control_flow import If, Scan, While
+from bridge._runtime.fixed_point import real
+from bridge._runtime.fixed_point.kernel import integers
 
 _MOST_WITH_LOOPS = 8  # batches, since a loop of integer kernels is slow in Python
 
@@ -27,18 +29,18 @@ class _Ratio:
 
     def add(self, got: Tensor, expected: Tensor) -> None:
         if got.shape == expected.shape:  # a size may depend on values
-            self._signal += _energy(expected)
-            self._noise += _energy(got - expected)
+            counts = expected.isfinite()  # a mask's infinities saturate on purpose
+            self._signal += _energy(expected[counts])
+            self._noise += _energy((got - expected)[counts])
 
     @property
     def decibels(self) -> float:
-        if not self._noise:
-            return math.inf
-        return 10 * math.log10(self._signal / self._noise) if self._signal else -math.inf
+        ratio = self._signal / self._noise if self._noise else math.inf
+        return 10 * math.log10(ratio) if ratio > 0 else -math.inf  # also if the noise is NaN
 
 
 def _energy(x: Tensor) -> float:
-    return x.abs().nan_to_num(0.0, 0.0, 0.0).double().square().sum().item()
+    return x.abs().double().square().sum().item()
 
 
 def measured(
@@ -56,7 +58,7 @@ def measured(
         if x in expected and got.shape == expected[x].shape:  # or else the two have taken different paths
             ratios[names[x]].add(*(_as_read(plan, x, y) for y in (got, expected[x])))
             if ratios is alone:
-                got.copy_(expected[x])
+                got.copy_(_rounded(plan, x, expected[x]))
 
     exact = Runner(plan.program, {x: [partial(keep, x)] for x in names})
     whole, apart = (
@@ -76,6 +78,14 @@ def _is_long(node: Node) -> bool:
     return node.op is While or (node.op is Scan and node.args[2][0].shape[0] != 1)
 
 
+def _rounded(plan: Plan, x: Value, y: Tensor) -> Tensor:
+    """The best that a layer could give, which a float layer after it may not bear either."""
+    if x not in plan.result:
+        return y
+    grid = plan.result[x].grid
+    return real(integers(y, grid), grid, y.dtype)
+
+
 def _as_read(plan: Plan, x: Value, y: Tensor) -> Tensor:
     """A range that is chosen for a saturating reader leaves out what makes no difference to it."""
     reader = plan.result[x].reader if x in plan.result else None
@@ -89,11 +99,16 @@ def _layer_results(plan: Plan) -> Iterator[tuple[Value, str]]:
         if not _leaves(plan, x):
             continue
         name = forms.layer_name(x)
-        while len(readers := plan.readers[x]) == 1 and plan.sources.get(readers[0]) == [x]:
-            if readers[0].op not in forms.PICKING or readers[0].op is torch.broadcast_to:
-                break
+        while len(readers := plan.readers[x]) == 1 and _only_passes_on(plan, readers[0]):
             x = readers[0]
         yield x, name
+
+
+def _only_passes_on(plan: Plan, reader: Any) -> bool:
+    """What it drops may be clipped, as on the unused side of a PReLU, and is no noise."""
+    if reader not in plan.sources or reader.op not in forms.PICKING or reader.op is torch.broadcast_to:
+        return False
+    return len(plan.sources[reader]) == 1 or reader.op in (torch.where, torch.maximum, torch.minimum)
 
 
 def _leaves(plan: Plan, x: Any) -> bool:

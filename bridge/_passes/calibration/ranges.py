@@ -11,9 +11,8 @@ from bridge._builder.operations.quantization import Grid
 # A bin is a float's sign, exponent and first 6 digits. So bins never move, whatever comes later.
 _SHIFT, _OCTAVES = 17, 32
 _FIRST, _BINS = (127 - _OCTAVES) << 6, 2 * _OCTAVES << 6
-_CENTRES = ((torch.arange(_BINS, dtype=torch.int32) + _FIRST << _SHIFT) + (1 << _SHIFT - 1)).view(
-    torch.float32
-)
+_EDGES = torch.arange(_FIRST, _FIRST + _BINS, dtype=torch.int32) << _SHIFT
+_CENTRES = (_EDGES + (1 << _SHIFT - 1)).view(torch.float32)
 # The ends to try, as shares of an extreme.
 _SHARES = 2.0 ** torch.cat([torch.arange(32, -192, -1) / 64, torch.arange(-48, -320, -1) / 16]).double()
 _TAIL, _TAIL_WEIGHT = 16, 0.1  # so many values tell the tail, which mostly falls faster than they suggest

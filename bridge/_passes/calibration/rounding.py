@@ -32,10 +32,8 @@ class Rounder(Rewriter):
 
     def inline(self, block: Block, arguments: Sequence[Value]) -> Sequence[Value]:
         plan = self._plan
-        if (
-            block not in self._seen.reached
-            and (x := next((x for x in block.walk() if x in plan.result), None)) is not None
-        ):
+        missed = () if block in self._seen.reached else block.walk()
+        if (x := next((x for x in missed if x in plan.result), None)) is not None:
             # A branch then becomes an assertion, and a loop is refused.
             self.unreached[block] = message = f"no calibration batch reached {forms.layer_name(x)!r}"
             raise Invalid(message)
@@ -91,9 +89,8 @@ class Rounder(Rewriter):
         plan, y = self._plan, self.new(x)
         if not forms.is_float(x):
             return y
-        if reader is not None and (
-            reader in plan.kept or (reader in plan.sources and reader not in plan.result)
-        ):
+        only_picks_floats = reader in plan.sources and reader not in plan.result
+        if only_picks_floats or (reader is not None and reader in plan.kept):
             return self._unrounded.get(x, y)
         if reader in plan.sources:
             if isinstance(x, Constant):  # the result is rounded, and a writer then rounds these too
@@ -130,8 +127,7 @@ class Rounder(Rewriter):
         filters = self._weights.rounded(weight, axis, weight.shape[axis], steps)
         if not axis:
             offset -= weights.drift(filters, self._seen.means[node].value, *window[-1:])
-        bias = weights.fresh(weight, offset, "_bias") if bias is None else weights.fresh(bias, offset)
-        return call(node.op, self._operand(node, x), filters, bias, *window)
+        return call(node.op, self._operand(node, x), filters, weights.bias(bias, weight, offset), *window)
 
     def _lstm(self, node: Any) -> Any:
         a, (h, c) = recurrent.arguments_of(node), self._plan.cells[node]
@@ -148,16 +144,12 @@ class Rounder(Rewriter):
             given["w_proj"] = [self._weights.rounded(a.w_proj[0], 0, 1, steps)]
         bias = a.bias[0].tensor if a.bias else torch.zeros(a.w_hh[0].shape[0])
         steps = bias / self._plan.site_for(node, a.x).grid.scale
-        for field, means, least in (
-            ("w_ih", self._seen.means, steps),
-            ("w_hh", self._seen.recurred, steps * 0),
-        ):
+        sides = ("w_ih", self._seen.means, steps), ("w_hh", self._seen.recurred, steps * 0)
+        for field, means, least in sides:
             given[field] = [self._weights.rounded(getattr(a, field)[0], 0, len(a.gates), least)]
             if not a.norm_gain:  # whose bias comes after the norm
                 bias = bias - weights.drift(given[field][0], means[node].value)
-        given["bias"] = [
-            weights.fresh(a.bias[0], bias) if a.bias else weights.fresh(a.w_hh[0], bias, "_bias")
-        ]
+        given["bias"] = [weights.bias(a.bias[0] if a.bias else None, a.w_hh[0], bias)]
         return rounding.lstm(
             self._operand(node, given.pop("x")),
             h=h.grid,

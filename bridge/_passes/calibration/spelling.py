@@ -5,6 +5,7 @@ Before: `batch_norm(conv(x, w)) / 2`, or `gru(x)`. After: `conv(x, w * gain, shi
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,14 +26,9 @@ from bridge._calls import LstmCall
 from bridge._passes.calibration.forms import LAYERS, Kept, is_float
 from bridge._runtime import int8, precision, quantization, recurrent_ops, small_inputs
 
-_DECOMPOSED: tuple[Any, ...] = (
-    functional.layer_norm,
-    functional.group_norm,
-    functional.silu,
-    torch.einsum,
-    torch.clone,
-)
-_DECOMPOSED += (functional.scaled_dot_product_attention, small_inputs.pool, precision.gelu, int8.linear)
+_DECOMPOSED: tuple[Any, ...] = (functional.layer_norm, functional.group_norm, functional.batch_norm)
+_DECOMPOSED += (torch.matmul, torch.einsum, functional.scaled_dot_product_attention, int8.linear)
+_DECOMPOSED += (functional.silu, precision.gelu, small_inputs.pool, torch.clone)
 
 
 def spelled(program: Program, kept: Kept, fuses: bool) -> Program:
@@ -101,9 +97,8 @@ def _into_layer(y: Value, *affine: Any) -> Value | None:
         return None
     x, weight, bias, *rest = y.args
     transposed = y.op in vocabulary.TRANSPOSED_CONVS
-    if not (isinstance(weight, Constant) and isinstance(bias, Constant | None)) or (
-        transposed and rest[3] > 1
-    ):
+    is_stored = isinstance(weight, Constant) and isinstance(bias, Constant | None)
+    if not is_stored or (transposed and rest[3] > 1):
         return None
     gain, shift = (part.tensor.reshape(-1).expand(y.shape[axis]) for part in parts)
     filters = weight.tensor * gain.reshape(-1, *[1] * (weight.ndim - 1 - transposed))
@@ -165,19 +160,15 @@ def _floats(x: Value) -> Value:
     return Constant(tensor, x.args[0].name, Kind.WEIGHT)
 
 
-def _unrounded(op: Any) -> Callable[..., Value | None]:
+def _unrounded(op: Any, x: Value, *grid: Any, **options: Any) -> Value | None:
     """Training with rounded activations has taught the model to count on their limits."""
-
-    def spell(x: Value, *grid: Any, **options: Any) -> Value | None:
-        if isinstance(x, Constant):
-            y = _floats(call(op, x, *grid, **options))
-            return y if isinstance(y, Constant) else None
-        if op is quantization.dequantize or any(getattr(p, "static_numel", 1) != 1 for p in grid):
-            return None
-        ends = _floats(call(op, Constant(torch.tensor([-1e30, 1e30]), "ends", Kind.WEIGHT), *grid, **options))
-        return T.clamp(x, *ends.tensor.flatten().tolist()) if isinstance(ends, Constant) else None
-
-    return spell
+    if isinstance(x, Constant):
+        y = _floats(call(op, x, *grid, **options))
+        return y if isinstance(y, Constant) else None
+    if op is quantization.dequantize or any(getattr(p, "static_numel", 1) != 1 for p in grid):
+        return None
+    ends = _floats(call(op, Constant(torch.tensor([-1e30, 1e30]), "ends", Kind.WEIGHT), *grid, **options))
+    return T.clamp(x, *ends.tensor.flatten().tolist()) if isinstance(ends, Constant) else None
 
 
 def _div(a: Value, b: Value, rounding_mode: str | None) -> Value | None:
@@ -202,10 +193,14 @@ def _cast(x: Value, like: Any) -> Value | None:
     return T.where(x, literal(1.0), 0.0) if x.dtype == torch.bool else x if x.dtype == torch.float32 else None
 
 
-def _along_last(op: Any) -> Callable[..., Value | None]:
-    return lambda x, dim: (
-        None if dim in (-1, x.ndim - 1) else move_axis(op(move_axis(x, dim, -1), -1), -1, dim)
-    )
+def _masked(x: Value, mask: Value) -> Value | None:
+    """A product with ones and zeros only picks, and so needs no rounding."""
+    is_mask = mask.op is torch.where and list(map(number_in, mask.args[1:])) == [1, 0]
+    return T.where(mask.args[0], x, 0.0) if is_mask and not any(part.ndim for part in mask.args[1:]) else None
+
+
+def _along_last(op: Any, x: Value, dim: int) -> Value | None:
+    return None if dim in (-1, x.ndim - 1) else move_axis(op(move_axis(x, dim, -1), -1), -1, dim)
 
 
 def _average_pool(x: Value, kernel: Any, stride: Any, padding: Any, count_include_pad: bool) -> Value | None:
@@ -223,20 +218,17 @@ def _transposed_conv(x: Value, *args: Any) -> Value | None:
     return None if fits else decomposed(vocabulary.TRANSPOSED_CONVS[x.ndim - 3], x, *args)
 
 
-def _decomposition(op: Any) -> Callable[..., Any]:
-    return lambda *args, **kwargs: decomposed(op, *args, **kwargs)
-
-
 _SPELLINGS: dict[Any, Callable[..., Any]] = {
-    **{op: _decomposition(op) for op in (*_DECOMPOSED, functional.batch_norm, torch.matmul)},
-    **{op: _unrounded(op) for op in (quantization.fake_quantize, quantization.fake_quantize_range)},
-    quantization.dequantize: _unrounded(quantization.dequantize),
+    **{op: partial(decomposed, op) for op in _DECOMPOSED},
+    **{op: partial(_unrounded, op) for op in (quantization.fake_quantize, quantization.fake_quantize_range)},
+    quantization.dequantize: partial(_unrounded, quantization.dequantize),
     **dict.fromkeys(int8.ROUNDINGS.values(), lambda x, dims: x),
     **dict.fromkeys(vocabulary.CASTS, _cast),
     **dict.fromkeys(vocabulary.AVERAGE_POOLS, _average_pool),
     **dict.fromkeys(vocabulary.TRANSPOSED_CONVS, _transposed_conv),
-    **dict.fromkeys((torch.add, torch.mul), lambda a, b: None),  # they may go into a layer
-    **{op: _along_last(op) for op in (torch.softmax, torch.log_softmax)},
+    torch.add: lambda a, b: None,  # it may go into a layer, as a product may
+    torch.mul: lambda a, b: _first(_masked(a, b), _masked(b, a)),
+    **{op: partial(_along_last, op) for op in (torch.softmax, torch.log_softmax)},
     precision.log_softmax: T.log_softmax,
     torch.sub: lambda a, b: a + -b if isinstance(b, Constant) else None,
     torch.div: _div,

@@ -26,12 +26,9 @@ class Weights:
         master, best = self.master(weight), self._best(weight, axis, groups)
         least = bias_steps.abs().reshape(groups, -1).amax(1) / _MOST_BIAS_STEPS
         least = least.repeat_interleave(len(weight.tensor.movedim(axis, 0)) // groups).reshape_as(best.tensor)
-        scale = (
-            best
-            if (best.tensor >= least).all()
-            else Constant(best.tensor.maximum(least), best.name, best.kind)
-        )
-        return call(fake_quantize, master, scale, None, _LEVELS)
+        if not (best.tensor >= least).all():
+            best = Constant(best.tensor.maximum(least), best.name, best.kind)
+        return call(fake_quantize, master, best, None, _LEVELS)
 
 
 def fresh(x: Constant, tensor: Tensor | None = None, suffix: str = "") -> Constant:
@@ -40,6 +37,10 @@ def fresh(x: Constant, tensor: Tensor | None = None, suffix: str = "") -> Consta
     if not tensor.isfinite().all():
         raise BridgeError(f"the weight {x.name!r} holds NaN or infinity, and cannot be quantised")
     return Constant(tensor, (x.name or "constant") + suffix, max(x.kind, Kind.FROZEN))
+
+
+def bias(old: Constant | None, weight: Constant, tensor: Tensor) -> Constant:
+    return fresh(weight, tensor, "_bias") if old is None else fresh(old, tensor)
 
 
 def _best_scales(weight: Constant, axis: int, groups: int) -> Constant:
