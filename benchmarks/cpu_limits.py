@@ -1,12 +1,13 @@
 """Measures what one core can do: multiply-adds and bytes read per second, in the kernel's vectors."""
 
+import ctypes
 import time
 from collections.abc import Callable
 
 import numpy as np
 
-from bridge._cpu_kernels.compiler import entry_point, jit
-from bridge._cpu_kernels.memory import Floats, at
+from bridge._cpu_kernels.compiler import address_of, jit
+from bridge._cpu_kernels.memory import Floats
 from bridge._cpu_kernels.target import LANES
 from bridge._cpu_kernels.vectors import fma, lane_sum, load
 
@@ -38,8 +39,8 @@ def _read(values: Floats, count: int, sweeps: int) -> float:
     return lane_sum(a + b + c + d)
 
 
-def _probe(address: int, count: int, sweeps: int) -> float:
-    return _read(at(address), count, sweeps) if sweeps else _multiply_add(at(address), count)
+def _probe(values: Floats, count: int, sweeps: int) -> float:
+    return _read(values, count, sweeps) if sweeps else _multiply_add(values, count)
 
 
 def _least_time(run: Callable[[], object]) -> float:
@@ -53,7 +54,8 @@ def _least_time(run: Callable[[], object]) -> float:
 
 def float_lstm_seconds(hidden: int, batch: int, steps: int) -> float:
     """The input product at peak arithmetic, and each step at that or at the speed of reading w_hh."""
-    probe, weights = entry_point(_probe), 4 * hidden * hidden
+    probe = ctypes.CFUNCTYPE(ctypes.c_float, *[ctypes.c_int64] * 3)(address_of(_probe))
+    weights = 4 * hidden * hidden
     memory = np.ones(weights + (2 << 20), np.float32)
     address = -(-memory.ctypes.data // (2 << 20)) * (2 << 20)  # on huge pages, like the kernel's scratch
     count, sweeps = max(weights // 4096, 1) * 4096, 2 + (16 << 20) // weights
