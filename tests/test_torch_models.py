@@ -180,6 +180,8 @@ def test_ops_that_torch_writes_wrongly_are_right(export):
             *(a.sign(), a.signbit(), a.logcumsumexp(1), a.argsort(dim=1, stable=True)),
             torch.hamming_window(8) * torch.hamming_window(8, periodic=False) * b[0, 0],
             functional.avg_pool2d(heads, 2, divisor_override=3),
+            functional.batch_norm(x.mT, torch.zeros(2), torch.ones(2), training=True),
+            functional.adaptive_max_pool1d(x.repeat(1, 1, 4).cumsum(2), 3),
             functional.scaled_dot_product_attention(heads, heads, heads, sees),
             functional.scaled_dot_product_attention(heads, heads, heads, sees.float().log()),
             functional.scaled_dot_product_attention(*[x.tanh()] * 3, is_causal=True),

@@ -135,6 +135,22 @@ def test_state_in_an_attribute_is_refused_and_a_cache_is_not():
         bridge.to_onnx(module, x)
 
 
+def test_a_counter_is_refused_if_it_changes_the_result():
+    class Counting(torch.nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return x * (self.calls if self.matters else 2)
+
+    module, x = Counting(), torch.ones(3)
+    module.matters = False
+    assert_same(run_onnx(exported_onnx(module, x), x), [2 * x])
+    module.matters = True
+    with pytest.raises(bridge.BridgeError, match="changes its attribute 'calls'"):
+        bridge.to_onnx(module, x)
+
+
 def test_a_changing_buffer_is_refused():
     class Counting(torch.nn.Module):
         def __init__(self):

@@ -104,7 +104,7 @@ class Conditions(TorchFunctionMode):
         # The ONNX exporter's own message is boilerplate, in colour.
         cause = error.__cause__ if isinstance(error, torch.onnx.OnnxExporterError) else None
         for frame, _ in traceback.walk_tb(cause.__traceback__ if cause else None):
-            if isinstance(node := frame.f_locals.get("node"), fx.Node):
+            if isinstance(node := frame.f_locals.get("node"), fx.Node) and callable(node.target):
                 return f"torch's exporter cannot write {node.target}, which {_place_of(node)} needs"
         return f"torch cannot export {where}: {cause or error}"
 

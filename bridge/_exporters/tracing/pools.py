@@ -1,5 +1,6 @@
-"""Spellings for pools over dynamic axes."""
+"""Spellings for pools, and for the batch norm that pools its statistics."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from itertools import product
@@ -20,10 +21,12 @@ _POOL_OPTIONS = {
 def _adaptive_pool(
     rank: int, is_average: bool, input: Tensor, output_size: Any, return_indices: bool = False
 ) -> Tensor | None:
-    """torch would keep the example's windows for every size."""
+    """torch writes only windows of one length, and would keep the example's for every size."""
     x, counts = input, output_size if isinstance(output_size, tuple | list) else [output_size] * rank
     is_global = all(isinstance(count, int) and count == 1 for count in counts)
-    if return_indices or is_global or all(isinstance(size, int) for size in x.shape[-rank:]):
+    pairs = zip(x.shape[-rank:], counts, strict=True)
+    is_even = all(isinstance(size, int) and size % (count or size) == 0 for size, count in pairs)
+    if return_indices or is_global or is_even:
         return None
     for axis, count in zip(range(-rank, 0), counts, strict=True):
         if count is None or count is x.shape[axis]:
@@ -45,10 +48,14 @@ def _pool(kind: str, rank: int, input: Tensor, kernel_size: Any, *args: Any, **n
         [*x] * (rank // len(x)) if isinstance(x, tuple | list) else [x] * rank
         for x in (kernel_size, options.pop("stride", None) or kernel_size, options.pop("padding", 0))
     )
+    if divisor := options.pop("divisor_override", None):  # which torch ignores
+        if options.get("ceil_mode"):
+            raise ValueError("an average pool cannot have both ceil_mode and divisor_override")
+        mean = getattr(functional, f"avg_pool{rank}d")(input, kernel, stride, padding)
+        return mean * math.prod(kernel) / divisor
     x, dynamic = input, [axis for axis in range(-rank, 0) if isinstance(kernel[axis], torch.SymInt)]
     for axis in dynamic:
-        is_whole = statically_known_true(kernel[axis] == x.shape[axis]) and not padding[axis]
-        if not is_whole or options.get("divisor_override"):
+        if padding[axis] or not statically_known_true(kernel[axis] == x.shape[axis]):
             return None
         x = x.amax(axis, keepdim=True) if kind == "max" else x.mean(axis, keepdim=True)
         kernel[axis] = stride[axis] = 1
@@ -64,7 +71,13 @@ def _pool(kind: str, rank: int, input: Tensor, kernel_size: Any, *args: Any, **n
     return functional.max_pool2d(x.unsqueeze(-2), *pairs, **options).select(-2, 0)
 
 
-SPELLINGS: dict[Any, Callable[..., Tensor | None]] = {}
+def _batch_norm(input: Tensor, mean: Tensor | None, variance: Any, **options: Any) -> Tensor | None:
+    """torch uses running statistics wherever there are some."""
+    is_forced = options["training"] and mean is not None
+    return functional.batch_norm(input, None, None, **options) if is_forced else None
+
+
+SPELLINGS: dict[Any, Callable[..., Tensor | None]] = {functional.batch_norm: _batch_norm}
 for kind, rank in product(("avg", "max"), (1, 2, 3)):
     SPELLINGS[getattr(functional, f"{kind}_pool{rank}d")] = partial(_pool, kind, rank)
     SPELLINGS[getattr(functional, f"adaptive_{kind}_pool{rank}d")] = partial(

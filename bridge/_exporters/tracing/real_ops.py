@@ -49,16 +49,6 @@ def _hamming_window(
     return torch.where(at + length == 1, 1.0, window).to(dtype)
 
 
-def _avg_pool(op: Any, rank: int, x: Tensor, kernel: list[int], *rest: Any) -> Tensor | None:
-    """torch ignores `divisor_override`."""
-    if len(rest) < 5 or rest[4] is None:
-        return None
-    stride, padding, ceil_mode, _, divisor = rest
-    if ceil_mode:
-        raise ValueError("an average pool cannot have both ceil_mode and divisor_override")
-    return op(x, kernel, stride, padding) * (math.prod(kernel * (rank // len(kernel))) / divisor)
-
-
 def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Any = None, *rest: Any, **options: Any) -> Tensor:
     """torch takes only four axes, and does not give zeros for a query that may see no key."""
     widened = (x[(None,) * (4 - x.ndim)] for x in (q, k, v))
@@ -91,7 +81,5 @@ SPELLINGS: dict[Any, Callable[..., Any]] = {
         for x in aten.hamming_window.overloads()
         if "out" not in x
     },
-    aten.avg_pool2d.default: partial(_avg_pool, aten.avg_pool2d, 2),
-    aten.avg_pool3d.default: partial(_avg_pool, aten.avg_pool3d, 3),
     aten.scaled_dot_product_attention.default: _attention,
 }

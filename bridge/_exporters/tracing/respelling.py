@@ -1,7 +1,7 @@
 """Replaces calls that torch would trace or write wrongly. A spelling returns None to leave its call alone.
 
-Those that would fix a size are replaced as the module runs. The rest are replaced in the traced program,
-which also reaches inside torch's own functions, and the body of a cond or a scan.
+Functions are replaced as the module runs, before they can fix a size. ATen ops are replaced in the traced
+program, which reaches inside torch's own functions and the body of a cond, but takes a second trace.
 """
 
 from collections.abc import Callable

@@ -1,7 +1,7 @@
 """State in a traced module. That of converted parts becomes inputs with defaults and outputs `<name>_next`.
 Any other is refused, since the file would start afresh at every call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -47,6 +47,7 @@ class CarriedState:
         self._latest: dict[str, Tensor] = {}
         self._keys: list[str] = []
         self._assigned: list[str] = []
+        self._numbers = {name: x for name, x in _attributes(module) if isinstance(x, int | float)}
         for key, part in module.named_modules():
             # A wrapper handles explicit state itself. A converted module's own is an optional input.
             if isinstance(part, State) and (part.kept or "." not in key):
@@ -60,10 +61,9 @@ class CarriedState:
         following = [self._latest[key].clone() for key in self._keys]
         self._latest.clear()
         self._assigned = [
-            f"{path}.{name}".lstrip(".")
-            for path, part in module.named_modules()
-            for name, value in vars(part).items()
-            if name not in _WEIGHTS and any(map(is_fake, pytree.tree_leaves(value)))
+            name
+            for name, x in _attributes(module)
+            if (x != self._numbers.get(name) if isinstance(x, int | float) else _holds_fakes(x))
         ]
         return (results, following) if following else results
 
@@ -77,7 +77,7 @@ class CarriedState:
             changed = [f"attribute {self._assigned[0]!r}"]
         if changed:
             raise BridgeError(
-                f"the module changes its {changed[0]}, which the file would not keep; "
+                f"the module changes its {changed[0]}, which a trace does not keep; "
                 "make it an input and an output"
             )
 
@@ -108,8 +108,19 @@ class CarriedState:
                 graph.register_initializer(given)
 
 
+def _attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    for path, part in module.named_modules():
+        yield from (
+            (f"{path}.{name}".lstrip("."), x) for name, x in vars(part).items() if name not in _WEIGHTS
+        )
+
+
+def _holds_fakes(value: Any) -> bool:
+    return any(map(is_fake, pytree.tree_leaves(value)))
+
+
 def _remembers(module: nn.Module, call: Call) -> bool:
-    """A tensor that `forward` assigns may also be a cache, or be there for the caller to look at."""
+    """What `forward` assigns may also be a cache, or be there for the caller to look at."""
     results = []
     for _ in range(2):
         reset_state(module)
