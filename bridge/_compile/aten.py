@@ -91,7 +91,6 @@ RULES |= {
     aten.permute: lambda y, x, order: T.permute(x, [axis % x.ndim for axis in order]),
     aten.t: lambda y, x: transposed(x, 0, -1),
     aten.transpose.int: lambda y, x, *axes: transposed(x, *axes),
-    aten.hardtanh: lambda y, x, low=-1.0, high=1.0: _clamp(y, x, low, high),
     aten.unsqueeze: lambda y, x, axis: T.unsqueeze(x, axis % (x.ndim + 1)),
     aten.select.int: lambda y, x, axis, index: T.select(x, axis % x.ndim, index),
     aten.slice.Tensor: lambda y, x, dim=0, start=None, end=None, step=1: indexing.slice_axis(
@@ -138,6 +137,9 @@ def _zeros(y: Any, *_: Any, **__: Any) -> Value:
 def _clamp(y: Any, x: Value, min: Any = None, max: Any = None) -> Value:
     x = cast(x, y.dtype) if min is None else T.maximum(cast(x, y.dtype), _as(y.dtype, min))
     return x if max is None else T.minimum(x, _as(y.dtype, max))
+
+
+RULES[aten.hardtanh] = lambda y, x, low=-1.0, high=1.0: _clamp(y, x, low, high)
 
 
 @_rule(aten._assert_async.msg)
