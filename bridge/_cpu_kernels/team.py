@@ -15,6 +15,7 @@ from bridge._cpu_kernels.panels import multiply_panel
 from bridge._cpu_kernels.tiles import PANEL
 
 WORK_IN_A_CYCLE = 16  # multiply-adds, roughly
+_PARTS = 4  # of a share, so that the others can take over from a thread that is held up
 
 
 @struct
@@ -32,7 +33,7 @@ class Team(ctypes.Structure):
     helpers: Ints  # null, or what the entry gives: the address of `share`, and the most threads
     task: int  # the address of `multiply_shares`
     matrix: Bytes
-    workspaces: Bytes  # one for each share
+    workspaces: Bytes  # one for each part that may start a piece of work
     workspace_bytes: int
 
 
@@ -54,7 +55,7 @@ def deal(builder: Any, helpers: Ints, task: int, arguments: Bytes, units: int, c
 @jit
 def lay_out_team(team: Team, arena: Arena, workspace_bytes: int) -> None:
     team.workspace_bytes = round_up(workspace_bytes, CACHE_LINE)
-    team.workspaces = reserve(arena, team.size * team.workspace_bytes)
+    team.workspaces = reserve(arena, (team.size * _PARTS if team.helpers else 1) * team.workspace_bytes)
 
 
 @jit
@@ -62,20 +63,20 @@ def multiply(team: Team, matrix: Matrix, height: int) -> None:
     """Multiplies the first `height` staged rows by the matrix."""
     matrix.height, team.matrix = height, matrix
     cycles = matrix.rows * matrix.depth * max(height, 3) // WORK_IN_A_CYCLE
-    deal(team.helpers, team.task, team, team.size, cycles)
+    deal(team.helpers, team.task, team, team.size * _PARTS, cycles)
     matrix.products += 1
 
 
 @jit
-def _sweep(team: Team, matrix: Matrix, first_share: int, end_share: int) -> None:
-    """Each sweep starts where the last ended, on the weights that are still in cache."""
-    panels, workspace = (
-        (matrix.rows + PANEL - 1) // PANEL,
-        team.workspaces + first_share * team.workspace_bytes,
-    )
-    first, end = first_share * panels // team.size, end_share * panels // team.size
-    for turn in range(end - first):
-        multiply_panel(matrix, end - 1 - turn if matrix.products & 1 else first + turn, workspace)
+def _sweep(team: Team, matrix: Matrix, first_unit: int, end_unit: int) -> None:
+    """Each sweep of a share starts where the last ended, on the weights that are still in cache."""
+    panels, parts, backwards = (matrix.rows + PANEL - 1) // PANEL, team.size * _PARTS, matrix.products & 1
+    workspace = team.workspaces + first_unit * team.workspace_bytes
+    for unit in range(first_unit, end_unit):
+        part = unit ^ (_PARTS - 1) if backwards else unit
+        first, end = part * panels // parts, (part + 1) * panels // parts
+        for turn in range(end - first):
+            multiply_panel(matrix, end - 1 - turn if backwards else first + turn, workspace)
 
 
 def multiply_shares(team: Team, first: int, end: int, helpers: Ints) -> None:
