@@ -3,7 +3,6 @@
 A seeded sample runs by default, and all of them with BRIDGE_ALL_CASES=1.
 """
 
-import os
 import random
 import re
 from collections import Counter
@@ -16,6 +15,7 @@ from bridge._builder.lowering import lowered
 from bridge._builder.programs.lift import to_program
 from bridge._passes.inference import for_inference
 from bridge._passes.real_pairs import with_real_pairs
+from tests.helpers import ALL_CASES
 from tests.lowering import interpreter
 from tests.onnx import suite
 
@@ -51,7 +51,7 @@ def outcome(case):
 
 def test_node_cases():
     cases = sorted(suite.node_cases(), key=lambda case: case.name)
-    cases = cases if os.environ.get("BRIDGE_ALL_CASES") else random.Random(0).sample(cases, SAMPLE)
+    cases = cases if ALL_CASES else random.Random(0).sample(cases, SAMPLE)
     outcomes, failures = Counter(), []
     for case in cases:
         try:

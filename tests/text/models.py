@@ -1,6 +1,5 @@
 """Awkward text, and small models that read it."""
 
-import os
 import random
 
 import numpy as np
@@ -10,7 +9,6 @@ from tests.helpers import assert_same
 
 tf = pytest.importorskip("tensorflow")
 
-sweep = pytest.mark.skipif(not os.environ.get("BRIDGE_ALL_CASES"), reason="set BRIDGE_ALL_CASES=1")
 
 CORPUS = [
     "the cat sat on the mat.",

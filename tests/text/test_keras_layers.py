@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import bridge
-from tests.text.models import AWKWARD, CORPUS, check, column, random_texts, sweep, tf
+from tests.helpers import sweep
+from tests.text.models import AWKWARD, CORPUS, check, column, random_texts, tf
 
 WORDS = ["the", "cat", "ÉtÉ", "a\x85b", "the cat", "日本語"]
 NUMBERS = [7, -3, 2**40, 12, -(2**62)]

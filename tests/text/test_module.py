@@ -10,9 +10,9 @@ import torch
 
 import bridge
 from tests.cli.test_commands import run
-from tests.helpers import run_onnx
+from tests.helpers import run_onnx, sweep
 from tests.saving import added_kinds
-from tests.text.models import AWKWARD, CORPUS, check, column, sweep, tf
+from tests.text.models import AWKWARD, CORPUS, check, column, tf
 
 keras = pytest.importorskip("keras")
 WORDS = sorted({word for text in CORPUS for word in text.split(" ")})

@@ -1,11 +1,9 @@
-import os
-
 import numpy as np
 import pytest
 import torch
 
 import bridge
-from tests.helpers import assert_same, count_calls, outputs_of
+from tests.helpers import ALL_CASES, assert_same, count_calls, outputs_of
 from tests.tf.models import arrays, check_calls, ints, normal, randomised, tf, traced
 from tests.tflite.models import LiteRT
 
@@ -44,7 +42,7 @@ def test_beam_search_finds_tensorflows_paths(classes, width):
         decode, normal(1, 1, classes, dtype=np.float64), ints([1]), dynamic=lambda _, axis: axis < 2
     )
     module = bridge.to_torch(source)
-    for seed in range(20 if os.environ.get("BRIDGE_ALL_CASES") else 1):
+    for seed in range(20 if ALL_CASES else 1):
         logits = normal(20, 60, classes, seed=seed, dtype=np.float64) * np.linspace(0.3, 4, 60)[:, None]
         lengths = np.random.default_rng(seed).integers(4, 21, 60, np.int32)
         assert_same(outputs_of(module, logits, lengths), arrays(source(logits, lengths)))

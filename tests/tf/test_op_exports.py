@@ -1,13 +1,11 @@
 """Each op's cases as TFLite files and as native code. `BRIDGE_ALL_CASES=1` runs more than a sample."""
 
-import os
-
 import numpy as np
 import pytest
 import torch
 
 import bridge
-from tests.helpers import assert_same, outputs_of
+from tests.helpers import ALL_CASES, assert_same, outputs_of
 from tests.tf import argument_cases, image_cases, sparse_cases  # noqa: F401  (they add to CASES)
 from tests.tf.models import arrays, tf, traced
 from tests.tf.op_cases import CASES
@@ -17,9 +15,7 @@ SAMPLE = "Mfcc MatrixInverse SparseFillEmptyRows Unique NonMaxSuppressionV5 Crop
 BEYOND_TFLITE = {("Cast", 3): "float64", ("Cast", 4): "float16", ("IdentityN", 1): "float64"}
 BEYOND_TFLITE |= {("Pad", 2): "Fourier transform must be fixed", ("RightShift", 1): "uint64"}
 ALL = [(name, i) for name in CASES for i in range(len(CASES[name]))]
-CHOSEN = (
-    ALL if os.environ.get("BRIDGE_ALL_CASES") else [(name, i) for name, i in ALL if name in SAMPLE.split()]
-)
+CHOSEN = ALL if ALL_CASES else [(name, i) for name, i in ALL if name in SAMPLE.split()]
 
 
 def finite(x):

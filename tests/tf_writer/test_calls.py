@@ -3,7 +3,6 @@
 The larger tables run a seeded sample by default, and in full with BRIDGE_ALL_CASES=1.
 """
 
-import os
 import random
 
 import numpy as np
@@ -16,16 +15,14 @@ from bridge._builder import F, T, call, vocabulary
 from bridge._builder.graph.constants import literal
 from bridge._runtime import gradients, int8, quantization
 from tests.calls import CALLS, X, module_of, weight, windows_of
-from tests.helpers import assert_same, outputs_of
+from tests.helpers import ALL_CASES, assert_same, outputs_of
 from tests.lowering.test_decompositions import FLOATS, ON_INTEGERS, SPECIAL, UNARY, integers
 from tests.onnx_models import normal
 from tests.tf_writer.helpers import check_gradients, run
 
-ALL = bool(os.environ.get("BRIDGE_ALL_CASES"))
-
 
 def sample(cases, count):
-    return list(cases) if ALL else random.Random(0).sample(list(cases), count)
+    return list(cases) if ALL_CASES else random.Random(0).sample(list(cases), count)
 
 
 def check_values(function, *inputs, **tolerances):

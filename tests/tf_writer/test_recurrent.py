@@ -15,10 +15,9 @@ from bridge._builder.programs.emit import to_module
 from bridge._builder.programs.program import rewrite
 from bridge._runtime import recurrent_ops
 from tests.calls import program_for
-from tests.helpers import assert_same, count_calls, outputs_of
+from tests.helpers import ALL_CASES, assert_same, count_calls, outputs_of
 from tests.onnx_models import normal
 from tests.tf_writer.helpers import check_gradients, graph_of, run
-from tests.tf_writer.test_calls import ALL
 
 INPUTS, CELLS = 4, 3
 
@@ -72,13 +71,13 @@ def layer_of(name):
     return to_module(rewrite(program_for(LAYERS[name], [normal(5, 2, INPUTS)], dynamic=(0, 1))))
 
 
-@pytest.mark.parametrize("name", LAYERS if ALL else ["lstm"])
+@pytest.mark.parametrize("name", LAYERS if ALL_CASES else ["lstm"])
 def test_values_and_gradients(name):
     module = layer_of(name)
     check_gradients(bridge.to_tensorflow(module), module, normal(5, 2, INPUTS))
 
 
-@pytest.mark.parametrize("name", LAYERS if ALL else ["layer norm", "elu", "threshold", "gru"])
+@pytest.mark.parametrize("name", LAYERS if ALL_CASES else ["layer norm", "elu", "threshold", "gru"])
 def test_a_round_trip_is_fused_and_has_the_same_weights(name):
     model = bridge.to_tensorflow(module := layer_of(name))
     back = bridge.to_torch(vars(model)["__call__"])

@@ -7,9 +7,8 @@ import tf_keras
 import torch
 
 import bridge
-from tests.helpers import assert_same, outputs_of
+from tests.helpers import ALL_CASES, assert_same, outputs_of
 from tests.tf.models import normal, randomised
-from tests.tf_writer.test_calls import ALL
 
 
 def tuned(module):
@@ -27,7 +26,7 @@ def layered(library):
     return randomised(library.Model(x, shared(shared(layers.LSTM(2)(y)))))
 
 
-@pytest.mark.parametrize(("library", "fuse"), [(keras, True), *[(tf_keras, False)] * ALL])
+@pytest.mark.parametrize(("library", "fuse"), [(keras, True), *[(tf_keras, False)] * ALL_CASES])
 def test_every_weight_goes_back(library, fuse):
     model, x = layered(library), normal(2, 5, 4)
     before, module = model.get_weights(), tuned(bridge.to_torch(model, fuse=fuse))

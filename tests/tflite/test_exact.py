@@ -4,7 +4,6 @@ A sample is compiled by default. BRIDGE_ALL_CASES=1 compiles every case, and tri
 """
 
 import itertools
-import os
 import pickle
 
 import numpy as np
@@ -14,7 +13,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 import bridge
 from bridge._runtime.recurrent_ops import lstm
-from tests.helpers import assert_same, count_calls, exported_onnx, outputs_of, run_onnx
+from tests.helpers import ALL_CASES, assert_same, count_calls, exported_onnx, outputs_of, run_onnx
 from tests.tflite.integer_ops import OPS, Model, built
 from tests.tflite.lstms import CELLS, INPUTS, Variant, integer_lstm
 from tests.tflite.models import (
@@ -31,7 +30,6 @@ from tests.tflite.models import (
 )
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-ALL = bool(os.environ.get("BRIDGE_ALL_CASES"))
 CASES = [(name, dtype) for name, (dtypes, _) in OPS.items() for dtype in dtypes]
 COMPILED = {(name, "int8") for name in ("CONV_2D", "DEPTHWISE_CONV_2D", "ADD", "SOFTMAX", "MEAN", "SVDF")}
 COMPILED |= {("FULLY_CONNECTED", "int16"), ("AVERAGE_POOL_2D", "uint8"), ("TANH", "int16")}
@@ -61,9 +59,9 @@ def check_exact(content, calls, compiles=False, **export):
 @pytest.mark.parametrize(("name", "dtype"), CASES)
 def test_op(name, dtype):
     first = CASES.index((name, dtype))
-    for seed in range(first, first + (12 if ALL else 1)):
+    for seed in range(first, first + (12 if ALL_CASES else 1)):
         content, inputs = built(name, dtype, seed)
-        _, exported = check_exact(content, [inputs] * 2, ALL or (name, dtype) in COMPILED)
+        _, exported = check_exact(content, [inputs] * 2, ALL_CASES or (name, dtype) in COMPILED)
         for ports in ("get_input_details", "get_output_details"):
             ours, theirs = (getattr(LiteRT(file).interpreter, ports)() for file in (exported, content))
             if name not in ("MAXIMUM", "CONCATENATION"):  # which take their inputs to be on one grid
@@ -160,7 +158,7 @@ def test_a_module_keeps_its_integers_however_it_is_run():
         assert_same(outputs_of(runner, torch.from_numpy(x)), expected, atol=0, rtol=0)
     with torch.autocast("cpu"):
         assert_same(outputs_of(module, x), expected, atol=0, rtol=0)
-    if ALL:
+    if ALL_CASES:
         traced = bridge.to_tflite(torch.nn.Sequential(module), torch.from_numpy(x))
         assert_same(LiteRT(traced, reference=True)(x), expected, atol=0, rtol=0)
 
@@ -181,7 +179,9 @@ def test_lstm(seed):
     }
     content = integer_lstm(variant, 2.0 ** (seed % 7 - 15), seed + 1, fields=fields)
     calls = sequences(*([12, 2] if fields["timeMajor"] else [2, 12]), INPUTS)
-    module, exported = check_exact(content, calls, ALL or seed == 15, dynamic_shapes={} if seed % 2 else None)
+    module, exported = check_exact(
+        content, calls, ALL_CASES or seed == 15, dynamic_shapes={} if seed % 2 else None
+    )
     assert count_calls(module, lstm) == op_counts(exported)["UNIDIRECTIONAL_SEQUENCE_LSTM"] == 1
 
 
@@ -197,7 +197,7 @@ def test_the_kernel_of_the_plain_lstm(cifg, bits, clip):
 @pytest.mark.parametrize("cifg", [False, True])
 def test_lstm_of_8_bit_sums(cifg):
     content = integer_lstm(Variant(cifg, cifg, True, True), 2.0**-15, 1, "8x8_8", {"cellClip": 0.5 + cifg})
-    module, _ = check_exact(content, calls := sequences(2, INPUTS, count=12), ALL)
+    module, _ = check_exact(content, calls := sequences(2, INPUTS, count=12), ALL_CASES)
     assert count_calls(module, lstm) == 1
     bridge.reset_state(module)
     assert_within_steps(run_onnx(exported_onnx(module), *calls[0])[:1], LiteRT(content)(*calls[0]), 2)

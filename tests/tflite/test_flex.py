@@ -1,7 +1,5 @@
 """Flex ops, which LiteRT cannot run. TensorFlow gives the expected values."""
 
-import os
-
 import numpy as np
 import pytest
 from flatbuffers import flexbuffers
@@ -9,7 +7,7 @@ from flatbuffers import flexbuffers
 import bridge
 from bridge.frontends.tflite import op_counts
 from tests.cli.test_commands import run
-from tests.helpers import assert_same, outputs_of
+from tests.helpers import assert_same, outputs_of, sweep
 from tests.tf.formats import X, check_whole
 from tests.tf.models import randomised, tf, v1
 from tests.tflite.models import LiteRT, ints, new_model, normal, options, schema
@@ -38,7 +36,7 @@ def converted(model):
     return converter.convert()
 
 
-@pytest.mark.skipif(not os.environ.get("BRIDGE_ALL_CASES"), reason="the converter is slow")
+@sweep
 @pytest.mark.parametrize("package", ["keras", "tf_keras"])
 def test_stacked_lstms_from_the_converter(package):
     keras = pytest.importorskip(package)
