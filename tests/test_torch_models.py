@@ -179,6 +179,7 @@ def test_ops_that_torch_writes_wrongly_are_right(export):
             *(torch.atan2(a, b), a.clone().atan2_(b), a // b, a % b, 3 % b, torch.logaddexp(a, b)),
             *(a.sign(), a.signbit(), a.logcumsumexp(1), a.argsort(dim=1, stable=True)),
             torch.hamming_window(8) * torch.hamming_window(8, periodic=False) * b[0, 0],
+            *(a.scatter_reduce(1, (a > 0).long(), b, "mean", include_self=own) for own in (True, False)),
             functional.avg_pool2d(heads, 2, divisor_override=3),
             functional.batch_norm(x.mT, torch.zeros(2), torch.ones(2), training=True),
             functional.adaptive_max_pool1d(x.repeat(1, 1, 4).cumsum(2), 3),

@@ -49,6 +49,18 @@ def _hamming_window(
     return torch.where(at + length == 1, 1.0, window).to(dtype)
 
 
+def _scatter_mean(
+    x: Tensor, dim: int, index: Tensor, values: Tensor, how: str, include_self: bool = True
+) -> Any:
+    """torch writes a mean as a plain scatter."""
+    if how != "mean":
+        return None
+    total = (x if include_self else torch.zeros_like(x)).scatter_add(dim, index, values)
+    count = torch.full_like(x, include_self).scatter_add(dim, index, torch.ones_like(values))
+    mean = total.div(count.clamp(min=1), rounding_mode=None if x.is_floating_point() else "floor")
+    return torch.where(count > 0, mean, x)
+
+
 def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Any = None, *rest: Any, **options: Any) -> Tensor:
     """torch takes only four axes, and does not give zeros for a query that may see no key."""
     widened = (x[(None,) * (4 - x.ndim)] for x in (q, k, v))
@@ -81,5 +93,6 @@ SPELLINGS: dict[Any, Callable[..., Any]] = {
         for x in aten.hamming_window.overloads()
         if "out" not in x
     },
+    aten.scatter_reduce.two: _scatter_mean,
     aten.scaled_dot_product_attention.default: _attention,
 }
