@@ -1,7 +1,5 @@
 """Converted modules under torch.compile and torch.export, against onnxruntime or a recurrence by hand."""
 
-import os
-
 import numpy as np
 import pytest
 import torch
@@ -11,7 +9,7 @@ from torch.export import Dim
 import bridge
 from bridge._builder import Constant, F, Kind, T
 from bridge._builder.programs.emit import to_module
-from tests.helpers import assert_same, outputs_of, run_onnx
+from tests.helpers import ALL_CASES, assert_same, outputs_of, run_onnx
 from tests.onnx_models import normal, parse
 from tests.programs import program_of, running_sum
 
@@ -137,7 +135,7 @@ def test_kept_state_compiles_exports_and_resets():
 
 
 def test_kept_state_streams_under_inductors_freezing():
-    backend = "inductor" if os.environ.get("BRIDGE_ALL_CASES") else "aot_eager"
+    backend = "inductor" if ALL_CASES else "aot_eager"
     compiled = torch.compile(running_sum([None, 3]), backend=backend, fullgraph=True)
     with torch.no_grad(), torch._inductor.config.patch(freezing=True):
         for stream in range(3):

@@ -1,6 +1,5 @@
 """ONNX's own node cases, compiled. A seeded sample runs by default, and all with BRIDGE_ALL_CASES=1."""
 
-import os
 import random
 from collections import Counter
 
@@ -12,6 +11,7 @@ import bridge
 from bridge import onnx_backend
 from bridge._builder import vocabulary
 from bridge._builder.programs.lift import to_program
+from tests.helpers import ALL_CASES
 from tests.native.checks import assert_matches, check_sizes, listed, natively
 from tests.native.machines import machine_for
 from tests.onnx import suite
@@ -75,7 +75,7 @@ def dynamic_outcome(case, seed, reasons):
 @pytest.mark.parametrize(("outcome", "sample"), [(outcome, 100), (dynamic_outcome, 20)])
 def test_node_cases(outcome, sample):
     cases = sorted(suite.node_cases(), key=lambda case: case.name)
-    cases = cases if os.environ.get("BRIDGE_ALL_CASES") else random.Random(0).sample(cases, sample)
+    cases = cases if ALL_CASES else random.Random(0).sample(cases, sample)
     outcomes, reasons, failures = Counter(), Counter(), []
     for seed, case in enumerate(cases):
         try:
