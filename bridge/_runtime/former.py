@@ -19,7 +19,9 @@ MARK = "_"  # ends the key of a weight that such results are made from, so that 
 
 
 def layout(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    return {key: (x.shape, x.is_floating_point()) for key, x in tensors.items() if isinstance(x, Tensor)}
+    return {
+        key: (x.squeeze().shape, x.is_floating_point()) for key, x in tensors.items() if isinstance(x, Tensor)
+    }
 
 
 def fit(module: Any, state: dict[str, Tensor], prefix: str) -> None:
@@ -31,11 +33,20 @@ def fit(module: Any, state: dict[str, Tensor], prefix: str) -> None:
     unmarked = {key.removesuffix(MARK): x for key, x in own.items()}
     given = {key: state[prefix + key] for key in own | unmarked | former if prefix + key in state}
     marked, found = unmarked.keys() - own.keys(), layout(given)
-    if found == layout(unmarked) and all(given[key].to(x := unmarked[key]).equal(x) for key in marked):
+    if found == layout(unmarked) and all(_are_equal(given[key], unmarked[key]) for key in marked):
         # These are the very weights that the module has, so they are no results.
         state.update({prefix + key + MARK: state.pop(prefix + key) for key in marked})
     elif found == layout(former):
         _take_former_graph(module)
+        # The zero point of a weight's pair may be in the file twice, and only one copy is read now.
+        zeros = [x for x in given.values() if x.element_size() == 1 and x.ndim < 2]
+        for key in [key for key in state if key.startswith(prefix) and key.removeprefix(prefix) not in given]:
+            if any(state[key].dtype == x.dtype and _are_equal(state[key], x) for x in zeros):
+                del state[key]
+
+
+def _are_equal(a: Tensor, b: Tensor) -> bool:
+    return a.to(b).flatten().equal(b.flatten())
 
 
 def _take_former_graph(module: Any) -> None:

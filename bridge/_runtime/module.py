@@ -105,10 +105,10 @@ class ConvertedModule(StoredGraph):
         return code
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
-        old_weights.before_their_pairs(self, state_dict, prefix)
         if self._former is not None:
             former.fit(self, state_dict, prefix)
         old_weights.unrounded(self, state_dict, prefix)
+        old_weights.reshaped(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def to_folder(self, folder: str | os.PathLike[str], module_name: str = "FxModule") -> None:

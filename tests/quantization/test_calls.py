@@ -80,7 +80,7 @@ def test_a_float8_weight_trains_straight_through():
     model, x = parse(text, 21, w=normal(3, 2), s=np.float32(0.1)), normal(4, 3)
     (module := bridge.to_torch(model))(x).sum().backward()
     assert_same([*outputs_of(module, x), *run_onnx(exported_onnx(module), x)], run_reference(model, x) * 2)
-    assert_same([module.w.grad], [x.sum(0)[:, None].repeat(2, 1)])
+    assert_same([module.w_.grad], [x.sum(0)[:, None].repeat(2, 1)])
 
 
 def test_a_pair_compiles_whole_with_its_gradient():

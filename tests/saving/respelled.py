@@ -1,11 +1,12 @@
 """Models of which a conversion now stores other tensors than the first release did.
 
-`python -m tests.saving.respelled FILE`, with that release, wrote `format_1/respelled.safetensors`. For each
-model and each of `FORMS` it has the `state_dict` after random changes to every weight, and the outputs.
+`python -m tests.saving.respelled FILE`, with that release, stores those that no `respelled*.safetensors`
+beside it has. For each of `FORMS` that is the `state_dict` after random changes, and the outputs.
 """
 
 import sys
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import safetensors.torch
@@ -56,6 +57,37 @@ def pair_with_two_zero_points():
         q = QuantizeLinear(w, s, z)  d = DequantizeLinear(q, s2, z2)  y = MatMul(x, d) }"""
     grid = dict.fromkeys(("s", "s2"), np.float32([0.01, 0.02, 0.03]))
     return bridge.to_torch(parse(text, w=normal(4, 3), **grid, z=np.int8([3, 0, 9]), z2=np.int8([3, 0, 9])))
+
+
+def _onnx(nodes, **stored):
+    return bridge.to_torch(parse(f"g (float[3, 2, 4] x) => (y) {{ {nodes} }}", 21, **stored))
+
+
+def _pair(zero):
+    nodes = "q = QuantizeLinear(w, s, z)  d = DequantizeLinear(q, s, z)  y = MatMul(x, d)"
+    return _onnx(nodes, w=normal(4, 3), s=np.float32(0.02), z=zero)
+
+
+def pair_with_a_zero_point():
+    return _pair(np.uint8(130))
+
+
+def pair_of_16_bits():
+    return _pair(np.int16(-9))
+
+
+def weight_of_16_bits():
+    weight = np.arange(12, dtype=np.uint16).reshape(4, 3)
+    return _onnx("d = DequantizeLinear(w, s)  y = MatMul(x, d)", w=weight, s=np.float32(0.1))
+
+
+def batch_statistics():
+    """Its transposes are now cancelled, which turns the offset."""
+
+    def run(tf, x, gain, offset):
+        return tf.compat.v1.nn.fused_batch_norm(x[None], gain, offset, is_training=True)[0]
+
+    return _traced(run, (4,), (4,))
 
 
 def _traced(function, *shapes):
@@ -131,15 +163,22 @@ def block_cells():
 
 
 MODELS = (blended_loop, thresholded_cell, block_cells, cell_with_a_stopped_state, pair_with_two_zero_points)
+MODELS += (pair_with_a_zero_point, pair_of_16_bits, weight_of_16_bits, batch_statistics)
 MODELS += (rounded_weight, rounded_and_scaled_weight, rounded_and_tied_weight, learned_ranges)
+
+
+def released(folder):
+    """By "model/form/", the file that has it."""
+    files = (safetensors.safe_open(path, "pt") for path in folder.glob("respelled*.safetensors"))
+    return {name: file for file in files for name in file.metadata()}
 
 
 def write(path):
     torch.manual_seed(0)
-    tensors, orders = {}, {}
-    for model in MODELS:
+    tensors, orders, done = {}, {}, released(path.parent)
+    for model in (model for model in MODELS if f"{model.__name__}/float/" not in done):
         trained = model()
-        for weight in trained.parameters() if model is not pair_with_two_zero_points else ():  # no gradient
+        for weight in trained.parameters():
             weight.data += torch.randn_like(weight) / 4
         for form, change in FORMS.items():
             module, folder = change(trained), f"{model.__name__}/{form}/"
@@ -150,4 +189,4 @@ def write(path):
 
 
 if __name__ == "__main__":
-    write(sys.argv[1])
+    write(Path(sys.argv[1]))

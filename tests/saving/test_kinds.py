@@ -18,6 +18,7 @@ every_format = pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: fol
 every_kind = pytest.mark.parametrize("kind", kinds.KINDS, ids=lambda kind: kind.__name__)
 # The first release stored other keys for these.
 RESPELLED = (
+    kinds.trained_with_pairs,
     kinds.fake_quant,
     kinds.fake_quant_cell,
     kinds.fake_quant_with_learned_ranges,

@@ -5,7 +5,6 @@ import pickle
 from functools import cache
 
 import pytest
-import safetensors
 import torch
 
 import bridge
@@ -33,10 +32,10 @@ def fresh(model):
 def released(model, form="float"):
     """The `state_dict`, the outputs, and the parameters' names in order."""
     folder = f"{model.__name__}/{form}/"
-    with safetensors.safe_open(FORMATS[0] / "respelled.safetensors", "pt") as file:
-        keys = [key for key in file.keys() if key.startswith(folder)]  # noqa: SIM118, as it is no dict
-        weights = {key.removeprefix(folder): file.get_tensor(key) for key in keys}
-        return weights, [weights.pop("outputs").numpy()], file.metadata()[folder].split()
+    file = respelled.released(FORMATS[0])[folder]
+    keys = [key for key in file.keys() if key.startswith(folder)]  # noqa: SIM118, as it is no dict
+    weights = {key.removeprefix(folder): file.get_tensor(key) for key in keys}
+    return weights, [weights.pop("outputs").numpy()], file.metadata()[folder].split()
 
 
 @every_model
@@ -45,9 +44,11 @@ def test_it_loads_whole(model, form):
     module, (weights, expected, order) = FORMS[form](fresh(model)), released(model, form)
     torch.nn.Sequential(module).load_state_dict({f"0.{key}": x for key, x in weights.items()})
     assert_same(outputs_of(copy.deepcopy(module), X), expected, 1e-5)
-    if model is not respelled.pair_with_two_zero_points:  # which now trains the unrounded weight
-        torch.testing.assert_close(dict(module.state_dict()), weights, rtol=0, atol=0)
-        assert [name for name, _ in module.named_parameters()] == order
+    if model is respelled.pair_with_two_zero_points:
+        assert weights.pop("z").equal(weights["z2"])
+    flat = ({key: x.flatten() for key, x in each.items()} for each in (module.state_dict(), weights))
+    torch.testing.assert_close(*flat, rtol=0, atol=0)
+    assert [name for name, _ in module.named_parameters()] == order
 
 
 @every_model

@@ -48,18 +48,23 @@ _LOCALS = (
 _ATTRIBUTES = (*dir(fx.GraphModule), *vars(nn.Module()), *dir(runtime.ConvertedModule), "meta")
 
 
-def to_module(program: Program, unfolded: ties.Unfolding = ties.unfolded) -> runtime.ConvertedModule:
-    return _module(program, _writer_for(program, unfolded))
+def to_module(program: Program) -> runtime.ConvertedModule:
+    return _module(program, _writer_for(program))
+
+
+def to_former_module(program: Program) -> runtime.ConvertedModule:
+    """With the keys that the first release gave it."""
+    return _module(program, _Writer(ties.formerly_unfolded(program.body.captures)))
 
 
 def constants_by_key(program: Program) -> dict[str, Constant]:
     """What each entry in the `state_dict` of `to_module(program)` is made from."""
-    _module(program, writer := _writer_for(program, ties.unfolded))
+    _module(program, writer := _writer_for(program))
     return writer.stored
 
 
-def _writer_for(program: Program, unfolded: ties.Unfolding) -> "_Writer":
-    computed = unfolded(program.body.captures)
+def _writer_for(program: Program) -> "_Writer":
+    computed = ties.unfolded(program.body.captures)
     return _Writer(computed, ties.respelled(program.body, computed))
 
 

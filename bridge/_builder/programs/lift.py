@@ -77,7 +77,7 @@ class _Reader:
             return None
         if target in ("contiguous", widen) or (target == "type_as" and args[0].dtype == args[1].dtype):
             return args[0]
-        if target in vocabulary.REROUTING:
+        if target in vocabulary.REROUTING and any(getattr(x, "kind", 0) >= Kind.FROZEN for x in args):
             return rerouted(target, *args)
         if target is getattr and args[1] == "device":
             return torch.device("cpu")

@@ -12,9 +12,8 @@ from torch import Tensor
 from bridge._builder import vocabulary
 from bridge._builder.graph.constants import plain
 from bridge._builder.graph.nodes import Block, Constant, Kind, Node, map_nodes, nodes_in
-from bridge._runtime.quantization import fake_quantize_range
+from bridge._runtime.quantization import fake_quantize, fake_quantize_range, quantize
 
-Unfolding = Callable[[Iterable[Node]], set[Constant]]
 _Sources = Callable[[Constant], list[Constant]]
 _SELECTIONS: tuple[Any, ...] = (
     torch.reshape,
@@ -65,8 +64,13 @@ def formerly_stored(constants: Collection[Node]) -> set[Constant]:
 def respelled(body: Block, computed: set[Constant]) -> set[Constant]:
     """The stored weights in whose place the first release stored what is now computed from them."""
     sources = _leaves(_weights(body.captures), computed) - formerly_stored(body.captures)
-    rounded = _weights(node.args[0] for node in body.walk() if node.op is fake_quantize_range)
-    return {x for x in sources | _leaves(rounded, computed) if x.kind >= Kind.FROZEN and not x.is_held}
+    return {x for x in sources | _leaves(rounded(body), computed) if x.kind >= Kind.FROZEN and not x.is_held}
+
+
+def rounded(body: Block) -> set[Constant]:
+    """The weights that each call rounds."""
+    roundings = (quantize, fake_quantize, fake_quantize_range)
+    return _weights(node.args[0] for node in body.walk() if node.op in roundings)
 
 
 def _weights(constants: Iterable[Node]) -> set[Constant]:

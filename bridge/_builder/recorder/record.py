@@ -150,6 +150,8 @@ def _in_int64(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     x = args[op in (torch.where, torch.einsum)]
     if not isinstance(x, Value) or op in _ANY_DTYPE:
         return None
+    if op in vocabulary.QUANTIZATION and isinstance(x, Constant):  # a cast would lose the weight's name
+        return None
     promoted = (
         op in _ACCUMULATING
         and x.dtype != torch.int64
