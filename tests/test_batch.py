@@ -84,3 +84,21 @@ def test_a_time_major_source_frees_its_time_and_its_batch():
     module = bridge.to_torch(parse(text.format(4, 1, 1), **LSTM), shapes=shapes)
     inputs = normal(7, 3, 3), normal(1, 3, 5)
     assert_same(outputs_of(module, *inputs), run_onnx(parse(text.format(7, 3, 3), **LSTM), *inputs))
+
+
+@pytest.mark.parametrize("name", ["opposed", "clipped"])
+def test_a_custom_gradient_does_not_hold_the_batch(name):
+    from tests.tf import rerouted
+    from tests.tf.models import tensorflow_gradients, tf, torch_gradients
+
+    def function(x):
+        return getattr(rerouted, name)(tf.reshape(x, [2, 12]))
+
+    source, x = (
+        tf.function(function).get_concrete_function(tf.TensorSpec([2, 4, 3], name="x")),
+        normal(4, 4, 3),
+    )
+    module = bridge.to_torch(source, shapes={"x": (None, 4, 3)})
+    assert_same(outputs_of(module, x), [np.concatenate([source(x[:2]), source(x[2:])])])
+    if name == "opposed":
+        assert_same(torch_gradients(module, [x[:2]]), tensorflow_gradients(source, [x[:2]]))

@@ -14,7 +14,7 @@ from bridge._builder.operations import recurrent
 from bridge._builder.vocabulary.rules import registrar
 from bridge._errors import Unsupported
 from bridge._passes.batch.rows import MIXES, Batch, IsTime, Place, Rows
-from bridge._runtime import int8, small_inputs, training
+from bridge._runtime import gradients, int8, small_inputs, training
 from bridge._runtime.fixed_point import fixed_point, ops
 from bridge._runtime.fixed_point.kernel import parsed
 
@@ -63,7 +63,7 @@ def _aligned(batch: Batch, operands: Sequence[Any], rank: int) -> tuple[list[Any
     return list(map(fitted, operands)), place
 
 
-@_frees(*vocabulary.ELEMENTWISE)
+@_frees(*vocabulary.ELEMENTWISE, gradients.with_slope)
 def _elementwise(batch: Batch, node: Any, *args: Any, **_: Any) -> tuple[Any, Place]:
     if node.op in vocabulary.CASTS:
         return _again(node, *args), _place(args[0])
@@ -71,6 +71,11 @@ def _elementwise(batch: Batch, node: Any, *args: Any, **_: Any) -> tuple[Any, Pl
     if node.shape[place.axis] != place.outer * batch.old * place.inner:
         raise Unsupported("it broadcasts the batch against another axis")
     return _again(node, *operands), place
+
+
+@_frees(gradients.refuse)
+def _refuse(batch: Batch, node: Any, y: Rows, *rest: Any) -> tuple[Any, Place | None]:
+    return _again(node, y, *rest), y.place
 
 
 @_frees(*vocabulary.REDUCTIONS, torch.prod, torch.argmax, torch.argmin)
