@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 def to_torch(model: Any, request: Request, fuse: bool, state: str) -> ConvertedModule:
     with recent_forms(True) as recent:
         source, program, _ = _converted(model, request, fuse, state)
-    module = to_module(program)
+    module = to_module(program, marks=True)
     if recent.is_used or former.may_differ(source, program):
         try:
             with recent_forms(False):

@@ -5,7 +5,7 @@ Before: `linear(x, weight)`. After: `linear(x, dequantize(weight_int8, weight_sc
 """
 
 import re
-from functools import cache
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ from bridge._runtime.module import ConvertedModule
 from bridge._runtime.quantization import fake_quantize, fake_quantize_range, quantize
 from bridge._runtime.recurrent_layers import Recurrent
 
-_CONVS = (*vocabulary.CONVS, *vocabulary.TRANSPOSED_CONVS)
+_LAYERS = (functional.linear, *vocabulary.CONVS, *vocabulary.TRANSPOSED_CONVS)
 
 
 def quantize_module(module: Any, compute: str) -> Any:
@@ -109,15 +109,17 @@ def _rounded_for_good(node: Any) -> Value | None:
 
 
 def _quantize_graph(module: ConvertedModule, compute: str) -> ConvertedModule:
-    result = to_module(_quantized(to_program(module), compute))
-    if module._former is not None:
-        keep_former(result, _quantized(to_program(module._former), compute))
+    program = to_program(module)
+    weights = {node.args[1] for node in program.body.walk() if node.op in _LAYERS}
+    transforms = {x for x in weights if isinstance(x, Constant) and is_fixed_transform(x.tensor)}
+    result = to_module(_quantized(program, compute, transforms), marks=True)
+    if transforms or module._former:  # the first release spared none
+        keep_former(result, _quantized(to_program(module._former or module), compute, ()))
     return result.to(next(module.buffers(), torch.empty(0)).device).train(module.training)
 
 
-def _quantized(program: Program, compute: str) -> Program:
+def _quantized(program: Program, compute: str, spared: Container[Node]) -> Program:
     done: dict[Node, Any] = {}
-    is_fixed = cache(is_fixed_transform)
 
     def parts(weight: Any) -> Any:
         """The int8 values and one scale for each row or for all, if the weight is or can become so."""
@@ -148,10 +150,10 @@ def _quantized(program: Program, compute: str) -> Program:
                     changes[field] = [values for values, _ in pairs]
                     changes[f"{field}_scale"] = [T.reshape(scale, [-1]) for _, scale in pairs]
             return recurrent.record(node.op, arguments._replace(compute=compute, **changes))
-        if node.op is not functional.linear and node.op not in _CONVS:
+        if node.op not in _LAYERS or node.args[1] in spared:
             return None
         x, weight, *rest = rewriter.new(node.args)
-        if (isinstance(weight, Constant) and is_fixed(weight.tensor)) or (pair := parts(weight)) is None:
+        if (pair := parts(weight)) is None:
             return None
         if compute == "int8" and node.op is functional.linear:
             return call(int8.linear, x, pair[0], T.reshape(pair[1], [-1]), *rest)

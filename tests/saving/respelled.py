@@ -81,6 +81,13 @@ def weight_of_16_bits():
     return _onnx("d = DequantizeLinear(w, s)  y = MatMul(x, d)", w=weight, s=np.float32(0.1))
 
 
+def fixed_transform():
+    """`quantize` now leaves its basis in float."""
+    angles = 2 * np.pi * np.outer(np.arange(24), np.arange(13)) / 24
+    basis = np.float32(np.cos(angles) * np.hanning(24)[:, None])
+    return _onnx("row = Reshape(x, flat)  y = MatMul(row, basis)", flat=[1, 24], basis=basis)
+
+
 def batch_statistics():
     """Its transposes are now cancelled, which turns the offset."""
 
@@ -164,6 +171,7 @@ def block_cells():
 
 MODELS = (blended_loop, thresholded_cell, block_cells, cell_with_a_stopped_state, pair_with_two_zero_points)
 MODELS += (pair_with_a_zero_point, pair_of_16_bits, weight_of_16_bits, batch_statistics)
+MODELS += (fixed_transform,)
 MODELS += (rounded_weight, rounded_and_scaled_weight, rounded_and_tied_weight, learned_ranges)
 
 
@@ -178,7 +186,7 @@ def write(path):
     tensors, orders, done = {}, {}, released(path.parent)
     for model in (model for model in MODELS if f"{model.__name__}/float/" not in done):
         trained = model()
-        for weight in trained.parameters():
+        for weight in trained.parameters() if model is not fixed_transform else ():
             weight.data += torch.randn_like(weight) / 4
         for form, change in FORMS.items():
             module, folder = change(trained), f"{model.__name__}/{form}/"

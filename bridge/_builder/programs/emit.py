@@ -48,8 +48,9 @@ _LOCALS = (
 _ATTRIBUTES = (*dir(fx.GraphModule), *vars(nn.Module()), *dir(runtime.ConvertedModule), "meta")
 
 
-def to_module(program: Program) -> runtime.ConvertedModule:
-    return _module(program, _writer_for(program))
+def to_module(program: Program, marks: bool = False) -> runtime.ConvertedModule:
+    """It needs `marks` on its keys if the first release could have stored a `state_dict` for it."""
+    return _module(program, _writer_for(program, marks))
 
 
 def to_former_module(program: Program) -> runtime.ConvertedModule:
@@ -58,14 +59,14 @@ def to_former_module(program: Program) -> runtime.ConvertedModule:
 
 
 def constants_by_key(program: Program) -> dict[str, Constant]:
-    """What each entry in the `state_dict` of `to_module(program)` is made from."""
-    _module(program, writer := _writer_for(program))
+    """What each entry in the `state_dict` of `to_module(program, marks=True)` is made from."""
+    _module(program, writer := _writer_for(program, marks=True))
     return writer.stored
 
 
-def _writer_for(program: Program) -> "_Writer":
+def _writer_for(program: Program, marks: bool) -> "_Writer":
     computed = ties.unfolded(program.body.captures)
-    return _Writer(computed, ties.respelled(program.body, computed))
+    return _Writer(computed, ties.respelled(program.body, computed) if marks else ())
 
 
 def _module(program: Program, writer: "_Writer") -> runtime.ConvertedModule:
