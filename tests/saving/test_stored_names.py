@@ -143,6 +143,7 @@ def test_the_integer_kernels_keep_their_names():
 def test_all_that_a_module_can_hold_is_listed():
     held = (*vocabulary.RULES, *small_inputs.ORIGINALS, *int8_layers.BY_FLOAT_LAYER.values())
     names = {storage.name_of(op) for op in held if getattr(torch.Tensor, op.__name__, None) is not op}
+    names.discard("bridge._runtime.fixed_point.generic:high_half")  # which only lowering records
     assert {name for name in names if name.startswith("bridge._runtime")} <= STABLE
     ops = {name.split(".")[2] for name in names if name.startswith("torch:ops.bridge.")}
     assert "lstm" in ops and {f"bridge::{op}" for op in ops} <= {schema.name for schema in SCHEMAS}
