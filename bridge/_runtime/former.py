@@ -19,19 +19,15 @@ MARK = "_"  # ends the key of a weight that such results are made from, so that 
 
 
 def layout(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    return {
-        key: (x.squeeze().shape, x.is_floating_point()) for key, x in tensors.items() if isinstance(x, Tensor)
-    }
+    return {key: (x.squeeze().shape, x.is_floating_point()) for key, x in tensors.items()}
 
 
 def fit(module: Any, state: dict[str, Tensor], prefix: str) -> None:
     """If `state` is that release's, changes `module` to take it."""
-    own, former = (
-        {key: x for key, x in module.state_dict().items() if "." not in key},
-        module._former.state_dict(),
-    )
+    own = {key: x for key, x in module.state_dict().items() if "." not in key}
+    former = module._former.state_dict()
     unmarked = {key.removesuffix(MARK): x for key, x in own.items()}
-    given = {key: state[prefix + key] for key in own | unmarked | former if prefix + key in state}
+    given = {key: x for key in own | unmarked | former if isinstance(x := state.get(prefix + key), Tensor)}
     marked, found = unmarked.keys() - own.keys(), layout(given)
     if found == layout(unmarked) and all(_are_equal(given[key], unmarked[key]) for key in marked):
         # These are the very weights that the module has, so they are no results.
