@@ -1,5 +1,6 @@
 """The order in which frontends, passes and exporters run."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -46,12 +47,9 @@ def to_torch(model: Any, request: Request, fuse: bool, state: str) -> ConvertedM
         source, program, _ = _converted(model, request, fuse, state)
     module = to_module(program, marks=True)
     if recent.is_used or former.may_differ(source, program):
-        try:
-            with recent_forms(False):
-                earlier, _ = _after_passes(former.as_formerly_read(source), request, fuse, state)
-        except (BridgeError, IsTime):  # so did the first release, and nothing was stored from it
-            return module
-        former.keep_former(module, earlier)
+        # If this fails, so did the first release, and nothing was stored from it.
+        with recent_forms(False), suppress(BridgeError, IsTime):
+            former.keep_former_of(module, source, lambda read: _after_passes(read, request, fuse, state)[0])
     return module
 
 

@@ -3,41 +3,50 @@
 `_runtime/former.py` loads it. Where that release read a source differently, this file says how.
 """
 
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
-from bridge._builder import Constant, Kind, Node, T, Value, call, vocabulary
+from torch import Tensor
+
+from bridge._builder import Block, Constant, Kind, Node, T, Value, call, vocabulary
 from bridge._builder.graph.constants import as_stored, plain
 from bridge._builder.graph.nodes import map_nodes
 from bridge._builder.operations import recurrent
+from bridge._builder.operations.gradients import may_have_gradient
 from bridge._builder.operations.tensors import cast
 from bridge._builder.programs import ties
 from bridge._builder.programs.emit import to_former_module
 from bridge._builder.programs.program import Program, Rewriter
+from bridge._runtime import gradients
 from bridge._runtime.former import layout, without_weights
 from bridge._runtime.module import ConvertedModule
 from bridge._runtime.quantization import LEVELS, dequantize, fake_quantize, fake_quantize_range, quantize
 
 _CHANGED = (*vocabulary.REROUTING, *recurrent.CALLS, quantize, dequantize, fake_quantize, fake_quantize_range)
+_UNTRAINABLE = (
+    "these weights are from the first release, whose graph for them cannot stop or reroute a gradient as the "
+    "source does; use them for inference, and train a new conversion"
+)
 
 
 def may_differ(source: Program, converted: Program) -> bool:
     weights = converted.body.captures
-    reroutes = any(node.op in vocabulary.REROUTING for node in source.body.walk())
-    return (
-        reroutes or bool(ties.rounded(source.body)) or ties.stored(weights) != ties.formerly_stored(weights)
-    )
+    is_rounded = bool(ties.rounded(source.body))
+    return _reroutes(source) or is_rounded or ties.stored(weights) != ties.formerly_stored(weights)
 
 
-def as_formerly_read(program: Program) -> Program:
-    """No gradient is stopped or rerouted, no range is learned, and a weight is rounded once and for all."""
-    return _FormerReading(program).program(program)
+def _reroutes(program: Program) -> bool:
+    return any(node.op in vocabulary.REROUTING for node in program.body.walk())
 
 
 class _FormerReading(Rewriter):
-    def __init__(self, program: Program) -> None:
+    """No range is learned, a weight is rounded once and for all, and only `reroutes` stops a gradient."""
+
+    def __init__(self, program: Program, reroutes: bool) -> None:
         super().__init__(lambda _, node: plain(self._read(node) if node.op in _CHANGED else self.copy(node)))
         self.replaced.update({x: plain(x) for x in program.body.captures})
+        self._reroutes = reroutes
         # Equal calls must give one constant.
         self._fixed, self._as_integers = cache(_fixed), cache(_as_integers)
         self._on_its_range = cache(self._rounded)
@@ -46,7 +55,7 @@ class _FormerReading(Rewriter):
         op, (x, *rest), options = node.op, self.new(node.args), self.new(node.kwargs)
         is_weight = isinstance(x, Constant) and all(isinstance(p, Constant | str | None) for p in rest)
         if op in vocabulary.REROUTING:
-            return x
+            return self.copy(node) if self._reroutes and not isinstance(x, Constant) else x
         if op in recurrent.CALLS:  # recording takes apart a weight that has become int8
             given = recurrent.CALLS[op](x, *rest, **options)._asdict()
             return getattr(recurrent, node.op_name.partition(".")[0])(**given)
@@ -90,3 +99,25 @@ def keep_former(module: ConvertedModule, program: Program) -> None:
         module._parameters = {key: module._parameters[key] for key in former._parameters}
     if not is_same or any(getattr(x, "is_held", False) for x in program.body.captures):
         vars(module)["_former"] = without_weights(former)
+
+
+def keep_former_of(module: ConvertedModule, source: Program, passes: Callable[[Program], Program]) -> None:
+    """That release stopped no gradient, and its wrong ones must not come back with its weights."""
+    keep_former(module, exact := passes(_FormerReading(source, reroutes=False).program(source)))
+    if module._former and _reroutes(source):
+        mended = passes(_FormerReading(source, reroutes=True).program(source))
+        own, its = (to_former_module(program).state_dict() for program in (mended, exact))
+        fits = list(own) == list(its) and all(map(Tensor.equal, own.values(), its.values()))
+        keep_former(module, mended if fits else _WithoutGradients(exact).program(exact))
+
+
+class _WithoutGradients(Rewriter):
+    def __init__(self, program: Program) -> None:
+        super().__init__()
+        self._body = program.body
+
+    def inline(self, block: Block, arguments: Sequence[Value]) -> Sequence[Value]:
+        results = super().inline(block, arguments)
+        if block is not self._body:
+            return results
+        return [call(gradients.refuse, y, [y], _UNTRAINABLE) if may_have_gradient(y) else y for y in results]

@@ -125,6 +125,10 @@ def rounded_and_tied_weight():
     return _traced(run, (4, 3))
 
 
+def rounded_weight_after_a_stopped_gradient():
+    return _traced(lambda tf, x, w: (x + tf.stop_gradient(x**2)) @ _rounded(tf, w), (4, 3))
+
+
 def learned_ranges():
     import tensorflow as tf
 
@@ -171,7 +175,7 @@ def block_cells():
 
 MODELS = (blended_loop, thresholded_cell, block_cells, cell_with_a_stopped_state, pair_with_two_zero_points)
 MODELS += (pair_with_a_zero_point, pair_of_16_bits, weight_of_16_bits, batch_statistics)
-MODELS += (fixed_transform,)
+MODELS += (fixed_transform, rounded_weight_after_a_stopped_gradient)
 MODELS += (rounded_weight, rounded_and_scaled_weight, rounded_and_tied_weight, learned_ranges)
 
 

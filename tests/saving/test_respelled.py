@@ -84,3 +84,18 @@ def test_the_module_keeps_its_dtype_and_its_mode_and_exports():
     assert {(x.dtype, x.requires_grad) for x in module.parameters()} == {(torch.float64, False)}
     assert all(part.training for part in module.modules())
     assert_same(run_onnx(exported_onnx(module.float()), X), expected, 1e-5)
+
+
+def test_the_former_graph_still_stops_a_gradient():
+    module = fresh(model := respelled.rounded_weight_after_a_stopped_gradient)
+    module.load_state_dict(weights := released(model)[0])
+    module(x := torch.tensor(X, requires_grad=True)).sum().backward()
+    (rows,) = weights.values()
+    torch.testing.assert_close(x.grad, rows.sum(0).expand_as(x))
+
+
+def test_a_former_graph_that_cannot_stop_it_refuses_to_train():
+    module = fresh(model := respelled.cell_with_a_stopped_state)
+    module.load_state_dict(released(model)[0])
+    with pytest.raises(bridge.BridgeError, match="train a new conversion"):
+        module(X).sum().backward()
