@@ -77,7 +77,9 @@ class State(nn.Module):
         return value if fits else torch.broadcast_to(value, shape)
 
     def __call__(self, *arguments: Any) -> Tensor:
-        return self.forward(*arguments)  # without hooks, looking for which takes longer than the call
+        """torch's own search for every kind of hook takes longer than the call."""
+        is_hooked = self._forward_pre_hooks or self._forward_hooks
+        return super().__call__(*arguments) if is_hooked else self.forward(*arguments)
 
     def store(self, value: Tensor) -> None:
         if not is_exporting():
