@@ -2,6 +2,7 @@ import gc
 import importlib
 import os
 import sys
+import zlib
 
 # The workers share few cores, and a thread that spins while it waits takes one from the others.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -25,6 +26,12 @@ else:
         suppress_health_check=list(HealthCheck),
     )
     settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in () if os.environ.get("BRIDGE_ALL_CASES") else items:
+        if item.get_closest_marker("sampled") and zlib.crc32(item.name.encode()) % 2:
+            item.add_marker(pytest.mark.skip(reason="set BRIDGE_ALL_CASES=1"))
 
 
 @pytest.fixture(autouse=True)

@@ -56,12 +56,14 @@ def check_layer(keras, make, masked=False, unroll=False, **counts):
     ids=str,
 )
 @pytest.mark.parametrize("unroll", [False, True])
+@pytest.mark.sampled
 def test_lstm(keras, options, unroll):
     check_layer(keras, lambda **more: keras.layers.LSTM(CELLS, **options, **more), unroll=unroll, lstm=1)
 
 
 @pytest.mark.parametrize("reset_after", [True, False])
 @pytest.mark.parametrize(("implementation", "unroll"), [(1, False), (2, False), (2, True)])
+@pytest.mark.sampled
 def test_gru(keras, reset_after, implementation, unroll):
     options = {**FULL, "reset_after": reset_after, "implementation": implementation}
     module = check_layer(
@@ -81,6 +83,7 @@ def test_gru(keras, reset_after, implementation, unroll):
     ids=str,
 )
 @pytest.mark.parametrize("unroll", [False, True])
+@pytest.mark.sampled
 def test_masks_anywhere_in_a_sequence(keras, options, unroll):
     check_layer(keras, lambda **more: keras.layers.LSTM(CELLS, **options, **more), True, unroll, lstm=1)
 
@@ -88,6 +91,7 @@ def test_masks_anywhere_in_a_sequence(keras, options, unroll):
 @pytest.mark.parametrize(
     ("name", "masked", "unroll"), [("LSTM", False, False), ("GRU", True, False), ("LSTM", True, True)]
 )
+@pytest.mark.sampled
 def test_both_directions_are_one_call(keras, name, masked, unroll):
     def make(**more):
         return keras.layers.Bidirectional(getattr(keras.layers, name)(CELLS, **FULL, **more))
@@ -97,6 +101,7 @@ def test_both_directions_are_one_call(keras, name, masked, unroll):
 
 
 @pytest.mark.parametrize(("masked", "unroll"), [(False, False), (True, False), (True, True)])
+@pytest.mark.sampled
 def test_cells_stacked_in_one_layer(keras, masked, unroll):
     def make(**more):
         cells = [keras.layers.LSTMCell(CELLS), keras.layers.GRUCell(4), keras.layers.LSTMCell(2)]

@@ -79,6 +79,7 @@ SAVED = ("dropout", "spatial", "LSTM input", "bidirectional state", "stacked cel
     ("source", "name"),
     [*((f"Keras {n}", name) for n in (2, 3) for name in DROPOUTS), *(("SavedModel", name) for name in SAVED)],
 )
+@pytest.mark.sampled
 def test_dropout_has_the_outcomes_of_keras(source, name, tmp_path):
     x = normal(1, 3, 1) + 1
     assert_same_outcomes(*converted(source, x, DROPOUTS[name], tmp_path), x)
@@ -158,6 +159,7 @@ BATCH_NORMS = {
 
 @every_source
 @pytest.mark.parametrize("name", BATCH_NORMS)
+@pytest.mark.sampled
 def test_batch_norm_follows_keras(source, name, tmp_path):
     x, layers = BATCH_NORMS[name]
     assert_trains_alike(*converted(source, x, layers, tmp_path), x)
