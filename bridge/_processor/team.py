@@ -17,7 +17,7 @@ _PIECE_CYCLES, _MOST_PIECES = 40_000, 32  # of one member's share
 _MOST_MEMBERS = 32
 _SPINS = 4096  # about 0.1 ms
 _SPINS_BETWEEN_YIELDS = 256
-_SPINS_FOR_PYTHON = 512
+_SPINS_FOR_PYTHON = 2048
 _NAP_MICROSECONDS, _NAP_CYCLES = 40, 200_000
 # A helper that kept the caller waiting so long was preempted. It stays away ten times as long as that took.
 _STALL_NAPS, _REST_MICROSECONDS_PER_NAP, _LONGEST_REST_MICROSECONDS = 8, 1000, 200_000
