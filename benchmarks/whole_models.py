@@ -7,6 +7,7 @@ Each subfolder holds a model, `io.npz` with inputs `in0`, `in1`... and `case.jso
 import argparse
 import copy
 import fnmatch
+import gc
 import json
 import os
 import tempfile
@@ -99,6 +100,7 @@ def row(folder: Path, case: dict[str, Any], options: argparse.Namespace) -> Row:
     compile_seconds = []
     with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, XDG_CACHE_HOME=empty):
         for _ in ("at first", "from the cache"):
+            gc.collect()  # or a collection of every earlier model's objects may fall inside
             start = time.perf_counter()
             native = bridge.compile(eager, tensors)
             compile_seconds.append(time.perf_counter() - start)
