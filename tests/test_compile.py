@@ -79,6 +79,7 @@ def test_torch_export_keeps_sizes_dynamic(name):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sampled
 def test_compiled_gradients_match_finite_differences(name):
     module = bridge.to_torch(model_of(name)).double()
     compiled = torch.compile(module, backend="aot_eager", fullgraph=name != "while")

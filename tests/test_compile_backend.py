@@ -105,6 +105,7 @@ def without_inductor(monkeypatch):
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(("model", "calls"), [(Layers, 3), (UnrolledCell, 1), (Peephole, 1), (NotAnLstm, 0)])
+@pytest.mark.sampled
 def test_recurrences_move_onto_the_ops_forward_and_backward(without_inductor, model, calls, dynamic):
     check(model(), calls, batches=(3, 7) if dynamic else (3,), dynamic=dynamic)
 

@@ -11,6 +11,7 @@ import pytest
 from llvmlite.binding import get_host_cpu_features
 
 import bridge
+from tests.helpers import sweep
 
 ROOT = Path(__file__).parents[2]
 CHECKS = """
@@ -66,6 +67,7 @@ def test_avx2():
     )
 
 
+@sweep
 def test_generic_processor_with_nowhere_to_cache(installation):
     # A file where each cache folder belongs stops even root from writing.
     blocked = installation / "bridge" / "_cpu_kernels" / "__pycache__"

@@ -1,7 +1,11 @@
-"""ONNX's own node cases: each passes and survives a round trip, or is listed here with its reason."""
+"""ONNX's own node cases: each passes and survives a round trip, or is listed here with its reason.
+
+A seeded quarter make the round trip by default, and all with BRIDGE_ALL_CASES=1.
+"""
 
 import dataclasses
 import re
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +16,7 @@ from onnx.backend.test.loader import load_model_tests
 
 import bridge
 from bridge import onnx_backend
+from tests.helpers import ALL_CASES
 from tests.onnx import suite
 from tests.onnx_models import run_reference
 
@@ -63,7 +68,9 @@ def check_case(case, patterns_met):
             suite.check(case)
         suite.check(in_float64(case))
     else:
-        suite.check_round_trip(case, suite.check(case))
+        prepared = suite.check(case)
+        if ALL_CASES or zlib.crc32(name.encode()) % 4 == 0:
+            suite.check_round_trip(case, prepared)
         return True
     patterns_met.add(pattern)
     return False

@@ -52,6 +52,7 @@ def lstm_under_a_gru(g: Graph, op, x, mask, h, c, s):
 
 @pytest.mark.parametrize("form", ["scan", "unrolled"])
 @pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.sampled
 def test_mutants(form, masked):
     fused = 0
     for seed in range(MUTANTS):

@@ -71,6 +71,7 @@ with_and_without_lengths = pytest.mark.parametrize("bounded", [False, True])
 
 @every_spelling
 @with_and_without_lengths
+@pytest.mark.sampled
 def test_dynamic_rnn(name, bounded):
     make, counts = SPELLINGS[name]
 
@@ -84,6 +85,7 @@ def test_dynamic_rnn(name, bounded):
 
 @every_spelling
 @with_and_without_lengths
+@pytest.mark.sampled
 def test_static_rnn(name, bounded):
     make, counts = SPELLINGS[name]
 

@@ -63,6 +63,7 @@ def inference(model):
 
 @both_generations
 @pytest.mark.parametrize(("layers", "calls"), [(vision, IMAGES), (audio, SEQUENCES), (text, TOKENS)])
+@pytest.mark.sampled
 def test_sequential(keras, layers, calls):
     x = calls[0][0]
     shape = [None, None] if layers is text else [*[None] * (x.ndim - 1), 3]

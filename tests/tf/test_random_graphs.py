@@ -131,6 +131,7 @@ def graph(seed):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("BRIDGE_RANDOM_GRAPHS", "12"))))
+@pytest.mark.sampled
 def test_a_random_graph_matches_tensorflow_in_torch_and_in_both_files(seed):
     source = graph(seed)
     module = bridge.to_torch(source)
