@@ -6,10 +6,12 @@ data.npz holds `x` and `y`, each with one row per example. Every process takes a
 """
 
 import argparse
+import gc
 
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported later, it would hold on to the process group for good
 from torch.nn.parallel import DistributedDataParallel
 
 import bridge
@@ -50,3 +52,4 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    gc.collect()  # ends gloo's threads, which can abort a Python that is shutting down
